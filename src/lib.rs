@@ -28,8 +28,9 @@ mod tests {
                 arg.get_all_aliases().into_iter().flatten().map(|alias| format!(", `--{alias}`")).collect();
             let mut about = arg.get_help().map(ToString::to_string).unwrap_or_default();
             if arg.get_action().takes_values() {
-                let values: Vec<_> =
-                    arg.get_possible_values().iter().map(|value| value.get_name().to_owned()).collect();
+                let listed =
+                    arg.get_possible_values().into_iter().filter(|_| !arg.is_hide_possible_values_set());
+                let values: Vec<_> = listed.map(|value| value.get_name().to_owned()).collect();
                 about.extend((!values.is_empty()).then(|| format!(": {}", values.join(", "))));
                 about.extend(
                     arg.get_default_values().first().map(|value| format!(" [default: {}]", value.display())),

@@ -3,12 +3,14 @@
 
 #![allow(clippy::print_stdout, reason = "the demo talks to a terminal")]
 
+#[path = "../../tools/dist/cargo.rs"]
+mod cargo;
+
 use std::{
     env,
     error::Error,
     fs,
     path::{Path, PathBuf},
-    process::Command,
     time::Duration,
 };
 
@@ -22,7 +24,8 @@ fn main() -> Result<(), Box<dyn Error>> {
         [flag] if flag == "--keep" => true,
         _ => return Err("usage: cargo demo [--keep]".into()),
     };
-    let plugins = build_plugins()?;
+    let profile = if cfg!(debug_assertions) { "dev" } else { "release" };
+    let plugins = cargo::build(&["--profile", profile, "--bins", "--example", "demo"])?;
     println!("Starting a Kubernetes control plane on loopback, with simulated AWS and kubelets...");
     let timing =
         Timing { boot: Duration::from_secs(2), pod_start: Duration::from_millis(500), ..Timing::default() };
@@ -35,23 +38,6 @@ fn main() -> Result<(), Box<dyn Error>> {
         .start();
     lab.deploy("web", 6, Budget::MaxUnavailable(1));
     if keep { stay(&lab, &plugins) } else { tour(&lab, &plugins) }
-}
-
-/// Builds the plugins, and returns their folder. Naming this example too gives their dependencies the
-/// features that they were just built with, so that nothing is built twice.
-fn build_plugins() -> Result<PathBuf, Box<dyn Error>> {
-    let mut cargo = Command::new(env!("CARGO"));
-    cargo.current_dir(env!("CARGO_MANIFEST_DIR")).args(["build", "--locked", "--bins", "--example", "demo"]);
-    cargo.args((!cfg!(debug_assertions)).then_some("--release"));
-    // What `cargo run` sets for us would look like a change to build scripts that watch those variables.
-    for (name, _) in
-        env::vars().filter(|(name, _)| name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_"))
-    {
-        cargo.env_remove(name);
-    }
-    let folder =
-        env::current_exe()?.ancestors().nth(2).ok_or("the demo is not in a target folder")?.to_owned();
-    if cargo.status()?.success() { Ok(folder) } else { Err("the plugins did not build".into()) }
 }
 
 fn tour(lab: &Lab, plugins: &Path) -> Result<(), Box<dyn Error>> {

@@ -1,9 +1,10 @@
 //! `cargo dist`: builds release archives, checksums, man pages and a krew manifest for each plugin.
 
 mod archives;
+mod cargo;
 mod krew;
 
-use std::{env, fs, path::PathBuf, process::Command};
+use std::{fs, path::PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use clap::Parser;
@@ -46,7 +47,9 @@ fn main() -> Result<()> {
     let plugins = kops_plugins::commands().map(Plugin);
     fs::create_dir_all(&flags.out).with_context(|| format!("could not create {}", flags.out.display()))?;
     if !flags.manifests_only {
-        archives::write(&plugins, &build()?, &flags.out)?;
+        ensure!(!cfg!(debug_assertions), "run it as `cargo dist`, which builds with --release");
+        let binaries = cargo::build(&["--release", "-p", "kops-plugins", "-p", "kops-dist"])?;
+        archives::write(&plugins, &binaries, &flags.out)?;
     }
     let url = flags
         .url
@@ -54,23 +57,4 @@ fn main() -> Result<()> {
     krew::write(&plugins, &flags.out, url.trim_end_matches('/'))?;
     eprintln!("Wrote {}", flags.out.display());
     Ok(())
-}
-
-/// Builds the release binaries, and returns their folder, which is this program's too. Naming both
-/// packages keeps the dependencies' features as they were just built.
-fn build() -> Result<PathBuf> {
-    let mut cargo = Command::new(env!("CARGO"));
-    cargo.current_dir(ROOT).args(["build", "--release", "--locked", "-p", "kops-plugins", "-p", "kops-dist"]);
-    // Build scripts watch some of the variables that `cargo run` has set for us.
-    for (name, _) in env::vars_os().filter(|(name, _)| {
-        ["CARGO_PKG_", "CARGO_MANIFEST_"].iter().any(|start| name.to_string_lossy().starts_with(start))
-    }) {
-        cargo.env_remove(name);
-    }
-    ensure!(cargo.status()?.success(), "the build failed");
-    Ok(env::current_exe()?
-        .ancestors()
-        .nth(2)
-        .context("this program is not in a target folder")?
-        .join("release"))
 }

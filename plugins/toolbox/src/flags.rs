@@ -4,6 +4,7 @@ use std::{num::NonZeroUsize, path::PathBuf, time::Duration};
 
 use clap::{ArgAction, Args, ValueEnum};
 use kops_cli::flags::{ClusterFlags, boolean, duration};
+use kops_model::variable;
 use regex::bytes::Regex;
 
 #[derive(Debug, Args)]
@@ -93,9 +94,7 @@ impl Flags {
     }
 
     pub(crate) fn wants_resources(&self) -> bool {
-        self.k8s_resources.unwrap_or_else(|| {
-            std::env::var_os("KOPS_TOOLBOX_DUMP_K8S_RESOURCES").is_some_and(|value| !value.is_empty())
-        })
+        self.k8s_resources.unwrap_or_else(|| variable::text("KOPS_TOOLBOX_DUMP_K8S_RESOURCES").is_some())
     }
 }
 

@@ -24,6 +24,15 @@ fn request_timeout(text: &str) -> Result<Duration, String> {
     text.parse::<u32>().map_or_else(|_| duration(text), |seconds| Ok(Duration::from_secs(seconds.into())))
 }
 
+/// Whoever takes `-n` for `--name` must not end up acting on the current context's cluster.
+fn namespace(text: &str) -> Result<String, &'static str> {
+    if text.contains('.') {
+        Err("it is not a namespace; to name the cluster, use --name")
+    } else {
+        Ok(text.into())
+    }
+}
+
 /// The flags of every command that reaches a cluster.
 #[derive(Debug, Clone, Args)]
 #[command(next_help_heading = "Cluster", about = None, long_about = None)]
@@ -108,7 +117,7 @@ struct KubectlFlags {
     #[arg(long, hide_short_help = true)]
     insecure_skip_tls_verify: bool,
     /// Wrappers pass it to every kubectl command. As for `kubectl get nodes`, it narrows nothing.
-    #[arg(short, long, hide = true)]
+    #[arg(short, long, hide = true, value_parser = namespace)]
     namespace: Option<String>,
 }
 
@@ -187,6 +196,9 @@ impl ClusterFlags {
             terminal::say_once(&format!(
                 "Warning: --{flag} changes nothing; logs go to stderr, and -v sets their level"
             ));
+        }
+        if self.kubectl.namespace.is_some() {
+            terminal::say_once("Warning: --namespace changes nothing; this command covers the whole cluster");
         }
         let Self { argument, name, state, config, api_server, use_kubeconfig, admin, kubectl, .. } =
             self.clone();

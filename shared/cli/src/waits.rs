@@ -1,11 +1,12 @@
 //! The flags of every command that replaces nodes.
 
-use std::{env, time::Duration};
+use std::time::Duration;
 
 use clap::{
     Args, ValueEnum,
     builder::{PossibleValuesParser, TypedValueParser},
 };
+use kops_model::variable;
 use kops_roll::{OwnPod, Policy, WorkloadWait, plan::BlockerKind};
 
 use crate::flags::duration;
@@ -62,10 +63,11 @@ impl WaitFlags {
     pub fn policy(&self) -> Policy {
         let defaults = Policy::default();
         let counted = self.validate_count.map(|count| VALIDATION_PERIOD * u32::from(count.saturating_sub(1)));
-        let variable = |name| env::var(name).ok().filter(|value| !value.is_empty());
-        let own_pod = variable("KOPS_ROLL_NODE_NAME").zip(variable("KOPS_ROLL_POD_UID"));
-        let user =
-            variable("USER").or_else(|| variable("USERNAME")).map(|user| user + "@").unwrap_or_default();
+        let own_pod = variable::text("KOPS_ROLL_NODE_NAME").zip(variable::text("KOPS_ROLL_POD_UID"));
+        let user = variable::text("USER")
+            .or_else(|| variable::text("USERNAME"))
+            .map(|user| user + "@")
+            .unwrap_or_default();
         let host = gethostname::gethostname();
         Policy {
             min_ready: self.min_ready.or(counted).unwrap_or(defaults.min_ready),

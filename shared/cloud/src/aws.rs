@@ -3,7 +3,7 @@
 use std::sync::{Arc, Mutex, OnceLock};
 
 use aws_config::SdkConfig;
-use kops_model::Fault;
+use kops_model::{Fault, variable};
 
 use crate::{Session, ec2::Ec2, fleet::Memory};
 
@@ -31,9 +31,9 @@ pub(crate) struct Clients {
 impl Aws {
     /// Clients for `cluster` in `region`, which act as `KOPS_AWS_ROLE_ARN` if that is set. Makes no call.
     pub async fn new(session: &Session, cluster: &str, region: &str) -> Result<Self, Fault> {
-        let session = match std::env::var("KOPS_AWS_ROLE_ARN") {
-            Ok(arn) if !arn.is_empty() => session.assuming(&arn, region).await,
-            _ => session.clone(),
+        let session = match variable::text("KOPS_AWS_ROLE_ARN") {
+            Some(arn) => session.assuming(&arn, region).await,
+            None => session.clone(),
         };
         let config = session.config(region);
         Ok(Self(Arc::new(Clients {

@@ -12,7 +12,7 @@ use aws_credential_types::{
     provider::{ProvideCredentials, error::CredentialsError, future},
 };
 use aws_smithy_runtime_api::client::result::ConnectorError;
-use kops_model::{Fault, FaultKind};
+use kops_model::{Fault, FaultKind, variable};
 use tokio::sync::Mutex;
 
 use crate::{Failure, session::loader, transport::Transport};
@@ -67,7 +67,7 @@ impl Source {
 
 fn none_found() -> Failure {
     let profile =
-        std::env::var("AWS_PROFILE").map(|name| format!(" for the profile {name:?}")).unwrap_or_default();
+        variable::text("AWS_PROFILE").map(|name| format!(" for the profile {name:?}")).unwrap_or_default();
     let advice = "log in, or set AWS_PROFILE, or AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY";
     Failure::new(FaultKind::Credentials, format!("no AWS credentials found{profile}; {advice}"))
 }

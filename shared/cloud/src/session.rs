@@ -1,6 +1,6 @@
 //! The user's AWS settings and credentials, shared by every client.
 
-use std::{env, path::Path, sync::Arc};
+use std::sync::Arc;
 
 use aws_config::{
     BehaviorVersion, ConfigLoader, Region, SdkConfig, environment::EnvironmentVariableRegionProvider,
@@ -10,7 +10,7 @@ use aws_config::{
 };
 use aws_credential_types::{Credentials, provider::SharedCredentialsProvider};
 use aws_types::{sdk_config::Builder, service_config::ServiceConfigKey};
-use kops_model::Fault;
+use kops_model::{Fault, variable};
 
 use crate::{
     credentials::{Keys, Source},
@@ -36,8 +36,7 @@ pub(crate) fn loader(transport: &Transport, region: Option<Region>) -> ConfigLoa
 impl Session {
     /// Reads the environment and the profile. Credentials are not fetched until a call needs them.
     pub async fn load() -> Result<Self, Fault> {
-        let bundle = env::var_os("AWS_CA_BUNDLE").filter(|path| !path.is_empty());
-        let transport = Transport::new(bundle.as_deref().map(Path::new))?;
+        let transport = Transport::new(variable::path("AWS_CA_BUNDLE").as_deref())?;
         let regions = RegionProviderChain::first_try(EnvironmentVariableRegionProvider::new())
             .or_else(ProfileFileRegionProvider::new());
         let region = regions.region().await.filter(|region| !region.as_ref().is_empty());

@@ -65,11 +65,9 @@ impl Connection {
             ));
         }
         if snapshot.kube.is_some() {
-            let (client, candidates) = (self.client().await?, member::probe_candidates(&snapshot));
-            let answers = join_all(candidates.iter().map(|(node, pod)| client.probe(node, pod))).await;
-            if let Some(kube) = &mut snapshot.kube {
-                kube.probes = candidates.into_iter().map(|(node, _)| node).zip(answers).collect();
-            }
+            let client = self.client().await?;
+            let probes = member::probe_all(&snapshot, async |node, pod| client.probe(node, pod).await).await;
+            snapshot.kube = snapshot.kube.map(|kube| KubeView { probes, ..kube });
         }
         if snapshot.cloud_seen {
             skipped.extend(explain_shortfalls(self.aws().await?, &mut snapshot).await);

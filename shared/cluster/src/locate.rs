@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, env, path::PathBuf, sync::Arc, time::Duration};
 
 use kops_kube::{Kubeconfig, Overrides};
-use kops_model::{Fault, FaultKind, yaml};
+use kops_model::{Fault, FaultKind, variable, yaml};
 
 /// What the command line says about the cluster.
 #[derive(Clone)]
@@ -56,10 +56,6 @@ impl Located {
     }
 }
 
-fn variable(name: &str) -> Option<String> {
-    env::var(name).ok().filter(|value| !value.is_empty())
-}
-
 impl Request {
     /// Resolves name and store in kOps' order. Fails if there is no name, or two that differ.
     pub fn locate(self) -> Result<Located, Fault> {
@@ -67,7 +63,7 @@ impl Request {
         let kubeconfig = Kubeconfig::load(&self.kube);
         let flag = self.name.clone().filter(|name| !name.is_empty());
         let source = if flag.is_some() { "--name" } else { "KOPS_CLUSTER_NAME" };
-        let given = match (flag.or_else(|| variable("KOPS_CLUSTER_NAME")), &self.argument) {
+        let given = match (flag.or_else(|| variable::text("KOPS_CLUSTER_NAME")), &self.argument) {
             (Some(name), Some(argument)) if name != *argument => {
                 return Err(refuse(format!("{source} says {name:?} and the argument says {argument:?}")));
             }
@@ -97,9 +93,8 @@ impl Request {
     /// The state store's URL, if anything names one.
     pub fn store(&self) -> Result<Option<String>, Fault> {
         match self.state.clone().filter(|url| !url.is_empty()) {
-            None if !self.no_cloud => {
-                variable("KOPS_STATE_STORE").map_or_else(|| self.store_in_settings(), |url| Ok(Some(url)))
-            }
+            None if !self.no_cloud => variable::text("KOPS_STATE_STORE")
+                .map_or_else(|| self.store_in_settings(), |url| Ok(Some(url))),
             given => Ok(given),
         }
     }

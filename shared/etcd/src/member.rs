@@ -3,8 +3,12 @@
 //! etcd-manager's pods have no probes, so Ready only says that the manager runs. Each API server talks
 //! to the member on its own machine and to no other, which makes its `/readyz` the real evidence.
 
-use std::{collections::BTreeSet, fmt};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fmt,
+};
 
+use futures::future::join_all;
 use kops_model::{
     Group, Instance, NodeName, Probe, Role, Skipped, Snapshot, Standing, fleet::Power, pod::Pod,
 };
@@ -91,6 +95,16 @@ pub fn probe_candidates(snapshot: &Snapshot) -> Vec<(NodeName, String)> {
             Some((node.name.clone(), pod.name.clone()))
         })
         .collect()
+}
+
+/// What each of the [`probe_candidates`] answers to `probe`. They are asked at once.
+pub async fn probe_all(
+    snapshot: &Snapshot,
+    probe: impl AsyncFn(&NodeName, &str) -> Probe,
+) -> BTreeMap<NodeName, Probe> {
+    let candidates = probe_candidates(snapshot);
+    let answers = join_all(candidates.iter().map(|(node, pod)| probe(node, pod))).await;
+    candidates.into_iter().map(|(node, _)| node).zip(answers).collect()
 }
 
 /// Why the members on `instance` do not serve, or `None` if they do. Where the pod proxy is closed to

@@ -13,7 +13,7 @@ mod warnings;
 
 use std::net::IpAddr;
 
-use kops_model::{Skipped, Snapshot, spec::Cluster};
+use kops_model::{Snapshot, spec::Cluster};
 pub use report::{Failure, NodeStatus, Report, Warning};
 
 /// Judges a cluster. Up to `max_unready` workers may be unready or unjoined without failing it.
@@ -26,10 +26,7 @@ pub fn check(snapshot: &Snapshot, max_unready: usize) -> Report {
     warnings::check(snapshot, &mut report);
     let span = snapshot.kube.as_ref().and_then(|kube| skew::check(kube, &mut report));
     cloud_controller::check(snapshot, span, &mut report);
-    if let Some(reason) = kops_etcd::member::closed_proxy(snapshot) {
-        let reason = format!("{reason}; the readiness of its pods decided");
-        report.skipped.push(Skipped::new("etcd through each API server", reason));
-    }
+    report.skipped.extend(kops_etcd::member::closed_proxy_note(snapshot));
     report.sort();
     report
 }

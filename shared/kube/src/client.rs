@@ -1,12 +1,12 @@
 //! The client: how one is made, and how one request is sent, timed and repeated.
 
-use std::{env, path::Path, sync::Arc, time::Duration};
+use std::{path::Path, sync::Arc, time::Duration};
 
 use base64::{Engine, engine::general_purpose::STANDARD};
 use bytes::Bytes;
 use http::{Method, header};
 use http_body_util::BodyExt;
-use kops_model::{Fault, FaultKind};
+use kops_model::{Fault, FaultKind, variable};
 use kube::{
     client::Body,
     config::{AuthInfo, Cluster},
@@ -328,8 +328,8 @@ impl Client {
 }
 
 fn service_address() -> Option<String> {
-    let read = |name| env::var(name).ok().filter(|value: &String| !value.is_empty());
-    let (host, port) = (read("KUBERNETES_SERVICE_HOST")?, read("KUBERNETES_SERVICE_PORT")?);
+    let (host, port) =
+        (variable::text("KUBERNETES_SERVICE_HOST")?, variable::text("KUBERNETES_SERVICE_PORT")?);
     Some(if host.contains(':') {
         format!("https://[{host}]:{port}")
     } else {

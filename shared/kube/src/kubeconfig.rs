@@ -7,7 +7,7 @@ use std::{
     time::Duration,
 };
 
-use kops_model::{Fault, FaultKind, yaml};
+use kops_model::{Fault, FaultKind, variable, yaml};
 use kube::config::{self, AuthInfo, Cluster, Context, NamedAuthInfo, NamedCluster, NamedContext};
 
 const CONNECT: Duration = Duration::from_secs(5);
@@ -59,7 +59,7 @@ impl Kubeconfig {
         if let Some(path) = &overrides.kubeconfig {
             return Self::merge([path.clone()], true);
         }
-        match env::var_os("KUBECONFIG").filter(|paths| !paths.is_empty()) {
+        match variable::path("KUBECONFIG") {
             Some(paths) => Self::merge(env::split_paths(&paths), false),
             None => Self::merge(env::home_dir().map(|home| home.join(".kube").join("config")), false),
         }

@@ -86,9 +86,7 @@ impl Minting {
 
     /// A new certificate and its key, both in PEM.
     pub(crate) fn mint(&self) -> Result<(String, String), Box<dyn Error>> {
-        let user = ["USER", "LOGNAME", "USERNAME"]
-            .into_iter()
-            .find_map(|name| std::env::var(name).ok().filter(|user| !user.is_empty()));
+        let user = ["USER", "LOGNAME", "USERNAME"].into_iter().find_map(kops_model::variable::text);
         let now = time::OffsetDateTime::now_utc();
         let mut params = CertificateParams::default();
         params.distinguished_name = DistinguishedName::new();

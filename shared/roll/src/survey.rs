@@ -131,11 +131,8 @@ async fn in_kubernetes(
             .push(Skipped::new("disruption budgets", "listing them is denied; evictions still honour them"));
     }
     snapshot.kube = Some(view);
-    let candidates = member::probe_candidates(snapshot);
-    let answers = join_all(candidates.iter().map(|(node, pod)| world.probe(node, pod))).await;
-    if let Some(kube) = &mut snapshot.kube {
-        kube.probes = candidates.into_iter().map(|(node, _)| node).zip(answers).collect();
-    }
+    let probes = member::probe_all(snapshot, async |node, pod| world.probe(node, pod).await).await;
+    snapshot.kube = snapshot.kube.take().map(|kube| KubeView { probes, ..kube });
     skipped.extend(member::closed_proxy_note(snapshot));
     Ok(())
 }

@@ -10,7 +10,7 @@ use aws_sdk_s3::{
     types::ServerSideEncryption,
 };
 use kops_cloud::{Failure, Session};
-use kops_model::{Fault, FaultKind};
+use kops_model::{Fault, FaultKind, variable};
 
 #[derive(Debug)]
 pub(crate) struct Bucket {
@@ -27,10 +27,6 @@ pub(crate) struct Object {
     etag: Option<String>,
     encryption: Option<ServerSideEncryption>,
     kms_key: Option<String>,
-}
-
-fn variable(name: &str) -> Option<String> {
-    std::env::var(name).ok().filter(|value| !value.is_empty())
 }
 
 /// The SDK chooses path-style by itself for an endpoint that is an IP address.
@@ -50,7 +46,7 @@ fn client(session: &Session, region: &str, on_aws: bool) -> Client {
 impl Bucket {
     /// The bucket `name`, at `S3_ENDPOINT` if that is set. A fault is one of `step`.
     pub(crate) fn new(scheme: &str, name: &str, aws: &Session, step: &str) -> Result<Self, Fault> {
-        let endpoint = variable("S3_ENDPOINT");
+        let endpoint = variable::text("S3_ENDPOINT");
         let (session, region) = match &endpoint {
             None if scheme == "s3" => (aws.clone(), aws.region().map(str::to_owned)),
             None => {
@@ -61,13 +57,13 @@ impl Bucket {
             Some(endpoint) => {
                 let key = |name| {
                     let cause = format!("S3_ENDPOINT is set and {name} is not");
-                    variable(name).ok_or_else(|| Fault::new(FaultKind::Credentials, step, cause))
+                    variable::text(name).ok_or_else(|| Fault::new(FaultKind::Credentials, step, cause))
                 };
                 let url =
                     if endpoint.contains("://") { endpoint.clone() } else { format!("https://{endpoint}") };
                 (
                     aws.elsewhere(&url, &key("S3_ACCESS_KEY_ID")?, &key("S3_SECRET_ACCESS_KEY")?),
-                    variable("S3_REGION"),
+                    variable::text("S3_REGION"),
                 )
             }
         };

@@ -88,6 +88,7 @@ fn kubectl_completes_subcommands_flags_values_and_names() {
     assert_eq!(desk.offers("kops-rolling-update --yes --wait-for-workloads=r"), ["ready", ":4"]);
     assert_eq!(desk.offers("kops-validate "), ["cluster", "upgrade", "completion", CLUSTER, ":4"]);
     assert_eq!(desk.offers("kops-validate upgrade -o m"), ["markdown", ":4"]);
+    assert_eq!(desk.offers("kops-validate upgrade --ignore kubelet-sk"), ["kubelet-skew", ":4"]);
     assert_eq!(desk.offers("kops-etcd-manager migrate -f "), [":0"]);
     let config = desk.account.write("config", "contexts:\n- {name: prod, context: {cluster: a}}\n");
     assert_eq!(

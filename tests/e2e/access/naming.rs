@@ -50,6 +50,14 @@ fn names_that_differ_are_refused_before_any_call() {
 }
 
 #[test]
+fn a_namespace_narrows_nothing_and_is_never_a_cluster() {
+    let account = Account::new();
+    account.preview("-n other.example.test").run().exits(2).says("use --name");
+    assert!(account.take_calls().is_empty());
+    account.preview("-n default").run().exits(0).says("--namespace changes nothing");
+}
+
+#[test]
 fn the_store_comes_from_the_flag_the_environment_or_a_settings_file() {
     let account = Account::new();
     let reads = |command: std::process::Command, bucket: &str| {

@@ -1,11 +1,11 @@
 //! `migrate -f`: rewrites one manifest and prints it.
 
-use std::{env, path::Path};
+use std::path::Path;
 
 use kops_cli::{Error, Exit, input, output};
 use kops_cluster::Connection;
 use kops_etcd::manifest::{Manifest, utils_image};
-use kops_model::{spec::Assets, yaml};
+use kops_model::{spec::Assets, variable, yaml};
 
 use super::{Flags, Target};
 
@@ -34,8 +34,7 @@ async fn utils(flags: &Flags) -> Result<String, Error> {
     if let Some(image) = &flags.utils_image {
         return Ok(image.clone());
     }
-    let mut kops =
-        flags.kops.clone().or_else(|| env::var("KOPS_BASE_URL").ok().filter(|url| !url.is_empty()));
+    let mut kops = flags.kops.clone().or_else(|| variable::text("KOPS_BASE_URL"));
     let mut assets = Assets::default();
     if flags.cluster.has_store()? {
         let connection = Connection::new(flags.cluster.locate(false)?);

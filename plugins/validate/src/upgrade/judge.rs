@@ -31,8 +31,6 @@ pub(super) fn judge(whole: Subject, ignore: &[String]) -> Report {
     };
     note_skips(&whole);
 
-    let on_another_cloud = whole.spec("cloudProvider").is_set() && !whole.is_on("aws");
-    let roll = if on_another_cloud { "kops rolling-update cluster" } else { "kubectl kops-rolling-update" };
     let waypoints = path::waypoints(whole.from, whole.to, &stops);
     let (mut steps, mut worst_listed) = (Vec::new(), BTreeMap::new());
     for (from, to) in [whole.from].into_iter().chain(&waypoints).zip(&waypoints) {
@@ -56,7 +54,7 @@ pub(super) fn judge(whole: Subject, ignore: &[String]) -> Report {
         steps.push(Step {
             versions: to.clone(),
             fix: fix.into_iter().collect(),
-            commands: path::commands(whole.documents.name(), roll, from, to),
+            commands: path::commands(whole.documents.name(), whole.roll_command(), from, to),
         });
     }
 

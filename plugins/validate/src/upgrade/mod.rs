@@ -10,6 +10,7 @@ mod path;
 #[cfg(test)]
 mod reference;
 mod render;
+mod rule_id;
 mod rules;
 mod subject;
 mod support;
@@ -19,13 +20,14 @@ use std::path::PathBuf;
 use clap::{Args, ValueEnum};
 use kops_cli::{Error, Exit, flags::ClusterFlags, output::Format};
 use kops_cluster::Connection;
-use kops_model::{Skipped, closest, version::Version};
+use kops_model::{Skipped, version::Version};
 
 use self::{
     evidence::Evidence,
     field::Field,
     finding::{Report, Severity, Versions},
     input::Documents,
+    rule_id::RuleId,
     subject::Subject,
     support::NEWEST_KOPS,
 };
@@ -54,7 +56,7 @@ pub(crate) struct Flags {
     #[arg(long, value_name = "SEVERITY", default_value = "error")]
     fail_on: Severity,
     /// Waive a rule; repeatable, or a comma list
-    #[arg(long, value_name = "ID", value_delimiter = ',', value_parser = rule_id)]
+    #[arg(long, value_name = "ID", value_delimiter = ',', value_parser = RuleId, hide_possible_values = true)]
     ignore: Vec<String>,
     #[command(flatten)]
     pub(crate) cluster: ClusterFlags,
@@ -66,15 +68,6 @@ enum Output {
     Json,
     Yaml,
     Markdown,
-}
-
-fn rule_id(text: &str) -> Result<String, String> {
-    let ids = || rules::all().map(|rule| rule.id);
-    match closest(text, ids()) {
-        Some(id) if id == text => Ok(text.to_owned()),
-        Some(id) => Err(format!("there is no such rule; did you mean {id}?")),
-        None => Err("there is no such rule".into()),
-    }
 }
 
 fn unknown(message: String) -> Error {

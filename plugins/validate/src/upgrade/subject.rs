@@ -61,6 +61,12 @@ impl<'a> Subject<'a> {
         if label.is_set() { label.is(cloud) } else { self.spec("cloudProvider").is(cloud) }
     }
 
+    /// The command that can roll this cluster: ours, or on another cloud kOps' own.
+    pub(crate) fn roll_command(&self) -> &'static str {
+        let on_another_cloud = self.spec("cloudProvider").is_set() && !self.is_on("aws");
+        if on_another_cloud { "kops rolling-update cluster" } else { "kubectl kops-rolling-update" }
+    }
+
     /// A hit on the cluster's cloud, if it is this one.
     pub(crate) fn if_on(&self, cloud: &str) -> Option<Hit> {
         self.is_on(cloud).then(|| Hit::new("spec.cloudProvider", cloud))

@@ -1,13 +1,13 @@
 //! kOps' trace file: where it goes, and its records.
 
 use std::{
-    env,
     fs::{self, File},
     io::{self, Write},
-    path::{Path, PathBuf},
+    path::Path,
 };
 
 use crc_fast::CrcAlgorithm;
+use kops_model::variable;
 use prost::Message;
 
 use super::otlp::{self, Export, Span};
@@ -34,7 +34,7 @@ pub struct TraceFile(File);
 impl TraceFile {
     /// The file that the environment asks for, if any.
     pub fn from_environment(program: &str) -> Result<Option<Self>, Error> {
-        let given = |name| Some((name, PathBuf::from(env::var_os(name).filter(|path| !path.is_empty())?)));
+        let given = |name| Some((name, variable::path(name)?));
         let Some((variable, path)) = FILE_VARIABLES.into_iter().chain(DIR_VARIABLES).find_map(given) else {
             return Ok(None);
         };

@@ -8,7 +8,7 @@ use std::{
     time::Duration,
 };
 
-use futures::future::{join_all, try_join_all};
+use futures::future::try_join_all;
 use jiff::Timestamp;
 use kops_etcd::member;
 use kops_model::{
@@ -125,9 +125,9 @@ impl Observer {
         }
         let candidates = member::probe_candidates(&snapshot);
         if is_due(self.probe_due()) || candidates.iter().any(|(node, _)| !self.probes.contains_key(node)) {
-            let answers = join_all(candidates.iter().map(|(node, pod)| world.probe(node, pod))).await;
+            let probes = member::probe_all(&snapshot, async |node, pod| world.probe(node, pod).await).await;
             self.heartbeats = heartbeats(world, plan, &snapshot).await?;
-            self.probes = candidates.into_iter().map(|(node, _)| node).zip(answers).collect();
+            self.probes = probes;
             self.probed = Some(Instant::now());
         }
         let draining = plan.going(&snapshot).filter(|_| proof).filter_map(|(_, instance)| {

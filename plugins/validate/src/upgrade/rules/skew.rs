@@ -8,7 +8,6 @@ use kops_health::{
 use super::{Hit, Need, Rule, Severity, Subject, When, hits};
 
 const POLICY: Option<&str> = Some("https://kubernetes.io/releases/version-skew-policy/");
-const ROLL_FIRST: &str = "Roll the control plane first: `kubectl kops-rolling-update --instance-group-roles control-plane,apiserver --yes`";
 
 fn running(s: &Subject) -> Option<Span> {
     Span::of(&s.evidence.api_servers)
@@ -22,7 +21,10 @@ fn out_of_step<'a>(s: &Subject, what: &str, agents: impl IntoIterator<Item = &'a
     let hit = |agent: &Agent| {
         let hit = Hit::new(format!("InstanceGroup/{} {what}", agent.group), format!("1.{}", agent.minor));
         Some(match (now.judge(agent), next.judge(agent)) {
-            (Some(skew @ Skew::Ahead { .. }), _) => hit.detail(format!("it is {skew}")).remedy(ROLL_FIRST),
+            (Some(skew @ Skew::Ahead { .. }), _) => hit.detail(format!("it is {skew}")).remedy(format!(
+                "Roll the control plane first: `{} --instance-group-roles control-plane,apiserver --yes`",
+                s.roll_command()
+            )),
             (Some(skew), _) => hit.detail(format!("it is {skew}")),
             (None, skew) => hit.detail(format!("after the next step it is {}", skew?)),
         })
@@ -239,6 +241,17 @@ mod tests {
             Request::METRIC
         )));
         case
+    }
+
+    #[test]
+    fn a_remedy_names_a_roll_that_works_on_the_cloud() {
+        for (cloud, roll) in
+            [("aws", "`kubectl kops-rolling-update "), ("gce", "`kops rolling-update cluster ")]
+        {
+            let ahead =
+                group(34, false, servers(&[33], 34)).edit(|it| it["spec"]["cloudProvider"] = cloud.into());
+            assert!(ahead.findings("kubelet-skew")[0].remedy.contains(roll));
+        }
     }
 
     #[test]

@@ -3,6 +3,9 @@
 //! Everything reaches the disk through here: redacted, under a name that cannot leave the folder, and
 //! readable by its owner alone.
 
+mod name;
+mod writer;
+
 use std::{
     collections::BTreeMap,
     fmt::Display,
@@ -16,10 +19,8 @@ use serde::Serialize;
 use serde_json::Value;
 use tokio::sync::Notify;
 
-use crate::{
-    flags::Syntax,
-    redact::{Lines, Redactor},
-};
+pub(crate) use self::{name::Name, writer::Writer};
+use crate::{flags::Syntax, redact::Redactor};
 
 pub(crate) const INDEX: &str = "index.json";
 pub(crate) const SUMMARY: &str = "summary.md";
@@ -27,49 +28,6 @@ const FORMAT_VERSION: u32 = 1;
 /// Disk space that is held back until the end, so that a full disk still has room for the index.
 const RESERVE: (&str, usize) = (".reserve", 4 << 20);
 pub(crate) const UNFINISHED: &str = "the time was up, or the dump was stopped";
-
-/// A place in the bundle. It is relative, and stays inside whatever names it was made from.
-#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize)]
-pub(crate) struct Name(Arc<str>);
-
-impl Name {
-    /// One path element for each part. Anything but plain file name characters is percent-encoded.
-    pub(crate) fn new<T: AsRef<str>>(parts: impl IntoIterator<Item = T>) -> Self {
-        Self(parts.into_iter().map(|part| element(part.as_ref())).collect::<Vec<_>>().join("/").into())
-    }
-
-    /// A node's folder, which must not be mistaken for one of the bundle's own entries.
-    pub(crate) fn of_node(node: &str) -> Self {
-        let own = [INDEX, SUMMARY, "cloud", "cluster-info", "kops", "nodes"].contains(&node);
-        Self::new([if own { format!("{node}_node") } else { node.to_owned() }])
-    }
-
-    pub(crate) fn join(&self, part: &str) -> Self {
-        Self(format!("{}/{}", self.0, element(part)).into())
-    }
-
-    pub(crate) fn as_str(&self) -> &str {
-        &self.0
-    }
-}
-
-fn element(name: &str) -> String {
-    let plain = |at: usize, byte: u8| {
-        byte.is_ascii_alphanumeric()
-            || b"-_@+=,".contains(&byte)
-            || byte == b'.' && at > 0
-            || byte == b':' && cfg!(unix)
-    };
-    let encode =
-        |(at, byte)| if plain(at, byte) { char::from(byte).to_string() } else { format!("%{byte:02X}") };
-    let text: String = name.bytes().enumerate().map(encode).collect();
-    if text.len() > 255 {
-        let mut sum = flate2::Crc::new();
-        sum.update(text.as_bytes());
-        return format!("{}~{:08x}~{}", &text[..200], sum.sum(), &text[text.len() - 40..]);
-    }
-    if text.is_empty() { "%".into() } else { text }
-}
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -151,9 +109,7 @@ impl Bundle {
 
     /// Starts a log, which is redacted line by line and cut after `limit` bytes of input.
     pub(crate) fn log(&self, name: &Name, limit: u64) -> Writer<'_> {
-        let mut writer = self.document(name);
-        (writer.lines, writer.room) = (Some(self.redactor.lines()), limit);
-        writer
+        self.document(name).by_lines(self.redactor.lines(), limit)
     }
 
     /// Starts a file whose content the caller has redacted with [`Redactor::object`].
@@ -181,19 +137,10 @@ impl Bundle {
 
     fn writer(&self, name: &Name, open: impl FnOnce(&Path) -> io::Result<File>) -> Writer<'_> {
         self.record(name, Status::Truncated, Some(&UNFINISHED));
-        let mut writer = Writer {
-            bundle: self,
-            name: name.clone(),
-            file: None,
-            lines: None,
-            room: u64::MAX,
-            ended: false,
-        };
+        let mut writer = Writer::new(self, name);
         if let Some(root) = &self.root {
-            writer.attempt(|writer| {
-                open(&root.join(name.as_str())).map(|file| writer.file = Some(BufWriter::new(file)))
-            });
-            self.lock().entry(name.clone()).and_modify(|item| item.written = writer.file.is_some());
+            let written = writer.open(|| open(&root.join(name.as_str())));
+            self.lock().entry(name.clone()).and_modify(|item| item.written = written);
         }
         writer
     }
@@ -273,108 +220,12 @@ pub(crate) fn create_private(path: &Path) -> io::Result<File> {
     options.write(true).create_new(true).open(path)
 }
 
-/// One file being written. Dropped before [`Writer::finish`], it stays in the index as truncated, and a
-/// last partial line is left out, since half a secret would match no pattern.
-pub(crate) struct Writer<'a> {
-    bundle: &'a Bundle,
-    name: Name,
-    file: Option<BufWriter<File>>,
-    lines: Option<Lines<'a>>,
-    room: u64,
-    /// Its outcome has been recorded.
-    ended: bool,
-}
-
-impl Writer<'_> {
-    fn attempt(&mut self, step: impl FnOnce(&mut Self) -> io::Result<()>) {
-        let Err(error) = step(self) else { return };
-        if matches!(error.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded) {
-            self.bundle.disk_full.notify_one();
-        }
-        self.bundle.fail(&self.name, format!("could not write it: {error}"));
-        (self.file, self.ended) = (None, true);
-    }
-
-    fn put(&mut self, bytes: &[u8]) {
-        self.attempt(|writer| writer.file.as_mut().map_or(Ok(()), |file| file.write_all(bytes)));
-    }
-
-    /// Adds bytes. Says whether it wants more.
-    pub(crate) fn write(&mut self, bytes: &[u8]) -> bool {
-        if self.ended {
-            return false;
-        }
-        let taken = &bytes[..bytes.len().min(self.room.try_into().unwrap_or(usize::MAX))];
-        self.room -= taken.len() as u64;
-        match self.lines.as_mut().map(|lines| lines.feed(taken)) {
-            Some(redacted) => self.put(&redacted),
-            None => self.put(taken),
-        }
-        if taken.len() < bytes.len() {
-            self.end(Status::Truncated, Some(&"it is larger than --max-file-size"));
-        }
-        !self.ended
-    }
-
-    /// Ends it as whole, unless it was cut or could not be written.
-    pub(crate) fn finish(self) {
-        self.finish_as(Status::Ok, None);
-    }
-
-    /// Ends it with its last line, and with this outcome unless it already has one.
-    pub(crate) fn finish_as(mut self, status: Status, error: Option<&dyn Display>) {
-        let rest = self.lines.take().filter(|_| !self.ended).map(Lines::finish).unwrap_or_default();
-        self.put(&rest);
-        self.end(status, error);
-    }
-
-    /// Ends it after its source broke off.
-    pub(crate) fn abandon(mut self, error: impl Display) {
-        self.end(Status::Failed, Some(&error));
-    }
-
-    fn end(&mut self, status: Status, error: Option<&dyn Display>) {
-        self.attempt(|writer| writer.file.take().map_or(Ok(()), |mut file| file.flush()));
-        if !std::mem::replace(&mut self.ended, true) {
-            self.bundle.record(&self.name, status, error);
-        }
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
 
     fn bundle(root: &Path) -> Bundle {
         Bundle::open(Some(root), "a.io", Redactor::new(Vec::new()).unwrap()).unwrap()
-    }
-
-    #[test]
-    fn no_name_leaves_the_folder_and_no_two_collide() {
-        let long = "x".repeat(300);
-        let odd = [
-            "..",
-            ".",
-            "",
-            "/etc/passwd",
-            "a/../../b",
-            "a\\b",
-            "a\0b",
-            "%2F",
-            "/",
-            &long,
-            &format!("y{long}"),
-        ];
-        let names: std::collections::BTreeSet<_> = odd.iter().map(|part| Name::new([part])).collect();
-        assert_eq!(names.len(), odd.len());
-        for name in names {
-            let parts: Vec<_> = Path::new(name.as_str()).components().collect();
-            assert!(
-                matches!(parts[..], [std::path::Component::Normal(part)] if part.len() <= 255),
-                "{name:?}"
-            );
-        }
-        assert_eq!(Name::of_node(INDEX).as_str(), "index.json_node");
     }
 
     #[test]
