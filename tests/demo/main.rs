@@ -69,7 +69,7 @@ fn stay(lab: &Lab, plugins: &Path) -> Result<(), Box<dyn Error>> {
         script += &format!("export {name}='{value}'\n");
     }
     script += "export AWS_CONFIG_FILE=/dev/null AWS_SHARED_CREDENTIALS_FILE=/dev/null\n";
-    script += &format!("export PATH=\"$PATH\":'{}':'{}'\n", plugins.display(), tools.display());
+    script += &format!("export PATH='{}':\"$PATH\":'{}'\n", plugins.display(), tools.display());
     let file = lab.home().join("env.sh");
     fs::write(&file, &script)?;
     println!(

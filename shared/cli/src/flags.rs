@@ -8,7 +8,7 @@ use kops_kube::Overrides;
 pub use kops_model::duration::parse as duration;
 
 pub use crate::waits::WaitFlags;
-use crate::{Error, Exit, terminal};
+use crate::{Error, Exit, klog::KlogFlags, terminal};
 
 /// Reads a boolean as Go does.
 pub fn boolean(text: &str) -> Result<bool, String> {
@@ -55,7 +55,7 @@ pub struct ClusterFlags {
     /// Use kubectl's credentials only, and never mint a certificate from the store's CA
     #[arg(long)]
     use_kubeconfig: bool,
-    /// Always mint a certificate from the store's CA, renewed at this lifetime
+    /// Always mint a certificate from the store's CA, renewed at this lifetime, or else every 18h
     #[arg(long, value_name = "DURATION", value_parser = duration, num_args = 0..=1, default_missing_value = "18h",
           conflicts_with_all = ["context", "user", "token", "client_certificate"])]
     admin: Option<Duration>,
@@ -121,54 +121,6 @@ struct KubectlFlags {
     namespace: Option<String>,
 }
 
-/// kOps' logging flags. Logs go to stderr, which is what kOps does by default whatever these say. They
-/// are accepted so that scripts keep running, and a line on stderr says that they change nothing.
-#[derive(Debug, Clone)]
-struct KlogFlags(Vec<&'static str>);
-
-const KLOG_SWITCHES: [&str; 7] = [
-    "add_dir_header",
-    "alsologtostderr",
-    "legacy_stderr_threshold_behavior",
-    "logtostderr",
-    "one_output",
-    "skip_headers",
-    "skip_log_headers",
-];
-const KLOG_OPTIONS: [&str; 7] = [
-    "alsologtostderrthreshold",
-    "log_backtrace_at",
-    "log_dir",
-    "log_file",
-    "log_file_max_size",
-    "stderrthreshold",
-    "vmodule",
-];
-
-impl clap::FromArgMatches for KlogFlags {
-    fn from_arg_matches(matches: &clap::ArgMatches) -> Result<Self, clap::Error> {
-        let given = |name: &&str| matches.value_source(name) == Some(clap::parser::ValueSource::CommandLine);
-        Ok(Self(KLOG_SWITCHES.into_iter().chain(KLOG_OPTIONS).filter(given).collect()))
-    }
-
-    fn update_from_arg_matches(&mut self, matches: &clap::ArgMatches) -> Result<(), clap::Error> {
-        Self::from_arg_matches(matches).map(|flags| *self = flags)
-    }
-}
-
-impl Args for KlogFlags {
-    fn augment_args(command: clap::Command) -> clap::Command {
-        let flag = |name| clap::Arg::new(name).long(name).hide(true);
-        command
-            .args(KLOG_SWITCHES.map(|name| flag(name).action(clap::ArgAction::SetTrue)))
-            .args(KLOG_OPTIONS.map(flag))
-    }
-
-    fn augment_args_for_update(command: clap::Command) -> clap::Command {
-        Self::augment_args(command)
-    }
-}
-
 impl ClusterFlags {
     /// The name on the command line, if there is one.
     pub fn given_name(&self) -> Option<&str> {
@@ -192,11 +144,7 @@ impl ClusterFlags {
                 "--admin mints a certificate, which --use-kubeconfig forbids",
             ));
         }
-        for flag in self.klog.0.iter().filter(|flag| !flag.ends_with("logtostderr")) {
-            terminal::say_once(&format!(
-                "Warning: --{flag} changes nothing; logs go to stderr, and -v sets their level"
-            ));
-        }
+        self.klog.warn();
         if self.kubectl.namespace.is_some() {
             terminal::say_once("Warning: --namespace changes nothing; this command covers the whole cluster");
         }

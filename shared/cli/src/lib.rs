@@ -3,6 +3,7 @@
 mod completion;
 pub mod flags;
 pub mod input;
+mod klog;
 pub mod output;
 mod parse;
 pub mod progress;

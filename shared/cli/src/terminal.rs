@@ -63,6 +63,13 @@ pub fn log(text: &str) {
     say(&format!("{} {text}", jiff::Timestamp::now().strftime(format)));
 }
 
+/// [`log`], for progress that a bar shows where there are bars.
+pub fn log_without_bars(text: &str) {
+    if !draws_bars() {
+        log(text);
+    }
+}
+
 /// Whether stderr is a terminal that shows progress bars. Elsewhere progress must be logged.
 pub fn draws_bars() -> bool {
     !BARS.is_hidden()

@@ -1,21 +1,13 @@
 //! What we ask of load balancers, classic ones and those with target groups.
 
-use std::collections::BTreeMap;
-
 use aws_sdk_elasticloadbalancing::types::Instance;
-use aws_sdk_elasticloadbalancingv2::types::{LoadBalancer, LoadBalancerTypeEnum, TargetDescription};
-use futures::future::try_join_all;
+use aws_sdk_elasticloadbalancingv2::types::TargetDescription;
 use kops_model::{
     Fault, InstanceId,
     fleet::{Balancer, Target, TargetState},
 };
 
-use crate::{Aws, Failure, aws::CLUSTER_TAG, failure::done};
-
-/// How many balancers one `DescribeTags` takes.
-pub(crate) const TAG_BATCH: usize = 20;
-const LIST_STEP: &str = "find the API's load balancer (elasticloadbalancing:DescribeLoadBalancers)";
-const TAGS_STEP: &str = "find the API's load balancer (elasticloadbalancing:DescribeTags)";
+use crate::{Aws, Failure, failure::done};
 
 fn is_deleted(failure: &Failure) -> bool {
     matches!(failure.code(), "TargetGroupNotFound" | "LoadBalancerNotFound")
@@ -38,13 +30,6 @@ fn classic_state(state: Option<&str>, description: &str) -> TargetState {
         Some("InService") => TargetState::Healthy,
         _ => TargetState::Unhealthy,
     }
-}
-
-/// The revision of a balancer with these tags, if it is the one for the API of `cluster`.
-fn api_revision<'a>(cluster: &str, tags: impl Iterator<Item = (&'a str, &'a str)>) -> Option<i64> {
-    let tags: BTreeMap<_, _> = tags.collect();
-    (*tags.get(CLUSTER_TAG)? == cluster && tags.get("Name")?.strip_prefix("api.")? == cluster)
-        .then(|| tags.get("kops.k8s.io/revision").and_then(|text| text.parse().ok()).unwrap_or(0))
 }
 
 fn classic_instance(id: &InstanceId) -> Instance {
@@ -134,92 +119,6 @@ impl Aws {
         }
         Ok(())
     }
-
-    /// The DNS name of the load balancer, classic or network, in front of the cluster's API.
-    pub async fn api_load_balancer(&self, classic: bool) -> Result<Option<String>, Fault> {
-        let all = if classic {
-            self.classic_balancers().await?
-        } else {
-            let all = self.network_balancers().await?.into_iter();
-            all.filter_map(|it| it.load_balancer_arn.zip(it.dns_name)).collect()
-        };
-        let batches = all
-            .chunks(TAG_BATCH)
-            .map(|batch| self.api_revisions(classic, batch.iter().map(|(key, _)| key.clone()).collect()));
-        let newest = try_join_all(batches).await?.into_iter().flatten().max();
-        Ok(newest.and_then(|(_, newest)| all.into_iter().find(|(key, _)| *key == newest)).map(|(_, dns)| dns))
-    }
-
-    /// The names of the cluster's network load balancers, for the API or the bastion, that have no
-    /// security group.
-    pub async fn balancers_without_security_group(&self) -> Result<Vec<String>, Fault> {
-        let mut bare = self.network_balancers().await?;
-        bare.retain(|it| it.security_groups().is_empty());
-        let cluster = &self.0.cluster;
-        let batches = bare.chunks(TAG_BATCH).map(|batch| {
-            let arns = batch.iter().filter_map(|it| it.load_balancer_arn.clone()).collect();
-            let request = self.elbv2().describe_tags().set_resource_arns(Some(arns));
-            self.0.session.read(TAGS_STEP, move || request.clone().send())
-        });
-        let answers = try_join_all(batches).await?;
-        let ours = answers.iter().flat_map(|answer| answer.tag_descriptions()).filter_map(|entry| {
-            let tag = |key| entry.tags().iter().find(|tag| tag.key() == Some(key))?.value();
-            let (purpose, owner) = tag("Name")?.split_once('.')?;
-            let is_ours =
-                tag(CLUSTER_TAG)? == cluster && owner == cluster && matches!(purpose, "api" | "bastion");
-            bare.iter()
-                .find(|it| is_ours && it.load_balancer_arn == entry.resource_arn)?
-                .load_balancer_name
-                .clone()
-        });
-        Ok(ours.collect())
-    }
-
-    /// The name and DNS name of each.
-    async fn classic_balancers(&self) -> Result<Vec<(String, String)>, Failure> {
-        let page = |marker| async move {
-            let page = self.elb().describe_load_balancers().set_marker(marker).send().await?;
-            let all = page.load_balancer_descriptions.into_iter().flatten();
-            Ok::<_, Failure>((
-                all.filter_map(|it| it.load_balancer_name.zip(it.dns_name)).collect(),
-                page.next_marker,
-            ))
-        };
-        self.0.session.read_pages(LIST_STEP, page).await
-    }
-
-    async fn network_balancers(&self) -> Result<Vec<LoadBalancer>, Failure> {
-        let page = |marker| async move {
-            let page =
-                self.elbv2().describe_load_balancers().page_size(400).set_marker(marker).send().await?;
-            let all = page.load_balancers.into_iter().flatten();
-            let all = all.filter(|it| it.r#type().is_none_or(|kind| *kind == LoadBalancerTypeEnum::Network));
-            Ok::<_, Failure>((all.collect(), page.next_marker))
-        };
-        self.0.session.read_pages(LIST_STEP, page).await
-    }
-
-    /// Those of `keys`, names or ARNs, that are tagged as the API's, each after its revision.
-    async fn api_revisions(&self, classic: bool, keys: Vec<String>) -> Result<Vec<(i64, String)>, Failure> {
-        let cluster = &self.0.cluster;
-        if classic {
-            let request = self.elb().describe_tags().set_load_balancer_names(Some(keys));
-            let answer = self.0.session.read(TAGS_STEP, || request.clone().send()).await?;
-            let found = answer.tag_descriptions().iter().filter_map(|entry| {
-                let tags = entry.tags().iter().filter_map(|tag| Some((tag.key(), tag.value()?)));
-                api_revision(cluster, tags).zip(entry.load_balancer_name.clone())
-            });
-            Ok(found.collect())
-        } else {
-            let request = self.elbv2().describe_tags().set_resource_arns(Some(keys));
-            let answer = self.0.session.read(TAGS_STEP, || request.clone().send()).await?;
-            let found = answer.tag_descriptions().iter().filter_map(|entry| {
-                let tags = entry.tags().iter().filter_map(|tag| tag.key().zip(tag.value()));
-                api_revision(cluster, tags).zip(entry.resource_arn.clone())
-            });
-            Ok(found.collect())
-        }
-    }
 }
 
 #[cfg(test)]
@@ -238,17 +137,5 @@ mod tests {
         assert_eq!(target_state(Some("unhealthy.draining")), TargetState::Draining);
         let description = "Instance deregistration currently in progress.";
         assert_eq!(classic_state(Some("InService"), description), TargetState::Draining);
-    }
-
-    #[test]
-    fn the_api_s_balancer_needs_both_tags() {
-        let revision = |tags: &[(&str, &str)]| api_revision("c", tags.iter().copied());
-        assert_eq!(revision(&[(CLUSTER_TAG, "c"), ("Name", "api.c")]), Some(0));
-        assert_eq!(
-            revision(&[(CLUSTER_TAG, "c"), ("Name", "api.c"), ("kops.k8s.io/revision", "12")]),
-            Some(12)
-        );
-        assert_eq!(revision(&[(CLUSTER_TAG, "c"), ("Name", "bastion.c")]), None);
-        assert_eq!(revision(&[("Name", "api.c")]), None);
     }
 }

@@ -161,17 +161,24 @@ impl Aws {
         Ok(Fleet { pools, machines })
     }
 
-    async fn pools(&self, known: Vec<Template>) -> Result<Vec<Pool>, Fault> {
-        let cluster = &self.0.cluster;
+    /// What `keep` makes of each scaling group that has the cluster's tag.
+    pub(crate) async fn list_pools<T>(
+        &self,
+        keep: impl Fn(&AutoScalingGroup) -> Option<T>,
+    ) -> Result<Vec<T>, Failure> {
+        let (cluster, keep) = (&self.0.cluster, &keep);
         let filter = Filter::builder().name(format!("tag:{CLUSTER_TAG}")).values(cluster).build();
         let request = &self.0.scaling.describe_auto_scaling_groups().filters(filter).max_records(100);
         let page = |token| async move {
             let page = request.clone().set_next_token(token).send().await?;
-            let drafts = page.auto_scaling_groups().iter().filter_map(|group| Draft::new(group, cluster));
-            Ok::<_, Failure>((drafts.collect(), page.next_token))
+            Ok::<_, Failure>((page.auto_scaling_groups().iter().filter_map(keep).collect(), page.next_token))
         };
         let step = format!("list the scaling groups of {cluster} (autoscaling:DescribeAutoScalingGroups)");
-        let drafts = self.0.session.read_pages(&step, page).await?;
+        self.0.session.read_pages(&step, page).await
+    }
+
+    async fn pools(&self, known: Vec<Template>) -> Result<Vec<Pool>, Fault> {
+        let drafts = self.list_pools(|group| Draft::new(group, &self.0.cluster)).await?;
         let completed = try_join_all(drafts.iter().map(|draft| self.complete(draft)));
         let (templates, mut pools) = try_join!(self.templates(&drafts, known), completed)?;
         pools.iter_mut().for_each(|pool| resolve(pool, &templates));

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use futures::{join, try_join};
 use kops_model::{Fault, InstanceId};
 
-use crate::{Aws, Failure, ec2::Query, element::Element, tagged::Tags};
+use crate::{Aws, Failure, ec2::Query, element::Element, tagged::purpose};
 
 /// A cluster's instances, and the way in.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
@@ -109,11 +109,9 @@ impl Aws {
     }
 
     async fn bastion_balancer(&self) -> Option<String> {
-        let name = format!("bastion.{}", self.0.cluster);
-        let is_bastion = |tags: &Tags| tags.get("Name") == Some(&name);
-        let (current, classic) = join!(self.own_balancers(), self.own_classic_balancers());
+        let (current, classic) = join!(self.own_balancers(|_| true), self.own_classic_balancers());
         let current = current.into_iter().flatten().map(|(it, tags)| (it.dns_name, tags));
         let classic = classic.into_iter().flatten().map(|(it, tags)| (it.dns_name, tags));
-        current.chain(classic).find(|(_, tags)| is_bastion(tags))?.0
+        current.chain(classic).find(|(_, tags)| purpose(tags) == Some("bastion"))?.0
     }
 }

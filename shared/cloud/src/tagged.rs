@@ -4,17 +4,53 @@
 use std::collections::BTreeMap;
 
 use aws_sdk_elasticloadbalancing::types::LoadBalancerDescription;
-use aws_sdk_elasticloadbalancingv2::types::LoadBalancer;
+use aws_sdk_elasticloadbalancingv2::types::{LoadBalancer, LoadBalancerTypeEnum};
 use futures::{StreamExt, TryStreamExt, stream};
+use kops_model::Fault;
 
-use crate::{Aws, Failure, aws::CLUSTER_TAG, balancers::TAG_BATCH};
+use crate::{Aws, Failure, aws::CLUSTER_TAG};
 
+/// How many balancers one `DescribeTags` takes.
+const TAG_BATCH: usize = 20;
 /// How many calls of one kind are under way at once.
 pub(crate) const AT_ONCE: usize = 8;
 
 pub(crate) type Tags = BTreeMap<String, String>;
 
+/// What kOps made a balancer for, such as `api`, by its `Name` tag.
+pub(crate) fn purpose(tags: &Tags) -> Option<&str> {
+    let (purpose, owner) = tags.get("Name")?.split_once('.')?;
+    (owner == tags.get(CLUSTER_TAG)?).then_some(purpose)
+}
+
+/// The API's balancer. While kOps replaces it there are two, and the higher revision is the new one.
+fn for_api<T>(own: Vec<(T, Tags)>) -> Option<T> {
+    let revision = |tags: &Tags| tags.get("kops.k8s.io/revision").and_then(|text| text.parse::<i64>().ok());
+    let found = own.into_iter().filter(|(_, tags)| purpose(tags) == Some("api"));
+    found.max_by_key(|(_, tags)| revision(tags).unwrap_or(0)).map(|(it, _)| it)
+}
+
+fn is_network(balancer: &LoadBalancer) -> bool {
+    balancer.r#type().is_none_or(|kind| *kind == LoadBalancerTypeEnum::Network)
+}
+
 impl Aws {
+    /// The DNS name of the load balancer, classic or network, in front of the cluster's API.
+    pub async fn api_load_balancer(&self, classic: bool) -> Result<Option<String>, Fault> {
+        Ok(match classic {
+            true => for_api(self.own_classic_balancers().await?).and_then(|it| it.dns_name),
+            false => for_api(self.own_balancers(is_network).await?).and_then(|it| it.dns_name),
+        })
+    }
+
+    /// The names of the cluster's network load balancers, for the API or the bastion, that have no
+    /// security group.
+    pub async fn balancers_without_security_group(&self) -> Result<Vec<String>, Fault> {
+        let mut bare = self.own_balancers(|it| is_network(it) && it.security_groups().is_empty()).await?;
+        bare.retain(|(_, tags)| matches!(purpose(tags), Some("api" | "bastion")));
+        Ok(bare.into_iter().filter_map(|(it, _)| it.load_balancer_name).collect())
+    }
+
     /// How a fault names a call to Elastic Load Balancing that lists `what`.
     pub(crate) fn balancing_step(&self, what: &str, action: &str) -> String {
         format!("list the {what} of {} (elasticloadbalancing:{action})", self.0.cluster)
@@ -33,11 +69,18 @@ impl Aws {
         self.own(what, true, all, |it| it.load_balancer_name.clone()).await
     }
 
-    pub(crate) async fn own_balancers(&self) -> Result<Vec<(LoadBalancer, Tags)>, Failure> {
+    /// Only the tags of those that are `wanted` are read.
+    pub(crate) async fn own_balancers(
+        &self,
+        wanted: fn(&LoadBalancer) -> bool,
+    ) -> Result<Vec<(LoadBalancer, Tags)>, Failure> {
         let page = |marker| async move {
             let page =
                 self.elbv2().describe_load_balancers().page_size(400).set_marker(marker).send().await?;
-            Ok::<_, Failure>((page.load_balancers.unwrap_or_default(), page.next_marker))
+            Ok::<_, Failure>((
+                page.load_balancers.into_iter().flatten().filter(wanted).collect(),
+                page.next_marker,
+            ))
         };
         let what = "load balancers";
         let all =
@@ -90,5 +133,22 @@ impl Aws {
             });
             Ok(found.collect())
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_api_s_balancer_is_the_highest_revision_with_its_name() {
+        let tagged = |name: &str, revision: &str| {
+            let tags = [(CLUSTER_TAG, "c.io"), ("Name", name), ("kops.k8s.io/revision", revision)];
+            (format!("{name} {revision}"), tags.map(|(key, value)| (key.into(), value.into())).into())
+        };
+        let others = || vec![tagged("bastion.c.io", "20"), tagged("api.other.io", "20")];
+        assert_eq!(for_api(others()), None);
+        let own = vec![tagged("api.c.io", "9"), tagged("api.c.io", "12"), tagged("api.c.io", "")];
+        assert_eq!(for_api([own, others()].concat()).as_deref(), Some("api.c.io 12"));
     }
 }

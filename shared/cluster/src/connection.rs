@@ -109,7 +109,7 @@ impl Connection {
                 None => None,
             };
             let region = region.ok_or_else(|| {
-                refuse("its AWS region is unknown; set AWS_REGION, or use --no-cloud".into())
+                refuse(format!("its AWS region is unknown, so set AWS_REGION; {}", self.alternative))
             })?;
             tracing::info!("AWS region: {region}");
             Aws::new(session, &self.located.name, &region).await

@@ -45,19 +45,7 @@ impl Connection {
         let kube = kube.map_err(|fault| errors.push(fault)).ok();
         errors.dedup();
         let mut snapshot = Snapshot::join(specs, fleet.as_ref(), kube, Timestamp::now());
-        let name = &self.located.name;
-        let refuse =
-            |cause: &str| Err(Fault::new(FaultKind::Rejected, format!("find the cluster {name}"), cause));
-        if snapshot.cloud_seen && snapshot.groups.is_empty() {
-            return refuse(
-                "no Auto Scaling group has its tag; check the name, the region and the AWS account",
-            );
-        }
-        if snapshot.is_of_two_clusters() {
-            return refuse(
-                "the Kubernetes API belongs to another cluster, since none of its Nodes is one of these instances; check --context and the AWS account",
-            );
-        }
+        snapshot.check_identity()?;
         if no_cloud {
             skipped.push(Skipped::new(
                 "cloud",

@@ -3,7 +3,11 @@
 //! A stored manifest is loaded at every boot, so both the live Node (after a reboot) and the group's next
 //! instance must meet each need.
 
-use kops_model::{Group, Reason, node::Node, version::Version};
+use kops_model::{
+    Group,
+    node::Node,
+    version::{CONTAINERD_FOR_IMAGE_VOLUMES, Version},
+};
 use serde::Serialize;
 
 use crate::{
@@ -93,11 +97,7 @@ impl Host {
         Self {
             kubelet: node.info.kubelet_version.parse().ok(),
             gate: config.map(gate),
-            containerd: node
-                .info
-                .container_runtime_version
-                .strip_prefix("containerd://")
-                .and_then(|text| text.split('~').next()?.parse().ok()),
+            containerd: node.containerd(),
             system_containerd: brings_containerd(&node.info.os_image),
         }
     }
@@ -106,10 +106,7 @@ impl Host {
     /// launch template shows which it will be.
     pub fn next(group: &Group, config: Option<&NodeConfig>) -> Self {
         let Some(config) = config else { return Self::default() };
-        let current = group
-            .instances
-            .iter()
-            .filter(|i| !i.reasons.iter().any(|reason| matches!(reason, Reason::Outdated { .. })));
+        let current = group.instances.iter().filter(|i| !i.is_outdated());
         let twin = current
             .filter_map(|instance| instance.node.as_ref())
             .map(|node| Self::live(node, None))
@@ -147,7 +144,8 @@ impl Host {
                 "set spec.containerd.version to 2.1.0 or later, also in the group's spec and in containerd.packages if they name one"
             }
         };
-        let recent = self.containerd.as_ref().map(|version| version.numbers() >= (2, 1, 0));
+        let recent =
+            self.containerd.as_ref().map(|version| version.numbers() >= CONTAINERD_FOR_IMAGE_VOLUMES);
         [
             Check::new(
                 "kubelet",

@@ -5,18 +5,13 @@
 use std::{collections::BTreeSet, fmt, sync::Arc};
 
 use kops_etcd::member::API_SERVER;
-use kops_model::{
-    KubeView, Role,
-    node::{GROUP_LABEL, Node},
-    pod::Pod,
-    version::Version,
-};
+use kops_model::{KubeView, Role, node::Node, pod::Pod, version::Version};
 
 use crate::Report;
 
 /// The group that a Node's labels name, or else its role.
 pub fn group_of(node: &Node) -> &str {
-    node.labels.get(GROUP_LABEL).map_or(node.role().lower(), String::as_str)
+    node.group()
 }
 
 /// The version of each API server. Where its pod does not tell, its kubelet's, which kOps installs with it.

@@ -139,6 +139,27 @@ impl Answer<'_> {
         Ok(frame.map(|frame| frame.into_data().unwrap_or_default()))
     }
 
+    /// Gives each whole line to `take`, until the body ends or that fails.
+    pub async fn each_line(
+        mut self,
+        mut take: impl FnMut(&[u8]) -> Result<(), Failure>,
+    ) -> Result<(), Failure> {
+        let mut line = Vec::new();
+        while let Some(chunk) = self.chunk().await? {
+            for piece in chunk.split_inclusive(|byte| *byte == b'\n') {
+                line.extend_from_slice(piece);
+                if line.len() > LARGEST_OBJECT {
+                    return Err(Failure::garbled(&self.exchange.call.step, "a line is too long"));
+                }
+                if line.ends_with(b"\n") {
+                    take(&line)?;
+                    line.clear();
+                }
+            }
+        }
+        Ok(())
+    }
+
     pub async fn whole(mut self) -> Result<Vec<u8>, Failure> {
         let mut bytes = Vec::new();
         while let Some(chunk) = self.chunk().await? {

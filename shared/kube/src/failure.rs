@@ -129,6 +129,14 @@ pub fn one_line(text: &str) -> String {
     words.collect::<Vec<_>>().join(" ").chars().take(500).collect()
 }
 
+/// What was read, or `None` if the API answered that there is no such thing.
+pub fn unless_absent<T>(read: Result<T, Failure>) -> Result<Option<T>, Fault> {
+    match read {
+        Err(failure) if failure.code() == Some(404) => Ok(None),
+        read => Ok(Some(read?)),
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use FaultKind::*;

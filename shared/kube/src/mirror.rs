@@ -20,7 +20,6 @@ use tokio::{
 
 use crate::{
     Client,
-    client::LARGEST_OBJECT,
     failure::{Failure, Refusal},
     list::Reading,
     wire::{Resource, WireBudget, WireNode, WirePod},
@@ -251,21 +250,13 @@ impl<R: Resource> Follower<R> {
             .with("resourceVersion", self.version.as_deref().unwrap_or_default())
             .with("allowWatchBookmarks", "true")
             .with("timeoutSeconds", &WATCH.as_secs().to_string());
-        let mut answer = client.open(&call).await?.lasting(WATCH_LIMIT);
+        let answer = client.open(&call).await?.lasting(WATCH_LIMIT);
         self.set_health(Health::Current);
-        let mut line = Vec::new();
-        while let Some(chunk) = answer.chunk().await? {
-            for piece in chunk.split_inclusive(|byte| *byte == b'\n') {
-                line.extend_from_slice(piece);
-                if line.ends_with(b"\n") || line.len() > LARGEST_OBJECT {
-                    match self.apply(&line).map_err(|error| Failure::garbled(&call.step, error))? {
-                        Some(refusal) => return Err(Failure::refused(&call.step, refusal)),
-                        None => line.clear(),
-                    }
-                }
-            }
-        }
-        Ok(())
+        let take = |line: &[u8]| {
+            let refusal = self.apply(line).map_err(|error| Failure::garbled(&call.step, error))?;
+            refusal.map_or(Ok(()), |refusal| Err(Failure::refused(&call.step, refusal)))
+        };
+        answer.each_line(take).await
     }
 
     /// Applies one event, or returns the error that it carries.

@@ -14,8 +14,8 @@ use serde_json::{Value, json};
 
 use crate::{
     Client,
-    client::{Call, LARGEST_OBJECT},
-    failure::Failure,
+    client::Call,
+    failure::unless_absent,
     list::Reading,
     wire::{Resource, WireBudget, WireNode, WirePod, WireWorkload},
 };
@@ -39,18 +39,13 @@ impl Client {
     /// The object or list at `path`, whole, or `None` if the API has none there.
     pub async fn get_json(&self, path: &str) -> Result<Option<Value>, Fault> {
         let call = self.call(format_args!("read {path}"), path);
-        match self.retrying(|| self.fetch(&call)).await {
-            Err(failure) if failure.code() == Some(404) => Ok(None),
-            object => Ok(Some(object?)),
-        }
+        unless_absent(self.retrying(|| self.fetch(&call)).await)
     }
 
     /// What `keep` makes of each item of the list at `path`. Nothing, if the API serves no such list.
     pub async fn list_json<T>(&self, path: &str, keep: impl Fn(Value) -> Option<T>) -> Result<Vec<T>, Fault> {
-        match self.list(&self.call(format_args!("list {path}"), path), Reading::Consistent, keep).await {
-            Err(failure) if failure.code() == Some(404) => Ok(Vec::new()),
-            list => Ok(list?.0),
-        }
+        let list = self.list(&self.call(format_args!("list {path}"), path), Reading::Consistent, keep).await;
+        Ok(unless_absent(list)?.unwrap_or_default().0)
     }
 
     /// The samples of the metric `name`, as the API server that answers prints them. The rest of the
@@ -59,22 +54,14 @@ impl Client {
         let call = Call { accept: "text/plain", ..self.call("read /metrics", "/metrics") };
         let prefix = format!("{name}{{");
         let read = || async {
-            let (mut answer, mut line, mut samples) = (self.open(&call).await?, Vec::new(), Vec::new());
-            while let Some(chunk) = answer.chunk().await? {
-                for piece in chunk.split_inclusive(|byte| *byte == b'\n') {
-                    line.extend_from_slice(piece);
-                    if line.len() > LARGEST_OBJECT {
-                        return Err(Failure::garbled(&call.step, "a line is too long"));
-                    }
-                    if line.ends_with(b"\n") {
-                        if line.starts_with(prefix.as_bytes()) {
-                            samples.push(String::from_utf8_lossy(line.trim_ascii_end()).into_owned());
-                        }
-                        line.clear();
-                    }
+            let mut samples = Vec::new();
+            let take = |line: &[u8]| {
+                if line.starts_with(prefix.as_bytes()) {
+                    samples.push(String::from_utf8_lossy(line.trim_ascii_end()).into_owned());
                 }
-            }
-            Ok(samples)
+                Ok(())
+            };
+            self.open(&call).await?.each_line(take).await.map(|()| samples)
         };
         Ok(self.retrying(read).await?)
     }
@@ -161,10 +148,8 @@ impl Client {
     pub async fn heartbeat(&self, node: &NodeName) -> Result<Option<String>, Fault> {
         let path = format!("/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases/{node}");
         let call = self.call(format_args!("read the Lease of Node {node}"), path);
-        match self.retrying(|| self.fetch::<Value>(&call)).await {
-            Err(failure) if failure.code() == Some(404) => Ok(None),
-            lease => Ok(lease?["spec"]["renewTime"].as_str().map(Into::into)),
-        }
+        let lease = unless_absent(self.retrying(|| self.fetch::<Value>(&call)).await)?;
+        Ok(lease.and_then(|lease| lease["spec"]["renewTime"].as_str().map(Into::into)))
     }
 
     /// Whether we may do `verb` to `resource`, which may name a subresource: `pods/eviction`.

@@ -16,7 +16,7 @@ use serde_json::json;
 
 use crate::{
     Client,
-    failure::{Failure, one_line},
+    failure::{Failure, one_line, unless_absent},
     wire::Meta,
 };
 
@@ -99,10 +99,7 @@ impl Client {
     /// The Lease, if it exists.
     pub async fn lease(&self) -> Result<Option<Lease>, Fault> {
         let call = self.call(lease_step("read"), format!("{}/{}", leases(), lease::NAME)).within(LEASE_LIMIT);
-        match self.fetch::<WireLease>(&call).await {
-            Err(failure) if failure.code() == Some(404) => Ok(None),
-            found => Ok(Some(found?.into())),
-        }
+        Ok(unless_absent(self.fetch::<WireLease>(&call).await)?.map(Into::into))
     }
 
     /// Creates the Lease, or updates it if `new` has a version. Fails with a conflict if another was first.

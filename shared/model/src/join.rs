@@ -11,7 +11,7 @@ use crate::{
     Group, GroupName, Instance, InstanceId, KubeView, Reason, Role, Snapshot, Standing,
     fleet::{Fleet, Machine, Member, Pool, Power},
     marks::Mark,
-    node::{GROUP_LABEL, NEEDS_UPDATE, Node},
+    node::{NEEDS_UPDATE, Node, instance_behind},
     spec::{InstanceGroup, Specs},
 };
 
@@ -78,12 +78,11 @@ fn groups_in_cloud(specs: &Specs, fleet: &Fleet, nodes: &[Arc<Node>]) -> Vec<Gro
     listed.into_iter().map(group).collect()
 }
 
-/// Each instance's Node. One that has yet to get its provider id is found by its name, which on AWS is
-/// the instance's id: a Node that we miss would be terminated undrained. Of two, the ready one counts.
+/// Each instance's Node. One that we miss would be terminated undrained. Of two, the ready one counts.
 fn nodes_by_instance(nodes: &[Arc<Node>]) -> BTreeMap<InstanceId, Arc<Node>> {
     let mut found = BTreeMap::<InstanceId, Arc<Node>>::new();
     for node in nodes {
-        let id = node.instance().unwrap_or_else(|| node.name.as_str().split('.').next().unwrap_or("").into());
+        let id = instance_behind(&node.provider_id, node.name.as_str());
         if found.get(&id).is_none_or(|other| node.is_ready() || !other.is_ready()) {
             found.insert(id, node.clone());
         }
@@ -157,7 +156,7 @@ fn groups_of_nodes(specs: &Specs, nodes: &[Arc<Node>]) -> Vec<Group> {
     let mut groups: BTreeMap<_, _> =
         specs.groups.iter().map(|g| (g.name.clone(), empty(g.clone()))).collect();
     for node in nodes {
-        let name = GroupName::from(node.labels.get(GROUP_LABEL).map_or(node.role().lower(), String::as_str));
+        let name = GroupName::from(node.group());
         let group =
             groups.entry(name.clone()).or_insert_with(|| empty(InstanceGroup::named(name, node.role())));
         group.instances.push(Instance {

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{InstanceId, NodeName, Role};
+use crate::{InstanceId, NodeName, Role, version::Version};
 
 /// The label that names a Node's instance group.
 pub const GROUP_LABEL: &str = "kops.k8s.io/instancegroup";
@@ -89,10 +89,30 @@ pub fn explain(reason: &str, message: &str) -> Option<String> {
     }
 }
 
+/// The instance behind a Node. One that has yet to get its provider id is found by its name, which on AWS
+/// begins with the instance's id.
+pub fn instance_behind(provider_id: &str, name: &str) -> InstanceId {
+    instance_in(provider_id).unwrap_or_else(|| name.split('.').next().unwrap_or(name).into())
+}
+
+fn instance_in(provider_id: &str) -> Option<InstanceId> {
+    provider_id.rsplit_once('/').map(|(_, id)| id).filter(|id| !id.is_empty()).map(Into::into)
+}
+
 impl Node {
     /// The instance that its provider id names.
     pub fn instance(&self) -> Option<InstanceId> {
-        self.provider_id.rsplit_once('/').map(|(_, id)| id).filter(|id| !id.is_empty()).map(Into::into)
+        instance_in(&self.provider_id)
+    }
+
+    /// The group that its labels name, or else its role.
+    pub fn group(&self) -> &str {
+        self.labels.get(GROUP_LABEL).map_or(self.role().lower(), String::as_str)
+    }
+
+    /// The version of its runtime, if that is containerd.
+    pub fn containerd(&self) -> Option<Version> {
+        Version::of_package(self.info.container_runtime_version.strip_prefix("containerd://")?)
     }
 
     /// Its condition of one kind.

@@ -10,7 +10,7 @@ use jiff::Timestamp;
 use serde::Serialize;
 
 use crate::{
-    GroupName, InstanceId, NodeName, Role,
+    Fault, FaultKind, GroupName, InstanceId, NodeName, Role,
     budget::Budget,
     fleet::{Balancer, Launch, Pool, Power, Target},
     node::Node,
@@ -140,6 +140,11 @@ impl Instance {
     pub fn needs_update(&self) -> bool {
         !self.reasons.is_empty()
     }
+
+    /// Whether it was launched from something else than its group launches now.
+    pub fn is_outdated(&self) -> bool {
+        self.reasons.iter().any(|reason| matches!(reason, Reason::Outdated { .. }))
+    }
 }
 
 /// An instance's place in its group.
@@ -253,5 +258,17 @@ impl Snapshot {
         self.cloud_seen
             && !self.strays.is_empty()
             && self.instances().all(|(_, instance)| instance.node.is_none())
+    }
+
+    /// Fails if the cloud has nothing of this cluster, or the API belongs to another.
+    pub fn check_identity(&self) -> Result<(), Fault> {
+        let cause = if !(self.cloud_seen && self.groups.is_empty() || self.is_of_two_clusters()) {
+            return Ok(());
+        } else if self.groups.iter().all(|group| group.pool.is_none()) {
+            "no Auto Scaling group has its tag; check the name, the region and the AWS account"
+        } else {
+            "the Kubernetes API belongs to another cluster, since none of its Nodes is one of these instances; check --context and the AWS account"
+        };
+        Err(Fault::new(FaultKind::Rejected, format!("find the cluster {}", self.specs.cluster.name), cause))
     }
 }

@@ -4,6 +4,9 @@ use std::{fmt, str::FromStr};
 
 use serde::{Serialize, Serializer};
 
+/// The [numbers](Version::numbers) of the first containerd that can mount an image as a volume.
+pub const CONTAINERD_FOR_IMAGE_VOLUMES: (u64, u64, u64) = (2, 1, 0);
+
 /// A version, whose patch may have been left out.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Version {
@@ -21,6 +24,11 @@ impl Version {
     pub fn of_image(image: &str) -> Option<Self> {
         // Kubernetes writes the `+` of a build as `_` in a tag.
         split_image(image).1?.replace('_', "+").parse().ok()
+    }
+
+    /// The version of a package. Distributions add suffixes such as `~ds1`, which are dropped.
+    pub fn of_package(text: &str) -> Option<Self> {
+        text.trim_start_matches('v').split(|c: char| c != '.' && !c.is_ascii_digit()).next()?.parse().ok()
     }
 
     /// Its first number.

@@ -2,16 +2,12 @@
 
 use std::sync::Arc;
 
-use futures::future::{join_all, try_join_all};
+use futures::future::join_all;
 use jiff::Timestamp;
 use kops_etcd::member;
-use kops_model::{Fault, FaultKind, GroupName, KubeView, Role, Skipped, Snapshot, lease, spec::Specs};
+use kops_model::{Fault, FaultKind, GroupName, KubeView, Role, Skipped, Snapshot, spec::Specs};
 
-use crate::{
-    Plan, Policy,
-    plan::UnknownName,
-    world::{Right, World},
-};
+use crate::{Plan, Policy, plan::UnknownName, world::World};
 
 /// The cloud is asked about instance refreshes group by group. A preview with more groups than this
 /// leaves the question to the run itself, so that it stays a handful of calls on any cluster.
@@ -46,7 +42,7 @@ pub enum SurveyError {
 
 /// Skipping the drain is for an API that is down, and no remedy for missing rights or credentials.
 fn way_out(fault: &Fault) -> &'static str {
-    let advice = "\nUnable to reach the kubernetes API. If it is down, --cloudonly rolls without draining.";
+    let advice = "\nUnable to reach the kubernetes API. If it is down, a roll with --cloudonly goes ahead without draining.";
     if fault.may_pass() { advice } else { "" }
 }
 
@@ -185,42 +181,4 @@ async fn in_cloud(
         );
     }
     Ok(active)
-}
-
-const fn right(verb: &'static str, resource: &'static str) -> Right {
-    Right { verb, group: "", resource, namespace: None, name: None }
-}
-
-const fn lease_right(verb: &'static str, name: Option<&'static str>) -> Right {
-    Right { verb, group: "coordination.k8s.io", resource: "leases", namespace: Some(lease::NAMESPACE), name }
-}
-
-/// Proves the rights that the run needs, as far as they can be proved without using them.
-pub async fn check_rights(world: &impl World, plan: &Plan) -> Result<(), Fault> {
-    let mut rights = vec![
-        right("patch", "nodes"),
-        right("create", "pods/eviction"),
-        lease_right("get", Some(lease::NAME)),
-        lease_right("update", Some(lease::NAME)),
-    ];
-    rights.extend(plan.lease.is_none().then_some(lease_right("create", None)));
-    rights.retain(|_| !plan.policy.cloud_only);
-    let in_kubernetes = try_join_all(rights.into_iter().map(|right| async move {
-        let place =
-            right.namespace.map_or("every namespace".into(), |namespace| format!("namespace {namespace}"));
-        let step = format!("prove the right to {} {} in {place}", right.verb, right.resource);
-        let denied = Fault::new(FaultKind::Denied, step, "Kubernetes denies it to these credentials");
-        world.allowed(right).await?.then_some(()).ok_or(denied)
-    }));
-    let rolled = || plan.groups.iter().filter(|group| group.to_replace() > 0);
-    let in_cloud = async {
-        if let Some(instance) = rolled().flat_map(|group| group.selected()).next() {
-            world.may_terminate(&instance.id).await?;
-        }
-        match rolled().filter(|group| group.limits.max_surge > 0).flat_map(|group| group.selected()).next() {
-            Some(instance) => world.may_tag(&instance.id).await,
-            None => Ok(()),
-        }
-    };
-    futures::try_join!(in_kubernetes, in_cloud).map(drop)
 }

@@ -34,16 +34,10 @@ impl Store {
 
     async fn etcd_group(&self, cluster: &Cluster, name: &GroupName) -> Result<StoredGroup, Fault> {
         let base = self.config_base(cluster)?;
-        let mut config = None;
-        for path in
-            ["control-plane", "master"].map(|role| format!("igconfig/{role}/{name}/nodeupconfig.yaml"))
-        {
-            if let Some(bytes) = base.read(&path).await? {
-                let hash = BASE64_STANDARD.encode(ring::digest::digest(&ring::digest::SHA256, &bytes));
-                config = Some(NodeConfig::parse(&bytes, hash).map_err(|error| base.broken(&path, error))?);
-                break;
-            }
-        }
+        let paths =
+            ["control-plane", "master"].map(|role| format!("igconfig/{role}/{name}/nodeupconfig.yaml"));
+        let hash = |bytes: &[u8]| BASE64_STANDARD.encode(ring::digest::digest(&ring::digest::SHA256, bytes));
+        let config = base.read_first(&paths, |bytes| NodeConfig::parse(bytes, hash(bytes))).await?;
         let hosted = cluster
             .spec
             .etcd_clusters

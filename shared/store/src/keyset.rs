@@ -100,10 +100,8 @@ impl Store {
     /// Reads the CA from the cluster's key store, which its spec may place outside this store.
     pub async fn ca(&self, cluster: &Cluster) -> Result<Ca, Fault> {
         let keys = self.folder(cluster, cluster.spec.key_store.as_deref(), "pki")?;
-        for path in PATHS {
-            if let Some(bytes) = keys.read(path).await? {
-                return parse(&bytes).map_err(|cause| keys.broken(path, cause));
-            }
+        if let Some(ca) = keys.read_first(&PATHS, parse).await? {
+            return Ok(ca);
         }
         let cause =
             format!("{} does not exist; has `kops update cluster --yes` been run?", keys.url_of(PATHS[0]));

@@ -71,6 +71,20 @@ impl Store {
         }
     }
 
+    /// What `parse` makes of the first of `paths` that exists. Its error becomes a fault of that file.
+    pub async fn read_first<T, E: ToString>(
+        &self,
+        paths: &[impl AsRef<str>],
+        parse: impl Fn(&[u8]) -> Result<T, E>,
+    ) -> Result<Option<T>, Fault> {
+        for path in paths.iter().map(AsRef::as_ref) {
+            if let Some(bytes) = self.read(path).await? {
+                return parse(&bytes).map(Some).map_err(|error| self.broken(path, error));
+            }
+        }
+        Ok(None)
+    }
+
     /// The sorted names of the direct children of `path`, those of folders ending in `/`. Empty if it is absent.
     pub async fn list(&self, path: &str) -> Result<Vec<String>, Fault> {
         let url = self.url_of(path);

@@ -6,7 +6,7 @@ use kops_lab::{Lab, Role, aws::GroupSetup};
 
 use super::{
     Environment,
-    account::{Account, CLUSTER},
+    account::{Account, CLUSTER, empty_aws},
 };
 use crate::plugin::{Launch, kubectl, roll};
 
@@ -101,4 +101,12 @@ fn a_denied_call_or_the_context_of_another_cluster_changes_nothing() {
     }
     assert!(lab.aws().with(|world| world.writes().is_empty()));
     assert!(lab.front().writes().is_empty(), "{:?}", lab.front().writes());
+
+    // In the wrong AWS account the context is not to blame.
+    let elsewhere = empty_aws();
+    let command = kubectl(&lab, VALIDATE).with("AWS_ENDPOINT_URL", elsewhere.url());
+    is_refused(
+        command.with("AWS_ENDPOINT_URL_S3", lab.aws().url()),
+        &["no Auto Scaling group", "AWS account"],
+    );
 }

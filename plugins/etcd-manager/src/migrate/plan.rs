@@ -9,7 +9,10 @@ use kops_etcd::{
     needs::{self, Check, Host, Status},
     stored::{StoredGroup, StoredManifest},
 };
-use kops_model::{Fault, FaultKind, Group, GroupName, Instance, InstanceId, Reason, version::Version};
+use kops_model::{
+    Fault, FaultKind, Group, GroupName, Instance, InstanceId,
+    version::{CONTAINERD_FOR_IMAGE_VOLUMES, Version},
+};
 use serde::Serialize;
 
 use super::{preview::diff, saved::Saved};
@@ -281,9 +284,7 @@ async fn no_pending_update(
     let check = |met, found: &str| {
         Ok(Check::new("no pending update", group.name().as_str(), met, found, APPLY_PENDING))
     };
-    if instance.is_some_and(|instance| {
-        instance.reasons.iter().any(|reason| matches!(reason, Reason::Outdated { .. }))
-    }) {
+    if instance.is_some_and(|instance| instance.is_outdated()) {
         return check(Some(false), "its instance is outdated");
     }
     let (Some(config), Some(launch)) =
@@ -310,7 +311,8 @@ fn next_update(sources: &Sources, view: &View) -> String {
     let spec = &sources.specs.cluster.spec;
     let version = |text: &Option<String>| text.as_deref().and_then(|text| text.parse::<Version>().ok());
     let suits = version(&spec.kubernetes_version).is_some_and(|kubernetes| kubernetes.minor() >= 33)
-        && version(&spec.containerd.version).is_none_or(|containerd| containerd.numbers() >= (2, 1, 0));
+        && version(&spec.containerd.version)
+            .is_none_or(|containerd| containerd.numbers() >= CONTAINERD_FOR_IMAGE_VOLUMES);
     let Some(kops) = &view.stored.last_kops else {
         return "kOps 1.37 and later write image volumes; an earlier one may put init containers back."
             .into();

@@ -58,7 +58,7 @@ pub(super) async fn collect(dump: &Dump<'_>) {
     };
     let logs = RefCell::new(Logs::default());
     let bar = terminal::bar("Resources [{bar:30}] {pos}/{len}", 0, None);
-    note(&format!("Listing the resources of {} API groups.", groups.len()));
+    terminal::log_without_bars(&format!("Listing the resources of {} API groups.", groups.len()));
     join_all(groups.iter().map(async |group| {
         let resources = collector.discover(group).await;
         bar.inc_length(resources.len() as u64);
@@ -78,14 +78,7 @@ pub(super) async fn collect(dump: &Dump<'_>) {
         .await;
     }))
     .await;
-    note(&format!("Done with {} resources and the pods' logs.", bar.position()));
-}
-
-/// Tells of progress where no bar can.
-fn note(text: &str) {
-    if !terminal::draws_bars() {
-        terminal::log(text);
-    }
+    terminal::log_without_bars(&format!("Done with {} resources and the pods' logs.", bar.position()));
 }
 
 impl Collector<'_> {

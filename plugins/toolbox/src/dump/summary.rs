@@ -103,14 +103,14 @@ async fn ranked<R: Ord>(
         let (rank, line) = line(item)?;
         let mut best = best.borrow_mut();
         best.insert((Reverse(rank), line));
-        if best.len() > LINES {
+        if best.len() > LINES + 1 {
             best.pop_last();
         }
         None::<()>
     };
     dump.connection.client().await?.list_json(path, take).await?;
     let mut lines: Vec<_> = best.into_inner().into_iter().map(|(_, line)| line).collect();
-    if let Some(last) = lines.get_mut(LINES - 1) {
+    if let Some(last) = lines.get_mut(LINES) {
         *last = "and more".into();
     }
     Ok(lines)

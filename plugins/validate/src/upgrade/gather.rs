@@ -76,11 +76,7 @@ pub(super) async fn evidence(connection: &Connection, documents: &Documents) -> 
     let api = api.and_then(|evidence: Evidence| {
         let (Ok(specs), Ok(Some(fleet))) = (specs, &fleet) else { return Ok(evidence) };
         let kube = KubeView { nodes: evidence.nodes.clone(), ..KubeView::default() };
-        if Snapshot::join(specs, Some(fleet), Some(kube), Default::default()).is_of_two_clusters() {
-            let cause = "the Kubernetes API belongs to another cluster, since none of its Nodes is one of these instances; check --context and the AWS account";
-            return Err(Fault::new(FaultKind::Rejected, format!("find the cluster {}", documents.name()), cause));
-        }
-        Ok(evidence)
+        Snapshot::join(specs, Some(fleet), Some(kube), Default::default()).check_identity().map(|()| evidence)
     });
     let mut evidence = api.unwrap_or_else(|fault| {
         let mut evidence = Evidence::default();
@@ -122,15 +118,7 @@ async fn stored<T>(
     parse: fn(&[u8]) -> Result<T, String>,
 ) -> Result<Option<T>, Fault> {
     let Some(store) = connection.store().await? else { return Ok(None) };
-    let base = store.folder(&connection.specs().await?.cluster, None, "")?;
-    for path in paths {
-        if let Some(bytes) = base.read(path).await? {
-            let broken =
-                |cause| Fault::new(FaultKind::Rejected, format!("read {}/{path}", base.url()), cause);
-            return parse(&bytes).map(Some).map_err(broken);
-        }
-    }
-    Ok(None)
+    store.config_base(&connection.specs().await?.cluster)?.read_first(paths, parse).await
 }
 
 fn document(bytes: &[u8]) -> Result<Value, String> {

@@ -11,7 +11,7 @@ fn pairs(tags: &Tags) -> Value {
 
 impl Aws {
     pub(super) async fn show_balancers(&self) -> Found {
-        let found = self.own_balancers().await?.into_iter().map(|(it, tags)| {
+        let found = self.own_balancers(|_| true).await?.into_iter().map(|(it, tags)| {
             let raw = json!({
                 "LoadBalancerArn": it.load_balancer_arn, "LoadBalancerName": it.load_balancer_name,
                 "DNSName": it.dns_name, "VpcId": it.vpc_id, "SecurityGroups": it.security_groups,

@@ -1,10 +1,10 @@
 //! Shows a cluster's Auto Scaling groups and what they did lately.
 
-use aws_sdk_autoscaling::types::{AutoScalingGroup, Filter, LaunchTemplateSpecification};
+use aws_sdk_autoscaling::types::{AutoScalingGroup, LaunchTemplateSpecification};
 use serde_json::{Value, json};
 
 use super::{Found, Resource, all, each};
-use crate::{Aws, Failure, aws::CLUSTER_TAG};
+use crate::{Aws, aws::CLUSTER_TAG};
 
 /// How many of a group's latest activities are shown.
 const ACTIVITIES: i32 = 50;
@@ -43,19 +43,7 @@ fn group(it: &AutoScalingGroup) -> Resource {
 
 impl Aws {
     pub(super) async fn scaling_groups(&self) -> Found {
-        let cluster = &self.0.cluster;
-        let filter = Filter::builder().name(format!("tag:{CLUSTER_TAG}")).values(cluster).build();
-        let request = &self.0.scaling.describe_auto_scaling_groups().filters(filter).max_records(100);
-        let page = |token| async move {
-            let page = request.clone().set_next_token(token).send().await?;
-            let groups = page.auto_scaling_groups().iter().map(group);
-            Ok::<_, Failure>((
-                groups.filter(|it| it.tag(CLUSTER_TAG) == Some(cluster)).collect(),
-                page.next_token,
-            ))
-        };
-        let step = format!("list the scaling groups of {cluster} (autoscaling:DescribeAutoScalingGroups)");
-        self.0.session.read_pages(&step, page).await
+        self.list_pools(|it| Some(group(it)).filter(|it| it.tag(CLUSTER_TAG) == Some(&self.0.cluster))).await
     }
 
     pub(super) async fn scaling_activities(&self, groups: Vec<Resource>) -> Found {

@@ -180,8 +180,13 @@ impl<'a> Roll<'a> {
         let own = scene.plan.policy.own_pod.as_ref().map(|own| &own.node);
         queue.sort_by_key(|(worth, instance)| {
             let is_own = own.is_some() && instance.node.as_ref().map(|node| &node.name) == own;
-            let outdated = instance.reasons.iter().any(|reason| matches!(reason, Reason::Outdated { .. }));
-            (*worth, !scene.is_surging(self.group, instance), is_own, !outdated, !instance.needs_update())
+            (
+                *worth,
+                !scene.is_surging(self.group, instance),
+                is_own,
+                !instance.is_outdated(),
+                !instance.needs_update(),
+            )
         });
         queue
     }

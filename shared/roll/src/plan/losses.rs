@@ -111,11 +111,9 @@ fn about_machines(plan: &Plan, snapshot: &Snapshot, found: &mut Found) {
                 "the only API server: the API is down until its replacement is up",
             );
         }
-        if instance
-            .node
-            .as_ref()
-            .is_some_and(|node| node.annotations.contains_key("karpenter.sh/do-not-disrupt"))
-        {
+        if instance.node.as_ref().is_some_and(|node| {
+            node.annotations.get("karpenter.sh/do-not-disrupt").is_some_and(|it| it == "true")
+        }) {
             found.add(
                 "do-not-disrupt",
                 &instance.id,

@@ -5,9 +5,9 @@ use aws_sdk_s3::{
     operation::put_object::builders::PutObjectFluentBuilder,
     types::{Grant, Permission},
 };
-use kops_model::{Fault, FaultKind};
+use kops_model::{Fault, FaultKind, variable};
 
-use super::{Bucket, Object, variable};
+use super::{Bucket, Object};
 
 const CANNED_ACL: &str = "KOPS_STATE_S3_ACL";
 
@@ -30,7 +30,7 @@ impl Bucket {
             .set_if_match(model.etag.clone().filter(|_| replacing))
             .set_server_side_encryption(model.encryption.clone())
             .set_ssekms_key_id(model.kms_key.clone());
-        let request = match variable(CANNED_ACL) {
+        let request = match variable::text(CANNED_ACL) {
             Some(canned) => request.acl(canned.trim().into()),
             None => match self.shared_grants(&client, like.0, url).await {
                 // A restore must not fail for this. Whoever can afford to refuse asks beforehand.
@@ -49,7 +49,7 @@ impl Bucket {
     }
 
     pub(crate) async fn why_acl_unknown(&self, key: &str, url: &str) -> Result<Option<Fault>, Fault> {
-        if variable(CANNED_ACL).is_some() {
+        if variable::text(CANNED_ACL).is_some() {
             return Ok(None);
         }
         let client = self.guess().1.clone();

@@ -4,6 +4,7 @@ mod files;
 mod frames;
 mod proxy;
 mod ssh;
+mod ssh_config;
 mod targets;
 
 use futures::{StreamExt, stream};
@@ -11,7 +12,7 @@ use kops_cli::terminal;
 use kops_model::duration;
 use tokio::time::timeout;
 
-pub(super) use self::ssh::check_flags;
+pub(super) use self::ssh_config::check_flags;
 use self::{
     ssh::{Failure, Ssh},
     targets::{Rank, Target},
@@ -38,12 +39,7 @@ pub(super) async fn collect(dump: &Dump<'_>) {
 
     let total = targets.len();
     let bar = terminal::bar("Nodes     [{bar:30}] {pos}/{len}", total, None);
-    let log = |line: String| {
-        if !terminal::draws_bars() {
-            terminal::log(&line);
-        }
-    };
-    log(format!("Visiting {total} node(s), up to {} at once.", flags.parallel));
+    terminal::log_without_bars(&format!("Visiting {total} node(s), up to {} at once.", flags.parallel));
     let ssh = Ssh::prepare(flags, &targets, bastion).await;
     let mut visits = stream::iter(&targets)
         .map(|target| {
@@ -61,7 +57,7 @@ pub(super) async fn collect(dump: &Dump<'_>) {
         done += 1;
         bar.inc(1);
         if done == total || done.is_multiple_of(total.div_ceil(5).max(10)) {
-            log(format!("Visited {done} of {total} node(s)."));
+            terminal::log_without_bars(&format!("Visited {done} of {total} node(s)."));
         }
     }
 }

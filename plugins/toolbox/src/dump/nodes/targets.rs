@@ -3,11 +3,11 @@
 use std::{collections::BTreeMap, net::IpAddr, time::Duration};
 
 use kops_cloud::{Host, Hosts};
-use kops_model::{Fault, InstanceId};
+use kops_model::{Fault, InstanceId, node::instance_behind};
 use serde_json::Value;
 use tokio::time::timeout;
 
-use super::ssh::Endpoint;
+use super::ssh_config::Endpoint;
 use crate::{bundle::Name, dump::Dump};
 
 /// The order of visits.
@@ -35,7 +35,7 @@ pub(super) struct Target {
 
 struct Node {
     name: String,
-    instance: String,
+    instance: InstanceId,
     control_plane: bool,
     ready: bool,
     external: Option<IpAddr>,
@@ -53,11 +53,9 @@ impl Node {
         let has_role =
             |role| node["metadata"]["labels"].get(format!("node-role.kubernetes.io/{role}")).is_some();
         let name = node["metadata"]["name"].as_str()?;
-        // Until the cloud controller has seen a Node, only its name can tie it to an instance.
-        let provider = node["spec"]["providerID"].as_str().filter(|id| !id.is_empty()).unwrap_or(name);
         Some(Self {
             name: name.to_owned(),
-            instance: provider.rsplit('/').next()?.to_owned(),
+            instance: instance_behind(node["spec"]["providerID"].as_str().unwrap_or_default(), name),
             control_plane: ["control-plane", "master", "api-server"].into_iter().any(has_role),
             ready: status("conditions").any(|it| it["type"] == "Ready" && it["status"] == "True"),
             external: address("ExternalIP"),
@@ -79,7 +77,7 @@ pub(super) async fn find(dump: &Dump<'_>) -> (Vec<Target>, Option<Endpoint>) {
     let mut unmatched: BTreeMap<_, _> = machines.map(|host| (host.id.as_str(), host)).collect();
     let registered = nodes.iter().flatten();
     let mut targets: Vec<_> =
-        registered.map(|node| target(Some(node), unmatched.remove(&*node.instance), true)).collect();
+        registered.map(|node| target(Some(node), unmatched.remove(node.instance.as_str()), true)).collect();
     targets.extend(unmatched.into_values().map(|host| target(None, Some(host), nodes.is_some())));
     targets.sort_by(|a, b| (a.rank, &a.folder).cmp(&(b.rank, &b.folder)));
     (targets, bastion)
@@ -142,4 +140,15 @@ fn plays(host: &Host, role: &str) -> bool {
 
 fn first(addresses: &[String]) -> Option<IpAddr> {
     addresses.iter().find_map(|address| address.parse().ok())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_node_without_a_provider_id_is_tied_to_its_instance_by_name() {
+        let node = serde_json::json!({"metadata": {"name": "i-abc.eu-west-1.compute.internal"}});
+        assert_eq!(Node::read(node).unwrap().instance.as_str(), "i-abc");
+    }
 }

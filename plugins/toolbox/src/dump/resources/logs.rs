@@ -12,7 +12,7 @@ use kops_kube::Client;
 use kops_model::{Fault, FaultKind};
 use serde_json::Value;
 
-use super::{Dump, each, note, text, top};
+use super::{Dump, each, text, top};
 use crate::bundle::Name;
 
 /// The most kubelets that are read at once, each for one log at a time.
@@ -64,7 +64,7 @@ impl Logs {
     pub(super) async fn save(self, dump: &Dump<'_>, client: &Client) {
         let count = self.0.values().map(Vec::len).sum();
         let bar = terminal::bar("Pod logs  [{bar:30}] {pos}/{len}", count, None);
-        note(&format!("Fetching {count} pod log(s) from {} node(s).", self.0.len()));
+        terminal::log_without_bars(&format!("Fetching {count} pod log(s) from {} node(s).", self.0.len()));
         // If time runs out, the system's own logs should be the ones that we have.
         let mut nodes: Vec<_> = self.0.into_iter().collect();
         nodes.sort_by_cached_key(|(_, logs)| Reverse(logs.iter().filter(|log| log.is_system()).count()));

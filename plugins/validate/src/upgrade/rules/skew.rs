@@ -297,7 +297,10 @@ mod tests {
         let found = group(34, false, servers(&[33], 34)).findings("kubelet-skew");
         assert_eq!(
             found.iter().map(|it| (&*it.field, &*it.remedy)).collect::<Vec<_>>(),
-            [("InstanceGroup/g0 kubelet", ROLL_FIRST)]
+            [(
+                "InstanceGroup/g0 kubelet",
+                "Roll the control plane first: `kubectl kops-rolling-update --instance-group-roles control-plane,apiserver --yes`"
+            )]
         );
     }
 

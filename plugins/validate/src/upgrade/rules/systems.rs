@@ -4,7 +4,7 @@ mod os;
 
 use std::collections::BTreeSet;
 
-use kops_model::version::Version;
+use kops_model::version::{CONTAINERD_FOR_IMAGE_VOLUMES, Version};
 
 use self::os::{REMOVALS, System};
 use super::{Hit, Need, Rule, Severity, Subject, When, hits};
@@ -51,9 +51,7 @@ fn removed(s: &Subject) -> Vec<Hit> {
 }
 
 fn is_before_2_1(version: &str) -> Option<bool> {
-    // Distributions add suffixes such as `~ds1`.
-    let numbers = version.trim_start_matches('v').split(|c: char| c != '.' && !c.is_ascii_digit()).next()?;
-    Some(numbers.parse::<Version>().ok()?.numbers() < (2, 1, 0))
+    Some(Version::of_package(version)?.numbers() < CONTAINERD_FOR_IMAGE_VOLUMES)
 }
 
 /// Whether the target mounts etcd from image volumes. Before 1.37 kOps does so only where the cluster's
