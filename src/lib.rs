@@ -36,6 +36,7 @@ mod tests {
                     arg.get_default_values().first().map(|value| format!(" [default: {}]", value.display())),
                 );
             }
+            about.extend(arg.is_required_set().then_some(" [required]"));
             format!("| {short}`{}`{aliases} | {about} |\n", arg.to_string().replace('|', "\\|"))
         };
         let rows: String = args.filter(|arg| !arg.is_hide_set() && arg.get_id() != "help").map(row).collect();

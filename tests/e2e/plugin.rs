@@ -8,7 +8,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use kops_lab::Lab;
+use kops_lab::{Lab, Object};
 use serde_json::Value;
 use tempfile::TempDir;
 
@@ -33,6 +33,11 @@ pub fn kubectl(lab: &Lab, words: &str) -> Command {
 /// `kubectl kops-rolling-update --yes` with [`BRISK`] margins and these further words.
 pub fn roll(lab: &Lab, words: &str) -> Command {
     kubectl(lab, &format!("kops-rolling-update --yes {} {words}", BRISK.join(" ")))
+}
+
+/// The field `key` of each entry in a list that a plugin printed.
+pub fn column<'a>(list: &'a Value, key: &str) -> Vec<&'a str> {
+    list.each().map(|entry| entry[key].text()).collect()
 }
 
 /// Ways to run a command that dies with the test.

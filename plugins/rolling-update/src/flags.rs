@@ -86,7 +86,7 @@ pub(crate) struct RunFlags {
     /// A shell command to run after each replacement; if it fails, the roll stops
     #[arg(long, value_name = "COMMAND", help_heading = "Hooks")]
     pub(crate) after_replace: Option<String>,
-    /// The limit on one run of a hook
+    /// The limit on one run of a hook; 0 is no limit
     #[arg(long, value_name = "DURATION", value_parser = duration, default_value = "5m", help_heading = "Hooks")]
     pub(crate) hook_timeout: Duration,
     /// With =false, terminate a node that could not be drained

@@ -47,7 +47,7 @@ pub(crate) async fn run(
     let mut group = Group(child.id());
     let relays =
         [tokio::spawn(relay(hook, child.stdout.take())), tokio::spawn(relay(hook, child.stderr.take()))];
-    let status = timeout(limit, child.wait())
+    let status = timeout(if limit.is_zero() { Duration::MAX } else { limit }, child.wait())
         .await
         .map_err(|_| format!("it was still running after {}", show(limit)))?;
     group.0 = None;
@@ -104,5 +104,6 @@ mod tests {
             hook("sleep 60", Duration::from_millis(50)).await,
             Err("it was still running after 50ms".into())
         );
+        assert_eq!(hook("sleep 0.1", Duration::ZERO).await, Ok(()));
     }
 }

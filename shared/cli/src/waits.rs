@@ -36,7 +36,7 @@ pub struct WaitFlags {
     /// The limit on each wait for health
     #[arg(long, value_name = "DURATION", value_parser = duration, default_value = "15m", help_heading = "Waits")]
     validation_timeout: Duration,
-    /// How long a drained node's volumes get to detach
+    /// How long a drained node's volumes get to detach, before it is terminated all the same
     #[arg(long, value_name = "DURATION", value_parser = duration, default_value = "2m", help_heading = "Waits")]
     volume_timeout: Duration,
     /// How long a kubelet must be silent before its pods are no longer awaited

@@ -16,9 +16,10 @@ use kops_lab::{
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
+use super::walk;
 use crate::{
     access::account::{Account, CLUSTER, REGION, empty_aws},
-    plugin::Launch,
+    plugin::{Launch, column},
 };
 
 const MARKER: &str = "marker7f3a9c";
@@ -103,24 +104,14 @@ impl Cloud {
     }
 }
 
-fn column<'a>(list: &'a Value, key: &str) -> Vec<&'a str> {
-    list.as_array().unwrap().iter().map(|item| item[key].as_str().unwrap()).collect()
-}
-
 /// The mode and the text of everything below `root`.
 fn tree(root: &Path) -> BTreeMap<PathBuf, (u32, String)> {
-    let (mut found, mut left) = (BTreeMap::new(), vec![root.to_owned()]);
-    while let Some(path) = left.pop() {
-        let text = if path.is_dir() {
-            left.extend(fs::read_dir(&path).unwrap().map(|entry| entry.unwrap().path()));
-            String::new()
-        } else {
-            fs::read_to_string(&path).unwrap()
-        };
+    let read = |path: PathBuf| {
+        let text = if path.is_dir() { String::new() } else { fs::read_to_string(&path).unwrap() };
         let mode = path.metadata().unwrap().permissions().mode() & 0o777;
-        found.insert(path.strip_prefix(root).unwrap().to_owned(), (mode, text));
-    }
-    found
+        (path.strip_prefix(root).unwrap().to_owned(), (mode, text))
+    };
+    walk(root).into_iter().map(read).collect()
 }
 
 #[test]

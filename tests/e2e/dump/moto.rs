@@ -13,9 +13,7 @@ const ZONE: &str = "us-east-1a";
 /// Makes a call whose parameters are `name=value` words, and gives the text of the element `wanted`.
 fn make(moto: &Moto, action: &str, words: &str, wanted: &str) -> String {
     let params: Vec<_> = words.split_whitespace().map(|word| word.split_once('=').unwrap()).collect();
-    let xml = moto.call(action, &params);
-    let (_, rest) = xml.split_once(&format!("<{wanted}>")).unwrap_or_else(|| panic!("no {wanted} in {xml}"));
-    rest.split('<').next().unwrap().to_owned()
+    Moto::element(&moto.call(action, &params), wanted).to_owned()
 }
 
 /// Builds a cluster, and gives the type and id of each resource that a listing should show.

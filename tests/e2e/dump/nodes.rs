@@ -4,7 +4,7 @@ use std::{
     collections::BTreeMap,
     fs,
     net::TcpListener,
-    path::{Path, PathBuf},
+    path::PathBuf,
     process::Command,
     time::{Duration, Instant},
 };
@@ -12,6 +12,7 @@ use std::{
 use kops_lab::{ApiState, Lab, Sshd};
 use serde_json::{Value, json};
 
+use super::files_in;
 use crate::{
     access::account::{Account, CLUSTER},
     plugin::{self, Launch},
@@ -81,11 +82,6 @@ fn account(size: usize) -> (Account, Vec<String>) {
     let addresses =
         account.aws.with(|world| world.instances.values().map(|it| it.private_ip.to_string()).collect());
     (account, addresses)
-}
-
-fn files_in(folder: &Path) -> Vec<PathBuf> {
-    let paths = fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path());
-    paths.flat_map(|path| if path.is_dir() { files_in(&path) } else { vec![path] }).collect()
 }
 
 #[test]

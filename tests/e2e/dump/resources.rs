@@ -11,6 +11,7 @@ use kops_lab::{ApiState, Lab, Object};
 use kops_model::yaml;
 use serde_json::{Value, json};
 
+use super::{files_in, walk};
 use crate::plugin::{Ended, Launch, kubectl};
 
 const MARK: &str = "zq7MarkerZq7Marker";
@@ -82,12 +83,11 @@ impl Saved {
 
 /// Every file below `path`, all of which must be closed to others.
 fn private_files(path: &Path) -> Vec<PathBuf> {
-    let mode = fs::metadata(path).unwrap().permissions().mode() & 0o777;
-    assert_eq!(mode, if path.is_dir() { 0o700 } else { 0o600 }, "{path:?}");
-    match fs::read_dir(path) {
-        Ok(entries) => entries.flat_map(|entry| private_files(&entry.unwrap().path())).collect(),
-        Err(_) => vec![path.into()],
+    for path in walk(path) {
+        let mode = path.metadata().unwrap().permissions().mode() & 0o777;
+        assert_eq!(mode, if path.is_dir() { 0o700 } else { 0o600 }, "{path:?}");
     }
+    files_in(path)
 }
 
 fn create(lab: &Lab, version: &str, kind: &str, name: &str, mut object: Value) {

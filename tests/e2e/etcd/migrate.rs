@@ -189,7 +189,12 @@ fn what_changes_under_a_run_is_noticed_and_no_node_that_may_serve_is_ended_twice
     lab.recorder().restart();
     let (trap, running) = (Trap::set(&lab), migrate(&lab, "--timeout 15s").start());
     trap.spring(|write| write.is("TerminateInstances"), || lab.front().set_api(ApiState::Refuse));
-    running.wait().exits(1).says("cannot be seen").says("--cloudonly");
+    running
+        .wait()
+        .exits(1)
+        .says("cannot be seen")
+        .says("--cloudonly")
+        .says(&format!("kops-rolling-update {} --instance-group", Lab::CLUSTER));
     assert_eq!(terminated(&lab).len(), 1);
 }
 
@@ -244,6 +249,24 @@ fn an_edit_under_way_is_kept_and_a_killed_run_resumes() {
     CONTROL_PLANE.iter().for_each(|group| assert_runs(&lab, group, true));
     etcd(&lab, "migrate --rollback --yes").run().exits(0);
     assert_eq!(kops_files(&lab), expected);
+}
+
+#[test]
+fn a_resumed_run_that_is_blocked_after_a_replacement_owns_up_to_it() {
+    let lab = Lab::builder().control_plane(3).etcd_manifests().start();
+    let last = key(&Store::manifest_path("main", CONTROL_PLANE[0]));
+    let (trap, mut running) = (Trap::set(&lab), migrate(&lab, "").start());
+    trap.spring(
+        |write| matches!(write, Write::Aws(call) if call.mentions(&last)),
+        || running.child.kill().unwrap(),
+    );
+    running.wait();
+    clear_dead_holder(&lab);
+    let blocked = lab.asg(CONTROL_PLANE[2]);
+    lab.aws().with(|world| world.group(&blocked).suspended.insert("Launch".into()));
+
+    let run = migrate(&lab, "").run().exits(1).says("blocked by suspended");
+    run.says("1 instance(s) replaced, 2 left");
 }
 
 #[test]

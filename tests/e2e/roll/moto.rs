@@ -12,12 +12,6 @@ const ZONE: &str = "us-east-1a";
 const GROUPS: [(&str, Role, usize); 2] =
     [(CONTROL_PLANE[0], Role::ControlPlane, 1), ("nodes", Role::Node, 2)];
 
-/// The text of the first element with this name.
-fn element<'a>(xml: &'a str, name: &str) -> &'a str {
-    let (_, rest) = xml.split_once(&format!("<{name}>")).unwrap_or_else(|| panic!("no {name} in {xml}"));
-    rest.split('<').next().unwrap()
-}
-
 /// Creates an IAM user who may do `actions`, and returns the id and secret of a key.
 fn add_user(moto: &Moto, name: &str, actions: &[&str]) -> (String, String) {
     let statement = json!({"Effect": "Allow", "Action": actions, "Resource": "*"});
@@ -26,7 +20,7 @@ fn add_user(moto: &Moto, name: &str, actions: &[&str]) -> (String, String) {
     moto.call("iam:CreateUser", &[user]);
     moto.call("iam:PutUserPolicy", &[user, ("PolicyName", name), ("PolicyDocument", &policy)]);
     let key = moto.call("iam:CreateAccessKey", &[user]);
-    (element(&key, "AccessKeyId").into(), element(&key, "SecretAccessKey").into())
+    (Moto::element(&key, "AccessKeyId").into(), Moto::element(&key, "SecretAccessKey").into())
 }
 
 fn add_group(moto: &Moto, image: &str, (name, role, size): (&str, Role, usize)) {
@@ -73,7 +67,7 @@ fn machines(moto: &Moto) -> Vec<Machine> {
 fn moto_accepts_our_signatures_through_a_whole_roll_and_refuses_a_wrong_secret() {
     let mut moto = Moto::start(&[]);
     let images = moto.call("ec2:DescribeImages", &[]);
-    GROUPS.into_iter().for_each(|group| add_group(&moto, element(&images, "imageId"), group));
+    GROUPS.into_iter().for_each(|group| add_group(&moto, Moto::element(&images, "imageId"), group));
     let (key, secret) = add_user(&moto, "operator", &KOPS_ACTIONS);
     moto.check_signatures(add_user(&moto, "lab", &["ec2:DescribeInstances"]));
     let moto = Arc::new(moto);

@@ -70,6 +70,37 @@ fn answering_no_or_ctrl_c_removes_our_marks_and_leaves_those_of_others() {
 }
 
 #[test]
+fn the_command_that_status_gives_selects_only_what_the_stopped_roll_had() {
+    let lab = Lab::builder().workers("nodes", 3).workers("other", 1).start();
+    lab.outdate("other");
+    let answers = lab.home().join("answers");
+    fs::write(&answers, "n\n").unwrap();
+    let stop_and_ask = |selection: &str| {
+        let mut asking = roll(&lab, &format!("--interactive {selection}"));
+        asking.stdin(File::open(&answers).unwrap());
+        asking.run().exits(3);
+        let status = kubectl(&lab, "kops-rolling-update status").run().exits(0).stdout;
+        let words = status.lines().find_map(|line| line.strip_prefix("To finish it: kubectl ")).unwrap();
+        let mut preview = kubectl(&lab, &format!("{words} -o json"));
+        preview.env_remove("KOPS_CLUSTER_NAME");
+        let preview = preview.run().exits(0);
+        assert!(!preview.stderr.contains("from kubectl context"), "{words}");
+        let plan = preview.json();
+        let all = plan["groups"].each().flat_map(|group| group["instances"].each());
+        let selected = sorted(all.filter(|it| it["selected"] == true).map(|it| it["id"].text()));
+        kubectl(&lab, &format!("kops-rolling-update abort --yes {}", BRISK.join(" "))).run().exits(0);
+        selected
+    };
+    let surviving = |ids: &[String]| sorted(ids.iter().filter(|id| !terminated(&lab).contains(id)));
+
+    let old = lab.instances("nodes");
+    assert_eq!(stop_and_ask("--ig nodes --force"), surviving(&old));
+    let chosen = surviving(&old);
+    assert_eq!(stop_and_ask(&format!("--instance {}", chosen.join(","))), surviving(&chosen));
+    assert_eq!(surviving(&chosen).len(), 1);
+}
+
+#[test]
 fn a_second_run_finishes_a_roll_that_was_killed_after_any_kind_of_change() {
     let groups = ["taint", "detach", "cordon", "eviction", "termination"];
     let lab = groups.iter().fold(Lab::builder(), |lab, group| lab.workers(group, 2)).start();
@@ -139,7 +170,11 @@ fn one_of_two_runs_acts_and_once_it_is_dead_abort_undoes_its_work() {
     assert_eq!(json!([abandoned["state"], abandoned["markedNodes"]]), json!(["abandoned", old]));
     let detached = sorted(abandoned["detachedInstances"].each().map(Object::text));
     assert_eq!(detached.len(), 1);
-    kubectl(&lab, "kops-rolling-update status").run().exits(0).prints("was abandoned").prints("abort --yes");
+    kubectl(&lab, "kops-rolling-update status")
+        .run()
+        .exits(0)
+        .prints("was abandoned")
+        .prints(&format!("abort {}", Lab::CLUSTER));
 
     clear_dead_holder(&lab);
     lab.fleet().bar_group("nodes", false);

@@ -1,6 +1,6 @@
 //! Whole rolls in which nothing goes wrong.
 
-use std::fs;
+use std::{collections::BTreeSet, fs};
 
 use kops_lab::{ApiState, Budget, Lab, Object};
 use serde_json::json;
@@ -63,6 +63,27 @@ fn nine_nodes_are_previewed_and_then_replaced_without_harm() {
     kubectl(&lab, "kops-rolling-update --exit-code").run().exits(0);
     lab.front().set_api(ApiState::Refuse);
     kubectl(&lab, "kops-rolling-update --exit-code").run().exits(2).says("--cloudonly");
+}
+
+#[test]
+fn worker_groups_roll_together_after_the_control_plane_and_within_the_cap_on_drains() {
+    let workers = ["nodes-a", "nodes-b", "nodes-c"];
+    let lab =
+        workers.iter().fold(Lab::builder().control_plane(3), |lab, group| lab.workers(group, 6)).start();
+    lab.deploy("web", 18, Budget::MaxUnavailable(3));
+    let groups = [CONTROL_PLANE, workers].concat();
+    let old = instances(&lab, &groups);
+    groups.iter().for_each(|group| lab.outdate(group));
+    lab.recorder().expect_control_plane_first();
+
+    let rolled = roll(&lab, "--max-parallel-groups 3 --max-surge 2 -o json").run().exits(0);
+    assert_replaced(&lab, &groups, &old);
+    assert!((1..=2).contains(&lab.recorder().most_evicting_at_once()));
+    let events = rolled.events();
+    let of_workers = events.iter().filter(|event| workers.iter().any(|group| event["group"] == *group));
+    let overlapping = of_workers.take_while(|event| event["event"] != "group-finished");
+    let detached = overlapping.filter(|event| event["event"] == "detached");
+    assert_eq!(BTreeSet::from_iter(detached.map(|event| event["group"].text())), workers.into());
 }
 
 #[test]

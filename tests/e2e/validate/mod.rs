@@ -7,18 +7,13 @@ mod scale;
 mod sources;
 mod waiting;
 
-use kops_lab::{Lab, Object};
-use serde_json::{Value, json};
+use kops_lab::Lab;
+use serde_json::json;
 
-use crate::plugin::{Ended, Launch, kubectl};
+use crate::plugin::{Ended, Launch, column, kubectl};
 
 fn validate(lab: &Lab, words: &str) -> Ended {
     kubectl(lab, &format!("kops-validate {words}")).run()
-}
-
-/// The field `key` of each entry in one of a report's lists.
-fn column<'a>(list: &'a Value, key: &str) -> Vec<&'a str> {
-    list.each().map(|entry| entry[key].text()).collect()
 }
 
 /// Does a kubelet's work in a frozen lab, where no one else writes a Node's status.

@@ -34,7 +34,6 @@ struct State {
     /// Faults of instances that have not been listed yet.
     early_faults: BTreeMap<String, Faults>,
     barred_groups: BTreeSet<String>,
-    next_etcd_fault: Option<EtcdFault>,
     image_volume_fault: Option<EtcdFault>,
     /// What each instance loaded at boot, by instance and etcd cluster.
     manifests: BTreeMap<(String, String), String>,
@@ -107,11 +106,6 @@ impl Fleet {
     /// Breaks the etcd member on a control-plane node, or with `None` mends it.
     pub fn set_etcd_fault(&self, node: &str, fault: Option<EtcdFault>) {
         self.fault(node, |faults| faults.etcd = fault);
-    }
-
-    /// Gives this fault to every control-plane instance launched from now on; `None` stops that.
-    pub fn set_etcd_fault_of_replacements(&self, fault: Option<EtcdFault>) {
-        self.change(|state| state.next_etcd_fault = fault);
     }
 
     /// Gives this fault to every instance that boots with image volumes from now on; `None` stops that.
@@ -224,10 +218,7 @@ impl Fleet {
 
 impl State {
     fn add(&mut self, machine: &Machine) {
-        let mut faults = self.early_faults.remove(&machine.id).unwrap_or_default();
-        if machine.role == Role::ControlPlane {
-            faults.etcd = faults.etcd.or(self.next_etcd_fault);
-        }
+        let faults = self.early_faults.remove(&machine.id).unwrap_or_default();
         let host = Host {
             machine: machine.clone(),
             faults,

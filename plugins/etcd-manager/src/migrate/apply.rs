@@ -101,6 +101,10 @@ impl<'a> Migration<'a> {
             let why = format!("{} is not migrated, since something else replaced its instance", group.name);
             (total.outcome, total.error) = (Outcome::Failed, Some(why));
         }
+        // These two promise that nothing was changed.
+        if total.replaced > 0 && matches!(total.outcome, Outcome::Refused | Outcome::Error) {
+            total.outcome = Outcome::Failed;
+        }
         Summary { remaining: open.len(), ..total }
     }
 

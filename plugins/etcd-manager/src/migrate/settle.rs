@@ -124,10 +124,11 @@ impl<'a> Migration<'a> {
 
     /// Replaces a node that booted with the migrated manifests and does not serve. Says how that went.
     async fn replace_again(&self, name: &GroupName) -> String {
+        let cluster = &self.sources.specs.cluster.name;
         let failed = |why: &str| {
             format!(
                 "Its node was not replaced again: {why}. If it does not serve, run this, with --cloudonly if \
-                 the API is down: kubectl kops-rolling-update --instance-group {name} --force --yes"
+                 the API is down: kubectl kops-rolling-update {cluster} --instance-group {name} --force --yes"
             )
         };
         let view = match self.sources.look().await {

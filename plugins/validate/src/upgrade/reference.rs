@@ -31,7 +31,7 @@ fn row(rule: &Rule) -> String {
 }
 
 fn page() -> String {
-    let mut page = "# Upgrade rules\n\n<!-- Generated: UPDATE_DOCS=1 cargo test -p kops-validate -->\n\n\
+    let mut page = "# Upgrade rules\n\n<!-- Generated: UPDATE_DOCS=1 cargo test --workspace --lib -->\n\n\
         The rules of [`kubectl kops-validate upgrade`](upgrade.md). Versions are kOps' unless said otherwise. A \
         live rule needs the cluster or its store, so `-f` skips it. A finding may have another severity than its \
         rule's usual one.\n"
@@ -49,7 +49,7 @@ fn the_reference_page_is_current() {
     if env::var_os("UPDATE_DOCS").is_some() {
         fs::write(PAGE, page()).unwrap();
     }
-    assert!(fs::read_to_string(PAGE).unwrap() == page(), "run UPDATE_DOCS=1 cargo test -p kops-validate");
+    assert!(fs::read_to_string(PAGE).unwrap() == page(), "run UPDATE_DOCS=1 cargo test --workspace --lib");
 }
 
 #[test]

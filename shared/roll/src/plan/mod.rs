@@ -14,7 +14,7 @@ use jiff::Timestamp;
 use kops_etcd::{backup::Backups, stored::Stored};
 use kops_model::{
     Group, GroupName, Instance, InstanceId, NodeName, Role, Skipped, Snapshot, Standing, closest,
-    lease::Lease, marks::Mark, spec::Specs,
+    lease::Lease, marks::Mark, node::Node, spec::Specs,
 };
 use serde::Serialize;
 pub use shape::Shape;
@@ -144,12 +144,8 @@ impl Plan {
         let mut record = earlier.unwrap_or_else(|| Record::new(snapshot.taken));
         check_names(snapshot, &policy, &record)?;
 
-        let present = || snapshot.instances().map(|(_, i)| i).filter(|i| i.standing != Standing::Leaving);
-        let known: BTreeSet<_> = present().map(|instance| instance.id.clone()).collect();
-        // kOps records nothing, so an abort goes by its taint.
-        let marked = present()
-            .filter_map(|instance| instance.node.as_ref())
-            .filter(|node| !node.marks().is_empty() || selection.abort && node.bears(Mark::Taint));
+        let present = || snapshot.instances().filter(|(_, i)| i.standing != Standing::Leaving);
+        let known: BTreeSet<_> = present().map(|(_, instance)| instance.id.clone()).collect();
         if selection.force && selection.instances.is_empty() && record.forced.is_none() {
             record.forced = Some(Forced { began: snapshot.taken, instances: known.clone() });
         }
@@ -166,7 +162,7 @@ impl Plan {
             .groups
             .extend(groups.iter().filter(|group| group.to_replace() > 0).map(|group| group.name.clone()));
         record.chosen.extend(selection.instances.iter().cloned());
-        Ok(Self {
+        let mut plan = Self {
             cluster: snapshot.specs.cluster.name.clone(),
             shape: Shape::of(&groups, &policy),
             targets: groups
@@ -178,14 +174,30 @@ impl Plan {
             blockers: Vec::new(),
             warnings: Vec::new(),
             skipped: Vec::new(),
-            marked: marked.map(|node| node.name.clone()).collect(),
+            marked: Vec::new(),
             specs: snapshot.specs.clone(),
             etcd: None,
             policy,
             lease,
             known,
             record,
-        })
+        };
+        let marked = present().filter_map(|(group, instance)| {
+            let node = instance.node.as_ref()?;
+            (!node.marks().is_empty() || plan.untaints(group, node)).then(|| node.name.clone())
+        });
+        plan.marked = marked.collect();
+        Ok(plan)
+    }
+
+    /// Whether an abort takes the taint off `node`, which is all that shows of a roll by kOps. Where
+    /// tainting is the whole roll, the taint is its result and stays.
+    pub(crate) fn untaints(&self, group: &Group, node: &Node) -> bool {
+        self.policy.selection.abort && node.bears(Mark::Taint) && !self.only_taints(group.name())
+    }
+
+    pub(crate) fn only_taints(&self, group: &GroupName) -> bool {
+        self.group(group).is_some_and(|group| !group.limits.drain_and_terminate)
     }
 
     /// Finds what will block the selected instances, and what they will lose. `refreshes` are the

@@ -87,8 +87,7 @@ impl<W: World, O: Operator> Run<'_, W, O> {
             }
             Step::Taint(subject) => {
                 // Where tainting is the whole roll, the taint is its result and no mark to clean up.
-                let lasting =
-                    plan.group(&subject.group).is_some_and(|group| !group.limits.drain_and_terminate);
+                let lasting = plan.only_taints(&subject.group);
                 let taint =
                     |node: &Node| if lasting { node.tainting(true) } else { node.marking(&[Mark::Taint]) };
                 if self.mark(subject, taint).await? {

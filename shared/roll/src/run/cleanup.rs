@@ -83,7 +83,7 @@ impl<W: World, O: Operator> Run<'_, W, O> {
                 self.announce(&snapshot, &Subject::of(group, instance), "RollingUpdateFailed", error, true)
                     .await;
             }
-            restored += usize::from(self.unmark(instance, &mut tidied).await);
+            restored += usize::from(self.unmark(group, instance, &mut tidied).await);
             if detached {
                 let note = format!(
                     "{id} is detached from {} and still running; the next roll replaces it.",
@@ -122,12 +122,12 @@ impl<W: World, O: Operator> Run<'_, W, O> {
     }
 
     /// Says whether the instance's Node had marks, and now has none.
-    async fn unmark(&mut self, instance: &Instance, tidied: &mut Tidied) -> bool {
+    async fn unmark(&mut self, group: &Group, instance: &Instance, tidied: &mut Tidied) -> bool {
         let Some(node) = &instance.node else { return false };
         let mut result = Ok(false);
         if !node.marks().is_empty() {
             result = tidied.insist(async || self.patch(&node.name, Node::unmarking).await).await;
-        } else if self.plan.policy.selection.abort && node.bears(Mark::Taint) {
+        } else if self.plan.untaints(group, node) {
             // kOps keeps no record of its marks. The taint can only be a roll's, but a cordon may be anyone's.
             result = tidied.insist(async || self.patch(&node.name, |node| node.tainting(false)).await).await;
             if node.unschedulable {

@@ -203,11 +203,6 @@ impl Front {
         self.relay.callbacks.locked().push(Arc::new(callback));
     }
 
-    /// Forgets every callback.
-    pub fn clear_callbacks(&self) {
-        self.relay.callbacks.locked().clear();
-    }
-
     fn change(&self, edit: impl FnOnce(&mut Conditions)) {
         self.gate.change(edit);
         let deadline = Instant::now() + Duration::from_secs(30);

@@ -1,7 +1,7 @@
 //! The rules, in files by subject. Each file's tests show every rule of it firing, and just missing.
 //!
 //! To add a kOps release: extend `support.rs`, add its rules to the tables, and regenerate the reference
-//! page with `UPDATE_DOCS=1 cargo test -p kops-validate`.
+//! page with `UPDATE_DOCS=1 cargo test --workspace --lib`.
 
 mod addons;
 mod api;

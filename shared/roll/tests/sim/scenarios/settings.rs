@@ -30,6 +30,10 @@ async fn without_drain_and_terminate_nodes_are_tainted_and_nothing_more() {
     let sim = Sim::new(world);
     sim.run().await.ended(Outcome::Done);
     assert_eq!(sim.world().writes.iter().map(|write| write.op).collect::<Vec<_>>(), [Op::Taint; 2]);
+
+    // That roll is finished, so `status` and `abort` find nothing left of it.
+    sim.world().policy.selection.abort = true;
+    assert!(!sim.plan().await.has_work());
 }
 
 #[tokio::test(start_paused = true)]
