@@ -30,8 +30,18 @@ struct Grant {
     renew: Option<Timestamp>,
 }
 
+/// Makes X25519 the first choice of key exchange, as it is for kubectl. rustls would offer P-384, which
+/// takes ring many times as long. A provider that the program has installed itself stays.
+#[allow(deprecated, reason = "ring lacks post-quantum key exchange, and is our one TLS stack")]
+fn prefer_x25519() {
+    let mut provider = rustls::crypto::ring::default_provider();
+    provider.kx_groups.sort_by_key(|group| group.name() != rustls::NamedGroup::X25519);
+    _ = provider.install_default();
+}
+
 impl Session {
     pub fn new(base: kube::Config, minting: Option<Minting>) -> Self {
+        prefer_x25519();
         Self { base, minting, grant: None, pool: None, generation: 0 }
     }
 
@@ -160,6 +170,16 @@ mod tests {
         let pem = params.self_signed(&rcgen::KeyPair::generate().unwrap()).unwrap().pem();
         let cause = refusal(serde_json::json!({"client-certificate-data": STANDARD.encode(pem)})).await;
         assert_eq!(cause, "the client certificate expired at 2020-03-04T00:00:00Z");
+    }
+
+    #[test]
+    fn x25519_is_offered_first_and_the_other_groups_stay() {
+        use rustls::{NamedGroup, crypto::CryptoProvider};
+        session(serde_json::json!({}));
+        let groups = CryptoProvider::get_default().unwrap().kx_groups.iter().map(|group| group.name());
+        let groups = Vec::from_iter(groups);
+        assert_eq!(groups[0], NamedGroup::X25519);
+        assert!(groups.contains(&NamedGroup::secp256r1) && groups.contains(&NamedGroup::secp384r1));
     }
 
     #[tokio::test]

@@ -11,6 +11,10 @@ use rustls::RootCertStore;
 use rustls::crypto::CryptoProvider;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 
+/// kOps issues RSA-2048 certificates, and a handshake here should cost what it does there. ring cannot make
+/// such a key, so all share this one. It opens nothing without a certificate from a lab's own CA.
+const LEAF_KEY: &str = include_str!("leaf-key.pem");
+
 #[allow(deprecated, reason = "ring lacks post-quantum key exchange, which loopback does not need")]
 pub(crate) fn provider() -> Arc<CryptoProvider> {
     Arc::new(rustls::crypto::ring::default_provider())
@@ -29,7 +33,10 @@ impl Authority {
         let mut params = subject(name, &[])?;
         params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
         params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
-        Ok(Self(CertifiedIssuer::self_signed(params, KeyPair::generate()?)?))
+        Ok(Self(CertifiedIssuer::self_signed(
+            params,
+            KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)?,
+        )?))
     }
 
     pub fn pem(&self) -> String {
@@ -59,7 +66,7 @@ impl Authority {
     fn sign(&self, mut params: CertificateParams, usage: ExtendedKeyUsagePurpose) -> Result<Identity> {
         params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
         params.extended_key_usages = vec![usage];
-        let key = KeyPair::generate()?;
+        let key = KeyPair::from_pem(LEAF_KEY)?;
         Ok(Identity { certificate: params.signed_by(&key, &self.0)?, key })
     }
 }
