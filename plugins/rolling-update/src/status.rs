@@ -4,10 +4,7 @@ use clap::Args;
 use jiff::Timestamp;
 use kops_cli::{Error, Exit, flags::ClusterFlags, output::Format};
 use kops_model::{GroupName, InstanceId, NodeName, Skipped, Standing};
-use kops_roll::{
-    Plan, Policy, Selection,
-    plan::{BlockerKind, InstancePlan},
-};
+use kops_roll::{Plan, Policy, Selection, plan::BlockerKind};
 use serde::Serialize;
 
 #[derive(Debug, Args)]
@@ -46,9 +43,6 @@ struct Status<'a> {
     marked_nodes: &'a [NodeName],
     detached_instances: Vec<&'a InstanceId>,
     skipped: &'a [Skipped],
-    /// The flags that select what is left of the roll.
-    #[serde(skip)]
-    rest: String,
 }
 
 pub(crate) async fn run(flags: &Flags) -> Result<Exit, Error> {
@@ -88,7 +82,6 @@ impl<'a> Status<'a> {
                 .map(|i| &i.id)
                 .collect(),
             skipped: &plan.skipped,
-            rest: rest(plan),
         }
     }
 
@@ -106,6 +99,7 @@ impl<'a> Status<'a> {
             ("Last renewed", time(self.renewed)),
             ("Began", time(self.began)),
             ("Groups", list(&self.groups)),
+            ("Forced", if self.forced { "yes" } else { "" }.to_owned()),
             ("Marked nodes", list(self.marked_nodes)),
             ("Detached", list(&self.detached_instances)),
         ];
@@ -117,35 +111,12 @@ impl<'a> Status<'a> {
         );
         text += &kops_cli::table::skipped(self.skipped);
         if matches!(self.state, State::Stopped | State::Abandoned) {
-            text += &format!("\nTo finish it: kubectl kops-rolling-update {cluster}{}\n", self.rest);
-            text += &format!("To undo it:   kubectl kops-rolling-update abort {cluster}\n");
-            text += "Each shows its plan, and carries that out with --yes.\n";
+            // The record merges every unfinished run, a migration's too, so no one command stands for it.
+            text += "\nTo finish it: run the command that began it again\n";
+            text += &format!("To undo it:   kubectl kops-rolling-update abort --name {cluster} --yes\n");
         }
         text
     }
-}
-
-/// The flags that keep a roll to what the unfinished one had selected. Without them, `--force` would
-/// take the whole cluster. kOps records no selection, so its groups are told by what it has left there.
-fn rest(plan: &Plan) -> String {
-    let record = plan.earlier();
-    let touched = |instance: &InstancePlan| {
-        instance.tagged || instance.node.as_ref().is_some_and(|node| plan.marked.contains(node))
-    };
-    let groups = plan.groups.iter().filter(|group| match &record {
-        Some(record) => record.groups.contains(&group.name),
-        None => group.instances.iter().any(touched),
-    });
-    let groups = Vec::from_iter(groups.map(|group| group.name.as_str())).join(",");
-    let instances = match record {
-        _ if groups.is_empty() => return String::new(),
-        Some(record) if !record.chosen.is_empty() => {
-            format!(" --instance {}", Vec::from_iter(record.chosen).join(","))
-        }
-        Some(record) if record.forced.is_some() => " --force".into(),
-        _ => String::new(),
-    };
-    format!(" --instance-group {groups}{instances}")
 }
 
 fn list(names: &[impl ToString]) -> String {

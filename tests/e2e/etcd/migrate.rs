@@ -194,7 +194,7 @@ fn what_changes_under_a_run_is_noticed_and_no_node_that_may_serve_is_ended_twice
         .exits(1)
         .says("cannot be seen")
         .says("--cloudonly")
-        .says(&format!("kops-rolling-update {} --instance-group", Lab::CLUSTER));
+        .says(&format!("kops-rolling-update --name {} --instance-group", Lab::CLUSTER));
     assert_eq!(terminated(&lab).len(), 1);
 }
 

@@ -70,34 +70,21 @@ fn answering_no_or_ctrl_c_removes_our_marks_and_leaves_those_of_others() {
 }
 
 #[test]
-fn the_command_that_status_gives_selects_only_what_the_stopped_roll_had() {
-    let lab = Lab::builder().workers("nodes", 3).workers("other", 1).start();
-    lab.outdate("other");
+fn status_offers_no_command_that_could_widen_a_stopped_roll_or_hit_another_cluster() {
+    let lab = Lab::builder().workers("nodes", 2).workers("other", 1).start();
     let answers = lab.home().join("answers");
     fs::write(&answers, "n\n").unwrap();
-    let stop_and_ask = |selection: &str| {
-        let mut asking = roll(&lab, &format!("--interactive {selection}"));
-        asking.stdin(File::open(&answers).unwrap());
-        asking.run().exits(3);
-        let status = kubectl(&lab, "kops-rolling-update status").run().exits(0).stdout;
-        let words = status.lines().find_map(|line| line.strip_prefix("To finish it: kubectl ")).unwrap();
-        let mut preview = kubectl(&lab, &format!("{words} -o json"));
-        preview.env_remove("KOPS_CLUSTER_NAME");
-        let preview = preview.run().exits(0);
-        assert!(!preview.stderr.contains("from kubectl context"), "{words}");
-        let plan = preview.json();
-        let all = plan["groups"].each().flat_map(|group| group["instances"].each());
-        let selected = sorted(all.filter(|it| it["selected"] == true).map(|it| it["id"].text()));
-        kubectl(&lab, &format!("kops-rolling-update abort --yes {}", BRISK.join(" "))).run().exits(0);
-        selected
-    };
-    let surviving = |ids: &[String]| sorted(ids.iter().filter(|id| !terminated(&lab).contains(id)));
+    let mut asking = roll(&lab, "--interactive --ig nodes --force");
+    asking.stdin(File::open(answers).unwrap());
+    asking.run().exits(3);
 
-    let old = lab.instances("nodes");
-    assert_eq!(stop_and_ask("--ig nodes --force"), surviving(&old));
-    let chosen = surviving(&old);
-    assert_eq!(stop_and_ask(&format!("--instance {}", chosen.join(","))), surviving(&chosen));
-    assert_eq!(surviving(&chosen).len(), 1);
+    let status = kubectl(&lab, "kops-rolling-update status").run().exits(0).prints("Forced").stdout;
+    let commands = Vec::from_iter(status.lines().filter_map(|line| Some(line.split_once("kubectl ")?.1)));
+    let [abort] = commands[..] else { panic!("{status}") };
+    let mut abort = kubectl(&lab, abort);
+    abort.env("KOPS_CLUSTER_NAME", "other.example.test");
+    abort.run().exits(0).says("Abort completed: 0 instance(s)");
+    kubectl(&lab, "kops-rolling-update status --exit-code").run().exits(0);
 }
 
 #[test]
@@ -174,7 +161,7 @@ fn one_of_two_runs_acts_and_once_it_is_dead_abort_undoes_its_work() {
         .run()
         .exits(0)
         .prints("was abandoned")
-        .prints(&format!("abort {}", Lab::CLUSTER));
+        .prints(&format!("abort --name {} --yes", Lab::CLUSTER));
 
     clear_dead_holder(&lab);
     lab.fleet().bar_group("nodes", false);

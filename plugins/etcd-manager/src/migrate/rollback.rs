@@ -103,7 +103,7 @@ impl Rollback {
         let closing = match (self.groups(State::Restored), self.groups(State::Migrated)) {
             (Some(groups), _) => format!(
                 "\nA node loads its manifests when it boots. Reboot or replace those that need the originals:\n  \
-                 kubectl kops-rolling-update {cluster} --instance-group {groups} --force --yes\n\
+                 kubectl kops-rolling-update --name {cluster} --instance-group {groups} --force --yes\n\
                  If the API is down, name one broken group at a time and add --cloudonly.\n"
             ),
             (None, Some(_)) => "\nMust specify --yes to roll back.\n".into(),

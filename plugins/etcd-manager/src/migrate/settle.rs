@@ -128,7 +128,7 @@ impl<'a> Migration<'a> {
         let failed = |why: &str| {
             format!(
                 "Its node was not replaced again: {why}. If it does not serve, run this, with --cloudonly if \
-                 the API is down: kubectl kops-rolling-update {cluster} --instance-group {name} --force --yes"
+                 the API is down: kubectl kops-rolling-update --name {cluster} --instance-group {name} --force --yes"
             )
         };
         let view = match self.sources.look().await {
