@@ -64,6 +64,20 @@ mod tests {
     }
 
     #[test]
+    fn each_command_s_help_ends_with_examples_and_exit_codes() {
+        let plugins = super::commands();
+        let subcommands = plugins.iter().flat_map(clap::Command::get_subcommands);
+        for command in plugins.iter().chain(subcommands.filter(|command| !command.has_subcommands())) {
+            let text = command.get_after_help().map(ToString::to_string).unwrap_or_default();
+            assert!(
+                text.contains("  kubectl kops-") && text.contains("Exit codes"),
+                "{}",
+                command.get_name()
+            );
+        }
+    }
+
+    #[test]
     fn the_command_reference_is_current() {
         if env::var_os("UPDATE_DOCS").is_some() {
             fs::write(PAGE, page()).unwrap();

@@ -12,6 +12,7 @@ use kops_cli::{flags::ClusterFlags, output::Format};
 
 const EXAMPLES: &str = "Examples:
   kubectl kops-etcd-manager status                     Members, quorum, layouts and backups
+  kubectl kops-etcd-manager backups -o json            Every backup, for a script
   kubectl kops-etcd-manager migrate                    Show what the move to image volumes needs
   kubectl kops-etcd-manager migrate --yes              Make it, one node at a time
   kubectl kops-etcd-manager migrate --rollback --yes   Restore the saved manifests
@@ -31,8 +32,10 @@ pub struct Cli {
 #[derive(Debug, Subcommand)]
 enum Command {
     /// Show whether each member serves, and whether backups are fresh
+    #[command(after_help = EXAMPLES)]
     Status(Box<Report>),
     /// List the backups
+    #[command(after_help = EXAMPLES)]
     Backups(Box<Report>),
     /// Move etcd's pods from init containers to image volumes, or back
     #[command(after_help = EXAMPLES)]

@@ -12,12 +12,24 @@ use std::process::ExitCode;
 use clap::{Parser, Subcommand};
 
 const EXAMPLES: &str = "Examples:
-  kubectl kops-rolling-update                              Show what would be replaced, and why
-  kubectl kops-rolling-update --yes                        Replace it; run again to resume
-  kubectl kops-rolling-update --yes --ig nodes-a --force   Replace a whole group, outdated or not
-  kubectl kops-rolling-update --yes --max-parallel-groups 3
+  kubectl kops-rolling-update                                 Show what would go, and why
+  kubectl kops-rolling-update --yes                           Replace it; run again to resume
+  kubectl kops-rolling-update --yes --ig nodes-a --force      Replace a whole group
+  kubectl kops-rolling-update --yes --max-parallel-groups 3   Roll three groups at once
 
 Exit codes: 0 done or previewed, 1 blocked or failed, 2 could not find out, 3 stopped.";
+
+const STATUS_EXAMPLES: &str = "Examples:
+  kubectl kops-rolling-update status               Who is rolling, or what was left
+  kubectl kops-rolling-update status --exit-code   Succeed only if no roll is under way
+
+Exit codes: 0 shown, 1 not idle with --exit-code, 2 could not find out, 3 stopped.";
+
+const ABORT_EXAMPLES: &str = "Examples:
+  kubectl kops-rolling-update abort         Show what would be undone
+  kubectl kops-rolling-update abort --yes   Undo it
+
+Exit codes: 0 done or previewed, 1 something is left, 2 could not find out, 3 stopped.";
 
 /// Replace the outdated machines of a kOps cluster
 #[derive(Debug, Parser)]
@@ -36,8 +48,10 @@ enum Command {
     #[command(after_help = EXAMPLES)]
     Cluster(Box<flags::RollFlags>),
     /// Show a roll that is running or was left unfinished
+    #[command(after_help = STATUS_EXAMPLES)]
     Status(Box<status::Flags>),
     /// Undo an unfinished roll: remove its marks, and end the detached instances that can be spared
+    #[command(after_help = ABORT_EXAMPLES)]
     Abort(Box<flags::RunFlags>),
 }
 

@@ -11,11 +11,12 @@ use std::process::ExitCode;
 use clap::{Parser, Subcommand};
 
 const EXAMPLES: &str = "Examples:
-  kubectl kops-toolbox dump                             List the cloud resources
-  kubectl kops-toolbox dump --dir d --k8s-resources     Also save logs and resources
-  kubectl kops-toolbox dump --archive d.tar.gz --since 2h
+  kubectl kops-toolbox dump                                 List the cloud resources
+  kubectl kops-toolbox dump --dir d --k8s-resources         Also save logs and resources
+  kubectl kops-toolbox dump --archive d.tar.gz --since 2h   Pack two hours of node logs
 
-Exit codes: 0 something was saved, 1 not everything and --strict, 2 nothing, 3 stopped.";
+Exit codes: 0 collected, if only in part, 1 partial with --strict or a full disk,
+2 nothing could be collected, 3 stopped.";
 
 /// Collect what is needed to debug a kOps cluster
 #[derive(Debug, Parser)]

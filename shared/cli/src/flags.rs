@@ -38,7 +38,7 @@ fn namespace(text: &str) -> Result<String, &'static str> {
 #[command(next_help_heading = "Cluster", about = None, long_about = None)]
 pub struct ClusterFlags {
     /// The cluster's name [default: --name, $KOPS_CLUSTER_NAME, or that of kubectl's context]
-    #[arg(value_name = "NAME", help_heading = "Arguments")]
+    #[arg(value_name = "NAME", help_heading = None)]
     argument: Option<String>,
     /// The cluster's name
     #[arg(long, value_name = "NAME")]
@@ -55,7 +55,7 @@ pub struct ClusterFlags {
     /// Use kubectl's credentials only, and never mint a certificate from the store's CA
     #[arg(long)]
     use_kubeconfig: bool,
-    /// Always mint a certificate from the store's CA, renewed at this lifetime, or else every 18h
+    /// Always mint a certificate from the store's CA, with this lifetime (18h if left out)
     #[arg(long, value_name = "DURATION", value_parser = duration, num_args = 0..=1, default_missing_value = "18h",
           conflicts_with_all = ["context", "user", "token", "client_certificate"])]
     admin: Option<Duration>,

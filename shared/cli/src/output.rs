@@ -11,10 +11,13 @@ use crate::{Error, Exit, terminal};
 pub enum Format {
     /// For people.
     #[default]
+    #[value(help = None)]
     Table,
     /// JSON.
+    #[value(help = None)]
     Json,
     /// YAML.
+    #[value(help = None)]
     Yaml,
 }
 

@@ -27,7 +27,7 @@ pub struct WaitFlags {
     /// Pause between a node's last pod leaving and its termination
     #[arg(long, value_name = "DURATION", value_parser = duration, default_value = "5s", help_heading = "Waits")]
     post_drain_delay: Duration,
-    /// What the workloads that a drain moved must be before the next drain
+    /// How far the workloads that one drain moved must have come before the next begins
     #[arg(long, value_name = "STATE", default_value = "scheduled", help_heading = "Waits")]
     wait_for_workloads: Workloads,
     /// The limit on one node's evictions; 0 is no limit
@@ -53,8 +53,11 @@ pub struct WaitFlags {
 
 #[derive(Debug, Clone, Copy, ValueEnum)]
 enum Workloads {
+    /// Only critical ones are awaited
     None,
+    /// Their new pods have a node
     Scheduled,
+    /// Their new pods are ready; they are also evicted one at a time
     Ready,
 }
 

@@ -77,7 +77,7 @@ impl Request {
                 let context = self.kube.context.as_deref().or(config.current_context());
                 let name = self.kube.cluster.as_deref().or_else(|| config.cluster_of(context?)).ok_or_else(|| {
                     refuse(match &self.kube.context {
-                        Some(context) => format!("the kubeconfig has no context {context:?}"),
+                        Some(context) => config.no_such_context(context),
                         None => "--name is required: KOPS_CLUSTER_NAME is unset and kubectl has no current context".into(),
                     })
                 })?;

@@ -7,7 +7,7 @@ use std::{
     time::Duration,
 };
 
-use kops_model::{Fault, FaultKind, variable, yaml};
+use kops_model::{Fault, FaultKind, closest, variable, yaml};
 use kube::config::{self, AuthInfo, Cluster, Context, NamedAuthInfo, NamedCluster, NamedContext};
 
 const CONNECT: Duration = Duration::from_secs(5);
@@ -101,6 +101,13 @@ impl Kubeconfig {
         self.0.contexts.iter().map(|context| context.name.as_str()).collect()
     }
 
+    /// Says that there is no context `name`, and which one may have been meant.
+    pub fn no_such_context(&self, name: &str) -> String {
+        let hint = closest(name, self.contexts()).filter(|near| *near != name);
+        let hint = hint.map(|near| format!("; did you mean {near:?}?")).unwrap_or_default();
+        format!("the kubeconfig has no context {name:?}{hint}")
+    }
+
     fn context(&self, name: &str) -> Option<&Context> {
         self.0.contexts.iter().find(|context| context.name == name)?.context.as_ref()
     }
@@ -113,7 +120,7 @@ impl Kubeconfig {
     ) -> Result<(Cluster, AuthInfo), Fault> {
         let missing = |what: &str, name: &str| unusable(format!("the kubeconfig has no {what} {name:?}"));
         let context = match context.or(flags.context.as_deref()) {
-            Some(name) => Some(self.context(name).ok_or_else(|| missing("context", name))?),
+            Some(name) => Some(self.context(name).ok_or_else(|| unusable(self.no_such_context(name)))?),
             None => self.current_context().and_then(|name| self.context(name)),
         };
         let cluster_name = flags.cluster.as_ref().or(context.map(|context| &context.cluster));

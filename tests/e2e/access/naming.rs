@@ -30,6 +30,7 @@ fn the_name_comes_from_the_flag_the_environment_the_argument_or_the_context() {
         assert_eq!(command.run().exits(0).json()["cluster"], CLUSTER);
     }
     context(CLUSTER);
+    account.preview("--context prd").without(NAME).run().exits(2).says(r#"did you mean "prod"?"#);
     let run = account.preview("").without(NAME).run().exits(0);
     assert_eq!(
         run.says(&format!("Using cluster from kubectl context: {CLUSTER}")).json()["cluster"],

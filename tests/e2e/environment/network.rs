@@ -149,6 +149,11 @@ pub fn a_token_that_expires_while_waiting_is_renewed(lab: &Lab) {
     await_looks("first", 1);
     grant("second", None);
     assert_eq!(await_looks("second", 1), await_looks("second", 4), "a token is kept while it lasts");
+    // This one named no end, so only the server's 401 tells that it is spent.
+    grant("third", None);
+    lab.delete("/api/v1/namespaces/default/serviceaccounts/second");
+    await_looks("third", 1);
+    assert!(lab.front().requests().iter().any(|it| it.user.ends_with("second") && it.status == 401));
     set_ready(lab, "True", "ready");
     run.wait().exits(0);
 }
