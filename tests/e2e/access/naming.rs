@@ -51,6 +51,15 @@ fn names_that_differ_are_refused_before_any_call() {
 }
 
 #[test]
+fn a_name_that_looks_like_a_subcommand_gets_a_note() {
+    let account = Account::new();
+    for (word, meant) in [("statsu", "`status`"), ("help", "`--help`")] {
+        account.kubectl(&format!("kops-rolling-update {word}")).run().exits(2).says(meant);
+    }
+    assert!(!account.preview(CLUSTER).run().exits(0).stderr.contains("did you mean"));
+}
+
+#[test]
 fn a_namespace_narrows_nothing_and_is_never_a_cluster() {
     let account = Account::new();
     account.preview("-n other.example.test").run().exits(2).says("use --name");
