@@ -17,12 +17,7 @@ const NODES: usize = 100;
 const LOG_BYTES: u64 = 1 << 30;
 
 pub fn run(report: &mut Report) -> Result<()> {
-    let lab = Lab::builder()
-        .workers("nodes", NODES - 1)
-        .frozen(1)
-        .edit_objects(Sshd::move_node_to_loopback)
-        .start();
-    Sshd::move_to_loopback(lab.aws());
+    let lab = Lab::builder().workers("nodes", NODES - 1).frozen(1).start();
     let (sshd, dir) = (Sshd::start(), lab.home().join("bundle"));
     sshd.put("/etc/hosts", "127.0.0.1 localhost\n");
     sshd.put("/tools/systemctl", "kubelet.service loaded active running\n");

@@ -18,9 +18,7 @@ pub fn run(report: &mut Report) -> Result<()> {
     let lab = (0..10).fold(builder, |lab, n| lab.workers(&format!("nodes-{n}"), 100)).start();
     let log = "I0101 00:00:00.000000 1 server.go:42] served GET /healthz in 2ms\n".repeat(30);
     lab.front().play_kubelets(move |_| (200, log.clone()));
-    // The nodes' addresses are made up, so SSH must dial none.
-    let (config, folder) = (lab.home().join("ssh-config"), lab.home().join("dump"));
-    fs::write(&config, "Host *\n  ProxyCommand false\n")?;
+    let (config, folder) = (lab.no_ssh(), lab.home().join("dump"));
     let (config, dir) = (config.display(), folder.display());
     let line = format!("toolbox dump --k8s-resources --max-nodes 0 --ssh-config {config} --dir {dir}");
     let cost = Tool::Ours.measure(&lab, &line)?;

@@ -1,4 +1,4 @@
-//! `cargo demo`: starts the lab with an outdated cluster, validates it, rolls it and validates again.
+//! `cargo demo`: starts the lab with an outdated cluster, validates it, rolls it and checks it again.
 //! With `--keep` it leaves the cluster outdated and running, for trying the commands by hand.
 
 #![allow(clippy::print_stdout, reason = "the demo talks to a terminal")]
@@ -10,6 +10,7 @@ use std::{
     env,
     error::Error,
     fs,
+    os::unix::fs::PermissionsExt,
     path::{Path, PathBuf},
     time::Duration,
 };
@@ -34,15 +35,18 @@ fn main() -> Result<(), Box<dyn Error>> {
         .workers("nodes-a", 3)
         .workers("nodes-b", 3)
         .outdated()
+        .etcd_manifests()
         .timing(timing)
         .start();
     lab.deploy("web", 6, Budget::MaxUnavailable(1));
+    lab.front().play_kubelets(|_| (200, "This pod is simulated.\n".into()));
     if keep { stay(&lab, &plugins) } else { tour(&lab, &plugins) }
 }
 
 fn tour(lab: &Lab, plugins: &Path) -> Result<(), Box<dyn Error>> {
     let roll = format!("kops-rolling-update --yes {BRISK}");
-    for words in ["kops-validate", "kops-rolling-update", &roll, "kops-validate"] {
+    for words in ["kops-validate", "kops-rolling-update", &roll, "kops-validate", "kops-etcd-manager status"]
+    {
         println!("\n$ kubectl {words}");
         let mut kubectl = lab.kubectl(plugins);
         kubectl
@@ -69,14 +73,25 @@ fn stay(lab: &Lab, plugins: &Path) -> Result<(), Box<dyn Error>> {
         script += &format!("export {name}='{value}'\n");
     }
     script += "export AWS_CONFIG_FILE=/dev/null AWS_SHARED_CREDENTIALS_FILE=/dev/null\n";
-    script += &format!("export PATH='{}':\"$PATH\":'{}'\n", plugins.display(), tools.display());
+    // A dump would otherwise try to log in to this machine, which has the instances' addresses.
+    let ssh = lab.home().join("ssh");
+    fs::write(
+        &ssh,
+        "#!/bin/sh\necho \"ssh is off in the demo's shell: its machines are simulated\" >&2\nexit 255\n",
+    )?;
+    fs::set_permissions(ssh, fs::Permissions::from_mode(0o755))?;
+    let [home, plugins, tools] = [&*lab.home(), plugins, tools].map(|path| path.display().to_string());
+    script += &format!("export PATH='{home}':'{plugins}':\"$PATH\":'{tools}'\n");
     let file = lab.home().join("env.sh");
     fs::write(&file, &script)?;
     println!(
         "\n{script}\nIn another terminal, paste that or run:\n\n  . {}\n  kubectl kops-validate",
         file.display()
     );
-    println!("  kubectl kops-rolling-update --yes {BRISK}\n\nPress Enter to take the cluster down.");
+    println!("  kubectl kops-rolling-update --yes {BRISK}\n  kubectl kops-etcd-manager migrate");
+    println!(
+        "  kubectl kops-toolbox dump --dir dump --k8s-resources\n\nPress Enter to take the cluster down."
+    );
     if std::io::stdin().read_line(&mut String::new())? == 0 {
         // With no terminal it runs until it is killed, and its servers die with it.
         loop {

@@ -78,7 +78,6 @@ impl Scene {
 fn account(size: usize) -> (Account, Vec<String>) {
     let account = Account::new();
     account.add_group("more", size - 2);
-    Sshd::move_to_loopback(&account.aws);
     let addresses =
         account.aws.with(|world| world.instances.values().map(|it| it.private_ip.to_string()).collect());
     (account, addresses)
@@ -256,10 +255,8 @@ fn unusable_ssh_flags_are_refused_by_name() {
 
 #[test]
 fn a_cluster_is_visited_in_order_and_by_whichever_way_is_open() {
-    let lab = Lab::builder().workers("nodes", 4).never_joined("nodes").frozen(1);
-    let lab = lab.edit_objects(Sshd::move_node_to_loopback);
-    let (lab, scene) = (lab.start(), Scene::new());
-    Sshd::move_to_loopback(lab.aws());
+    let lab = Lab::builder().workers("nodes", 4).never_joined("nodes").frozen(1).start();
+    let scene = Scene::new();
     let address = |id: &str| lab.aws().with(|world| world.instance(id).private_ip.to_string());
     let (control, workers) = (&lab.instances("control-plane-us-east-1a")[0], lab.instances("nodes"));
     // This Node is named after a DNS name, so only its providerID leads to its instance.

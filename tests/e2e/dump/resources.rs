@@ -32,8 +32,7 @@ struct Saved {
 impl Saved {
     /// Dumps into a new folder. SSH can dial nothing.
     fn by(lab: &Lab, folder: &str, words: &str) -> Self {
-        let (config, root) = (lab.home().join("ssh-config"), lab.home().join(folder));
-        fs::write(&config, "Host *\n  ProxyCommand false\n").unwrap();
+        let (config, root) = (lab.no_ssh(), lab.home().join(folder));
         let (config, dir) = (config.display(), root.display());
         let line = format!(
             "kops-toolbox dump --k8s-resources --max-nodes 0 --ssh-config {config} --dir {dir} {words}"

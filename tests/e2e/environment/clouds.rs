@@ -41,8 +41,9 @@ pub fn each_command_names_another_cloud_and_what_still_works(lab: &Lab) {
         run("kops-toolbox dump").says(named).says("`--dir DIR --k8s-resources`");
         run("kops-validate --no-cloud").exits(0);
     }
-    let folder = lab.home().join("dump");
-    kubectl(lab, &format!("kops-toolbox dump --k8s-resources --dir {}", folder.display()))
+    let (folder, config) = (lab.home().join("dump"), lab.no_ssh());
+    let (dir, config) = (folder.display(), config.display());
+    kubectl(lab, &format!("kops-toolbox dump --k8s-resources --dir {dir} --ssh-config {config}"))
         .run()
         .exits(0)
         .says("runs on gce");

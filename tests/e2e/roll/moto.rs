@@ -55,7 +55,7 @@ fn machines(moto: &Moto) -> Vec<Machine> {
     let listing = moto.call("ec2:DescribeInstances", &running);
     let machine = |xml: &str| {
         let (group, role, _) = GROUPS.into_iter().find(|group| xml.contains(&format!(">{}<", group.0)))?;
-        let (id, address) = (xml.rsplit_once("<instanceId>")?.1.into(), "172.20.0.10".into());
+        let (id, address) = (xml.rsplit_once("<instanceId>")?.1.into(), "127.20.0.10".into());
         let power = Power::Running;
         Some(Machine { id, group: group.into(), role, zone: ZONE.into(), address, power, seeded: true })
     };

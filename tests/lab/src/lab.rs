@@ -86,6 +86,13 @@ impl Lab {
         self.scratch.path().join("home")
     }
 
+    /// Writes a config with which `ssh` dials nothing, for a dump without an [`Sshd`](crate::Sshd).
+    pub fn no_ssh(&self) -> PathBuf {
+        let path = self.home().join("ssh-config");
+        or_panic(std::fs::write(&path, "Host *\n  ProxyCommand false\n").context("could not write it"));
+        path
+    }
+
     /// An administrator's kubeconfig, with one context that is named like the cluster and points at the front.
     pub fn kubeconfig(&self) -> PathBuf {
         self.scratch.path().join("kubeconfig")

@@ -3,18 +3,15 @@
 //! Its forced command gives a script stand-in tools over a fixture folder, and none of the host's.
 
 use std::fs;
-use std::net::Ipv4Addr;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use serde_json::Value;
 
-use crate::aws::Aws;
 use crate::process::{Scratch, Server, free_port, is_port_clash};
-use crate::{Lab, Machine, or_panic, tools};
+use crate::{Lab, or_panic, tools};
 
 /// A running server. Dropping it stops it and removes its files.
 pub struct Sshd {
@@ -116,24 +113,6 @@ impl Sshd {
         );
         or_panic(fs::write(dir.join("client"), config).context("could not write the client's config"));
         dir.join("client")
-    }
-
-    /// For [`Builder::edit_objects`](crate::Builder::edit_objects): does to a Node what
-    /// [`Sshd::move_to_loopback`] does to its instance.
-    pub fn move_node_to_loopback(machine: &Machine, object: &mut Value) {
-        if object["kind"] == "Node" {
-            object["status"]["addresses"][0]["address"] = machine.address.replacen("172.", "127.", 1).into();
-        }
-    }
-
-    /// Gives every instance a loopback address of its own.
-    pub fn move_to_loopback(aws: &Aws) {
-        aws.with(|world| {
-            for instance in world.instances.values_mut() {
-                let [_, _, high, low] = instance.private_ip.octets();
-                instance.private_ip = Ipv4Addr::new(127, 20, high, low);
-            }
-        });
     }
 }
 

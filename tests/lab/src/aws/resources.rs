@@ -194,7 +194,7 @@ pub struct Instance {
     pub state: State,
     /// Its availability zone.
     pub zone: String,
-    /// An address in 172.20.0.0/16 at which nothing of the lab's listens.
+    /// An address of its own on loopback, so that whatever dials it stays on this machine.
     pub private_ip: Ipv4Addr,
     /// The launch time that EC2 reports.
     pub launched: SystemTime,

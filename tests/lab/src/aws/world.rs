@@ -252,7 +252,7 @@ impl World {
             lifecycle: lifecycle.into(),
             state,
             zone: group.zone.clone(),
-            private_ip: Ipv4Addr::new(172, 20, (serial / 240) as u8, (serial % 240 + 10) as u8),
+            private_ip: Ipv4Addr::new(127, 20, (serial / 240) as u8, (serial % 240 + 10) as u8),
             launched: SystemTime::now(),
             started: self.now,
             seeded: false,

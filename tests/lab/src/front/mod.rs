@@ -180,7 +180,7 @@ impl Front {
         self.relay.node_files.locked().insert(format!("{node}/proxy/{path}"), body.to_vec());
     }
 
-    /// Answers each request for a pod's log, whoever asks, so that the API server dials no node.
+    /// Answers each request for a pod's log, whoever asks. Until then no kubelet can be reached.
     /// `answer` turns the path and query into a status and a body.
     pub fn play_kubelets(&self, answer: impl Fn(&str) -> (u16, String) + Send + Sync + 'static) {
         *self.relay.kubelets.locked() = Some(Arc::new(answer));

@@ -99,12 +99,12 @@ impl Relay {
         identity: Option<(String, Vec<String>)>,
     ) -> Result<Answer> {
         let (mut parts, body) = request.into_parts();
-        let kubelets = self.kubelets.locked().clone().filter(|_| is_pod_log(parts.uri.path()));
-        if let Some(answer) = kubelets {
+        // Neither logs nor the node proxy are passed on, since the API server would dial the Node's address.
+        if is_pod_log(parts.uri.path()) {
+            let Some(answer) = self.kubelets.locked().clone() else { return Ok(no_route()) };
             let (status, text) = answer(&parts.uri.to_string());
             return Ok(whole(StatusCode::from_u16(status)?, "text/plain", text));
         }
-        // Never passed on, since the API server would dial the Node's address.
         if let Some(path) =
             parts.uri.path().strip_prefix("/api/v1/nodes/").filter(|path| path.contains("/proxy/"))
         {
@@ -112,7 +112,7 @@ impl Relay {
                 Some(body) => {
                     Response::new(BoxBody::new(Full::from(body.clone()).map_err(|never| match never {})))
                 }
-                None => unavailable("error trying to reach service: connect: no route to host"),
+                None => no_route(),
             });
         }
         let probed = readyz_node(parts.uri.path()).filter(|_| self.answers_readyz.load(Ordering::SeqCst));
@@ -137,7 +137,7 @@ impl Relay {
                     let text = "[+]ping ok\n[-]etcd failed: reason withheld\nreadyz check failed\n";
                     whole(StatusCode::INTERNAL_SERVER_ERROR, "text/plain", text.into())
                 }
-                None => unavailable("error trying to reach service: connect: no route to host"),
+                None => no_route(),
             },
         })
     }
@@ -159,6 +159,10 @@ fn token_subject(headers: &HeaderMap) -> Option<String> {
     let claims = headers.get(header::AUTHORIZATION)?.to_str().ok()?.split('.').nth(1)?;
     let claims: Value = serde_json::from_slice(&BASE64_URL_SAFE_NO_PAD.decode(claims).ok()?).ok()?;
     claims["sub"].as_str().map(String::from)
+}
+
+fn no_route() -> Answer {
+    unavailable("error trying to reach service: connect: no route to host")
 }
 
 fn unavailable(message: &str) -> Answer {

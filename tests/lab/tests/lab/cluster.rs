@@ -94,7 +94,7 @@ fn kubelets_can_follow_another_cloud() {
         group: group.into(),
         role,
         zone: "us-east-1a".into(),
-        address: "172.20.0.10".into(),
+        address: "127.20.0.10".into(),
         power: Power::Running,
         seeded: true,
     };
