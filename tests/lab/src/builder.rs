@@ -11,7 +11,7 @@ use crate::aws::{self, Aws, EndedBy, GroupSetup};
 use crate::front::Gate;
 use crate::kubelet::{Kubelet, Surroundings};
 use crate::machine::Machines;
-use crate::objects::{self, Edit};
+use crate::objects;
 use crate::pki::Authority;
 use crate::process::{Scratch, Slot};
 use crate::recorder::{Termination, Witness};
@@ -68,7 +68,6 @@ pub struct Builder {
     frozen_pods: Option<usize>,
     timing: Timing,
     machines: Option<Machines>,
-    edit: Edit,
 }
 
 impl Builder {
@@ -85,7 +84,6 @@ impl Builder {
             frozen_pods: None,
             timing: Timing::default(),
             machines: None,
-            edit: Arc::new(|_, _| {}),
         }
     }
 
@@ -162,12 +160,6 @@ impl Builder {
         self
     }
 
-    /// Changes each Node and static pod before it is created; tell them apart by `kind`.
-    pub fn edit_objects(mut self, edit: impl Fn(&Machine, &mut Value) + Send + Sync + 'static) -> Self {
-        self.edit = Arc::new(edit);
-        self
-    }
-
     /// Runs kubelets on the machines of another cloud, such as moto. `list` is polled, and may block.
     ///
     /// Declare the same groups here, for the store and the recorder, and give commands that cloud's
@@ -225,7 +217,7 @@ impl Builder {
             Some(pods) => {
                 let joined: Vec<_> =
                     fleet.hosts().into_iter().filter(|it| it.joined).map(|it| it.machine).collect();
-                runtime.block_on(frozen::write(&mut servers, &joined, pods, &self.edit))?;
+                runtime.block_on(frozen::write(&mut servers, &joined, pods))?;
                 None
             }
             None => Some(runtime.block_on(self.bring_to_life(&mut servers, &fleet, &store, machines))?),
@@ -272,8 +264,7 @@ impl Builder {
         report_terminations(&store.aws, &witness, fleet.clone());
 
         let recorder = Recorder(witness);
-        let lab =
-            Surroundings { client, fleet: fleet.clone(), nodes, pods, recorder, edit: self.edit.clone() };
+        let lab = Surroundings { client, fleet: fleet.clone(), nodes, pods, recorder };
         let hosts = fleet.hosts();
         for host in &hosts {
             tokio::spawn(Kubelet::run(host.machine.id.clone(), lab.clone()));

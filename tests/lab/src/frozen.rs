@@ -15,7 +15,7 @@ use serde_json::{Value, json};
 use tokio::net::TcpStream;
 
 use crate::client::{Client, MERGE, pod_path};
-use crate::objects::{self, Containers, Edit, LEASES, NODES, PODS};
+use crate::objects::{self, Containers, LEASES, NODES, PODS};
 use crate::servers::Servers;
 use crate::workloads::DAEMON;
 use crate::{Lab, Machine, Object, Role};
@@ -27,19 +27,13 @@ const ORIGINALS: usize = 7;
 const BATCH: usize = 128;
 
 /// Every machine gets a Node, its static pods and a critical daemon pod. Workers are filled to `pods_each`.
-pub(crate) async fn write(
-    servers: &mut Servers,
-    machines: &[Machine],
-    pods_each: usize,
-    edit: &Edit,
-) -> Result<()> {
+pub(crate) async fn write(servers: &mut Servers, machines: &[Machine], pods_each: usize) -> Result<()> {
     let client = &servers.admin.clone();
     (stream::iter(machines).map(Ok))
         .try_for_each_concurrent(WRITERS, |machine| async move {
-            let node = write_node(client, machine, edit).await?;
+            let node = write_node(client, machine).await?;
             for app in objects::static_apps(machine.role) {
-                let mut pod = objects::static_pod(app, &node);
-                edit(machine, &mut pod);
+                let pod = objects::static_pod(app, &node);
                 write_pod(client, machine, &pod).await?;
             }
             if machine.role != Role::Node {
@@ -83,9 +77,8 @@ fn daemon(machine: &Machine) -> Value {
     daemon
 }
 
-async fn write_node(client: &Client, machine: &Machine, edit: &Edit) -> Result<Value> {
-    let mut node = objects::node(machine, objects::node_ready(Some(true)));
-    edit(machine, &mut node);
+async fn write_node(client: &Client, machine: &Machine) -> Result<Value> {
+    let node = objects::node(machine, objects::node_ready(Some(true)));
     let created = client.post(NODES, &node).await?;
     // Admission taints a new Node as not ready, and no controller is here to lift that.
     client

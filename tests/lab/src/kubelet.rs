@@ -12,7 +12,7 @@ use tokio::time::{sleep, timeout_at};
 use crate::client::{Client, JSON, pod_path, pods_on_path};
 use crate::fleet::Host;
 use crate::mirror::{Mirror, version_of};
-use crate::objects::{self, Containers, Edit, LEASES, MIRROR_ANNOTATION, NODES, SYSTEM_PODS};
+use crate::objects::{self, Containers, LEASES, MIRROR_ANNOTATION, NODES, SYSTEM_PODS};
 use crate::{Fleet, Object, Recorder, annotation, etcd};
 
 const RETRY: Duration = Duration::from_millis(200);
@@ -25,7 +25,6 @@ pub(crate) struct Surroundings {
     pub nodes: Arc<Mirror>,
     pub pods: Arc<Mirror>,
     pub recorder: Recorder,
-    pub edit: Edit,
 }
 
 pub(crate) struct Kubelet {
@@ -73,8 +72,7 @@ impl Kubelet {
 
     async fn report(&mut self, host: &Host) -> Result<()> {
         if !self.registered {
-            let mut node = objects::node(&host.machine, objects::node_ready(Some(!host.faults.unready)));
-            (self.lab.edit)(&host.machine, &mut node);
+            let node = objects::node(&host.machine, objects::node_ready(Some(!host.faults.unready)));
             self.create(NODES, &node).await?;
             self.registered = true;
         }
@@ -149,7 +147,6 @@ impl Kubelet {
                     if let Some(manifest) = cluster.and_then(|name| self.lab.fleet.manifest(&self.id, name)) {
                         etcd::mirror(&manifest, &mut pod);
                     }
-                    (self.lab.edit)(&host.machine, &mut pod);
                     self.create(SYSTEM_PODS, &pod).await?;
                 }
                 _ => {}

@@ -37,7 +37,7 @@ impl Moto {
     /// The text of the first element with this name in an answer.
     pub fn element<'a>(xml: &'a str, name: &str) -> &'a str {
         let (_, rest) = xml.split_once(&format!("<{name}>")).unwrap_or_else(|| panic!("no {name} in {xml}"));
-        rest.split('<').next().unwrap()
+        rest.split('<').next().unwrap_or(rest)
     }
 
     /// Makes a call of the Query protocol, such as `ec2:DescribeInstances`, and returns the XML of its

@@ -1,7 +1,5 @@
 //! The Nodes, Leases, static pods and statuses that kubelets write on a kOps cluster.
 
-use std::sync::Arc;
-
 use jiff::Timestamp;
 use serde_json::{Value, json};
 
@@ -16,9 +14,6 @@ pub(crate) const NODES: &str = "/api/v1/nodes";
 pub(crate) const PODS: &str = "/api/v1/pods";
 pub(crate) const SYSTEM_PODS: &str = "/api/v1/namespaces/kube-system/pods";
 pub(crate) const LEASES: &str = "/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases";
-
-/// A test's last word on each Node and static pod.
-pub(crate) type Edit = Arc<dyn Fn(&Machine, &mut Value) + Send + Sync>;
 
 fn now() -> String {
     format!("{:.0}", Timestamp::now())
