@@ -1,6 +1,10 @@
 //! Validation and the roll's preview, on frozen clusters of three sizes.
 
-use std::{io, path::Path, time::Instant};
+use std::{
+    fs, io,
+    path::Path,
+    time::{Duration, Instant},
+};
 
 use anyhow::Result;
 use kops_lab::Lab;
@@ -11,8 +15,9 @@ use crate::{
     report::{Report, Unit},
 };
 
-/// The median is of this many runs, after one that warms the caches.
+/// A median is of at least this many runs and this much time, after one run that warms the caches.
 const RUNS: usize = 9;
+const SPAN: Duration = Duration::from_secs(5);
 const PODS_PER_WORKER: usize = 30;
 /// Five static pods and the daemon.
 const PODS_PER_CONTROL_PLANE: usize = 6;
@@ -113,6 +118,21 @@ impl<'a> Cluster<'a> {
 
 fn medians<const N: usize>(round: impl Fn() -> Result<[Cost; N]>) -> Result<[Cost; N]> {
     round()?;
-    let rounds: Vec<_> = (0..RUNS).map(|_| round()).collect::<Result<_>>()?;
+    let (mut rounds, began, before) = (Vec::new(), Instant::now(), ticks());
+    while rounds.len() < RUNS || began.elapsed() < SPAN {
+        rounds.push(round()?);
+    }
+    if let Some(((stolen, all), (stolen_now, all_now))) = before.zip(ticks()) {
+        let percent = 100 * (stolen_now - stolen) / (all_now - all).max(1);
+        eprintln!("  {} runs, while the hypervisor withheld {percent}% of the CPU time", rounds.len());
+    }
     Ok(std::array::from_fn(|n| Cost::median(&rounds.iter().map(|round| round[n]).collect::<Vec<_>>())))
+}
+
+/// On Linux, the CPU time that went to other virtual machines, and all of it. A short run's wall time grows with it.
+fn ticks() -> Option<(u64, u64)> {
+    let stat = fs::read_to_string("/proc/stat").ok()?;
+    let ticks: Vec<u64> =
+        stat.split_whitespace().skip(1).take(8).map_while(|word| word.parse().ok()).collect();
+    Some((*ticks.get(7)?, ticks.iter().sum()))
 }

@@ -86,7 +86,7 @@ async fn supervise(
 
 async fn serve(tcp: &mut TcpStream, relay: Arc<Relay>) -> Result<()> {
     tcp.set_nodelay(true)?;
-    let tls = relay.tls.acceptor.accept(tcp).await?;
+    let tls = relay.tls.accept(tcp).await?;
     let chain: Arc<[_]> = tls.get_ref().1.peer_certificates().unwrap_or_default().into();
     let service = service_fn(move |request| {
         let (relay, chain) = (relay.clone(), chain.clone());

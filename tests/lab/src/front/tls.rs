@@ -4,16 +4,21 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use rustls::client::danger::HandshakeSignatureValid;
+use rustls::crypto::CryptoProvider;
+use rustls::crypto::ring::kx_group::X25519;
 use rustls::pki_types::{CertificateDer, UnixTime};
-use rustls::server::WebPkiClientVerifier;
 use rustls::server::danger::{ClientCertVerified, ClientCertVerifier};
+use rustls::server::{Acceptor, WebPkiClientVerifier};
 use rustls::{DigitallySignedStruct, DistinguishedName, Error, ServerConfig, SignatureScheme};
-use tokio_rustls::TlsAcceptor;
+use tokio::net::TcpStream;
+use tokio_rustls::LazyConfigAcceptor;
+use tokio_rustls::server::TlsStream;
 
 use crate::pki::{self, Authority};
 
 pub(super) struct Tls {
-    pub acceptor: TlsAcceptor,
+    usual: Arc<ServerConfig>,
+    only_x25519: Arc<ServerConfig>,
     verifier: Arc<dyn ClientCertVerifier>,
 }
 
@@ -21,11 +26,24 @@ impl Tls {
     pub fn new(ca: &Authority, hosts: &[&str]) -> Result<Self> {
         let verifier = WebPkiClientVerifier::builder_with_provider(ca.roots()?, pki::provider()).build()?;
         let serving = ca.server(hosts)?;
-        let config = ServerConfig::builder_with_provider(pki::provider())
-            .with_safe_default_protocol_versions()?
-            .with_client_cert_verifier(Arc::new(JudgeLater(verifier.clone())))
-            .with_single_cert(serving.chain(), serving.key_der())?;
-        Ok(Self { acceptor: Arc::new(config).into(), verifier })
+        let config = |provider| -> Result<_> {
+            let config = ServerConfig::builder_with_provider(provider)
+                .with_safe_default_protocol_versions()?
+                .with_client_cert_verifier(Arc::new(JudgeLater(verifier.clone())))
+                .with_single_cert(serving.chain(), serving.key_der())?;
+            Ok(Arc::new(config))
+        };
+        let only_x25519 = CryptoProvider { kx_groups: vec![X25519], ..Arc::unwrap_or_clone(pki::provider()) };
+        Ok(Self { usual: config(pki::provider())?, only_x25519: config(only_x25519.into())?, verifier })
+    }
+
+    /// The API server takes the key exchange that a client begins with. rustls would answer X25519 by
+    /// asking for P-384, which costs a round trip and several times the work.
+    pub async fn accept<'a>(&self, tcp: &'a mut TcpStream) -> Result<TlsStream<&'a mut TcpStream>> {
+        let begun = LazyConfigAcceptor::new(Acceptor::default(), tcp).await?;
+        let first = begun.client_hello().named_groups().and_then(|groups| groups.first().copied());
+        let config = if first == Some(X25519.name()) { &self.only_x25519 } else { &self.usual };
+        Ok(begun.into_stream(config.clone()).await?)
     }
 
     /// The user and groups of a certificate that the cluster's CA vouches for at this moment.
