@@ -66,7 +66,8 @@ fn outages_reach_new_and_open_connections() {
     let probe = |flag: &str| kubectl(&lab, &["get", "--raw", "/readyz", flag]);
     for (state, symptom) in [
         (ApiState::Refuse, "refused"),
-        (ApiState::Hang, "Timeout"),
+        // Of two timers either may fire first: "Timeout exceeded", or "deadline exceeded".
+        (ApiState::Hang, "exceeded"),
         (ApiState::ServerErrors, "Error from server"),
     ] {
         front.set_api(state);
