@@ -182,3 +182,21 @@ fn about_pods(plan: &Plan, snapshot: &Snapshot, found: &mut Found) {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use kops_model::example::Example;
+
+    use super::*;
+
+    #[test]
+    fn only_a_node_that_says_true_has_asked_not_to_be_disrupted() {
+        for (value, warned) in [("true", true), ("false", false)] {
+            let mut cluster = Example::default().group("nodes", Role::Node, 1).outdated();
+            cluster.node("nodes-0").annotations.insert("karpenter.sh/do-not-disrupt".into(), value.into());
+            let snapshot = cluster.snapshot();
+            let plan = Plan::new(&snapshot, None, Default::default()).unwrap();
+            assert_eq!(find(&plan, &snapshot).iter().any(|it| it.kind == "do-not-disrupt"), warned);
+        }
+    }
+}
