@@ -26,7 +26,7 @@ pub fn parse<T: Parser>() -> T {
             completion::run(matches).inspect_err(|error| terminal::say(&format!("Error: {}", error.message)));
         std::process::exit(result.map_or_else(|error| error.exit as i32, |()| 0));
     }
-    if let Some(note) = mistaken_name(&command::<T>(), &matches) {
+    if let Some(note) = mistaken_name::<T>(&matches) {
         terminal::say(&note);
     }
     T::from_arg_matches(&matches).unwrap_or_else(|error| error.exit())
@@ -34,10 +34,11 @@ pub fn parse<T: Parser>() -> T {
 
 /// Where the subcommand may be left out, a mistyped one passes for the cluster's name. Any word may be
 /// a name, so it only gets a note.
-fn mistaken_name(command: &Command, matches: &ArgMatches) -> Option<String> {
-    let word = matches.try_get_one::<String>("argument").ok()??;
+fn mistaken_name<T: Parser>(matches: &ArgMatches) -> Option<String> {
+    let word = matches.try_get_one::<String>("argument").ok()?.filter(|word| !word.contains('.'))?;
+    let command = command::<T>();
     let meant = closest(word, command.get_subcommands().map(Command::get_name).chain(["--help"]))?;
-    (!word.contains('.')).then(|| format!("Taking {word:?} as the cluster's name; did you mean `{meant}`?"))
+    Some(format!("Taking {word:?} as the cluster's name; did you mean `{meant}`?"))
 }
 
 fn try_parse<T: Parser>(mut words: Vec<OsString>) -> Result<ArgMatches, clap::Error> {

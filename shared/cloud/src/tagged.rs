@@ -141,6 +141,15 @@ mod tests {
     use super::*;
 
     #[test]
+    fn the_api_s_balancer_needs_both_tags_and_no_revision() {
+        let found = |tags: &[(&str, &str)]| {
+            for_api(vec![((), tags.iter().map(|&(key, value)| (key.into(), value.into())).collect())])
+        };
+        assert_eq!(found(&[(CLUSTER_TAG, "c"), ("Name", "api.c")]), Some(()));
+        assert_eq!(found(&[("Name", "api.c")]), None);
+    }
+
+    #[test]
     fn the_api_s_balancer_is_the_highest_revision_with_its_name() {
         let tagged = |name: &str, revision: &str| {
             let tags = [(CLUSTER_TAG, "c.io"), ("Name", name), ("kops.k8s.io/revision", revision)];

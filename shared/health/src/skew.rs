@@ -40,7 +40,7 @@ pub struct Agent {
 impl Agent {
     /// The one that runs `version` on `node`.
     pub fn on(node: &Node, version: &Version) -> Self {
-        Self { group: group_of(node).into(), minor: version.minor(), serves_api: node.role() != Role::Node }
+        Self { group: node.group().into(), minor: version.minor(), serves_api: node.role() != Role::Node }
     }
 }
 

@@ -262,9 +262,11 @@ impl Snapshot {
 
     /// Fails if the cloud has nothing of this cluster, or the API belongs to another.
     pub fn check_identity(&self) -> Result<(), Fault> {
-        let cause = if !(self.cloud_seen && self.groups.is_empty() || self.is_of_two_clusters()) {
+        let finds_nothing = self.cloud_seen && self.groups.is_empty();
+        if !finds_nothing && !self.is_of_two_clusters() {
             return Ok(());
-        } else if self.groups.iter().all(|group| group.pool.is_none()) {
+        }
+        let cause = if self.groups.iter().all(|group| group.pool.is_none()) {
             "no Auto Scaling group has its tag; check the name, the region and the AWS account"
         } else {
             "the Kubernetes API belongs to another cluster, since none of its Nodes is one of these instances; check --context and the AWS account"

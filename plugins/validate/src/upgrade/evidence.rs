@@ -5,7 +5,7 @@ use std::{
     sync::Arc,
 };
 
-use kops_health::skew::{Agent, group_of};
+use kops_health::skew::Agent;
 use kops_model::{
     Fault, FaultKind,
     node::Node,
@@ -96,7 +96,7 @@ impl Evidence {
 
     /// The Nodes of a group.
     pub(crate) fn nodes_of<'a>(&'a self, group: &'a str) -> impl Iterator<Item = &'a Arc<Node>> {
-        self.nodes.iter().filter(move |node| group_of(node) == group)
+        self.nodes.iter().filter(move |node| node.group() == group)
     }
 
     /// Notes how the reading of `need` went, and gives what was read, or nothing.

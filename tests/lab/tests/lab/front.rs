@@ -64,14 +64,15 @@ fn outages_reach_new_and_open_connections() {
     assert!(!watch.wait().unwrap().success());
 
     let probe = |flag: &str| kubectl(&lab, &["get", "--raw", "/readyz", flag]);
-    for (state, symptom) in [
-        (ApiState::Refuse, "refused"),
-        // Of two timers either may fire first: "Timeout exceeded", or "deadline exceeded".
-        (ApiState::Hang, "exceeded"),
-        (ApiState::ServerErrors, "Error from server"),
+    for (state, symptoms) in [
+        (ApiState::Refuse, &["refused"][..]),
+        // Either of kubectl's two timers may fire first.
+        (ApiState::Hang, &["Timeout", "context deadline exceeded"]),
+        (ApiState::ServerErrors, &["Error from server"]),
     ] {
         front.set_api(state);
-        assert_says(&probe("--request-timeout=2s"), symptom);
+        let said = probe("--request-timeout=2s");
+        assert!(symptoms.iter().any(|symptom| said.contains(symptom)), "none of {symptoms:?} is in {said:?}");
     }
     front.set_api(ApiState::Reset);
     assert_says(&kubectl(&lab, &["delete", "--raw", "/api/v1/nodes/none"]), "reset by peer");

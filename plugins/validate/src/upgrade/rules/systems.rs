@@ -109,7 +109,7 @@ fn containerd_on_nodes(s: &Subject, group: &Field) -> Vec<Hit> {
     let name = group.at("metadata.name").text();
     let old = s.evidence.nodes_of(&name).filter_map(|node| {
         let runtime = &node.info.container_runtime_version;
-        let hit = is_before_2_1(runtime.strip_prefix("containerd://")?)?
+        let hit = (node.containerd()?.numbers() < CONTAINERD_FOR_IMAGE_VOLUMES)
             .then(|| Hit::new(format!("Node/{}", node.name), runtime))?;
         Some(match roll_replaces_it {
             true => hit

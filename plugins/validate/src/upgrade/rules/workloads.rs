@@ -2,7 +2,6 @@
 
 use std::collections::BTreeSet;
 
-use kops_health::skew::group_of;
 use kops_model::version::{Version, split_image};
 use serde_json::Value;
 
@@ -73,7 +72,7 @@ fn renamed_nodes(s: &Subject) -> Vec<Hit> {
         return Vec::new();
     }
     let named = s.evidence.nodes.iter().filter(|node| node.name.as_str().starts_with("ip-"));
-    let groups: BTreeSet<_> = named.map(|node| group_of(node)).collect();
+    let groups: BTreeSet<_> = named.map(|node| node.group()).collect();
     hits(groups.into_iter().map(|group| Hit::new(format!("InstanceGroup/{group}"), "Nodes named ip-*")))
 }
 
