@@ -104,16 +104,28 @@ impl Aws {
 
     /// Registers an instance with `balancer`, on its default port.
     pub async fn register(&self, balancer: &Balancer, id: &InstanceId) -> Result<(), Fault> {
-        let step = |action| format!("register {id} with {balancer} (elasticloadbalancing:{action})");
+        self.register_targets(balancer, &[Target { id: id.clone(), port: None, state: TargetState::Unused }])
+            .await
+    }
+
+    /// Registers `targets` with `balancer`, each on its own port. Their states are ignored.
+    pub async fn register_targets(&self, balancer: &Balancer, targets: &[Target]) -> Result<(), Fault> {
+        if targets.is_empty() {
+            return Ok(());
+        }
+        let ids = targets.iter().map(|target| target.id.as_str()).collect::<Vec<_>>().join(", ");
+        let step = |action| format!("register {ids} with {balancer} (elasticloadbalancing:{action})");
         match balancer {
             Balancer::TargetGroup(arn) => {
+                let targets = targets.iter().map(|target| description(&target.id, target.port)).collect();
                 let request =
-                    self.elbv2().register_targets().target_group_arn(arn).targets(description(id, None));
+                    self.elbv2().register_targets().target_group_arn(arn).set_targets(Some(targets));
                 self.0.session.write(&step("RegisterTargets"), request.send()).await?;
             }
             Balancer::Classic(name) => {
+                let instances = targets.iter().map(|target| classic_instance(&target.id)).collect();
                 let request = self.elb().register_instances_with_load_balancer().load_balancer_name(name);
-                let request = request.instances(classic_instance(id)).send();
+                let request = request.set_instances(Some(instances)).send();
                 self.0.session.write(&step("RegisterInstancesWithLoadBalancer"), request).await?;
             }
         }

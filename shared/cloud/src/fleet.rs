@@ -24,6 +24,23 @@ use crate::{
 pub(crate) struct Memory {
     templates: Vec<Template>,
     hooks: BTreeMap<String, Vec<String>>,
+    warm_pools: BTreeMap<String, Vec<Member>>,
+}
+
+/// The groups for which a reading makes the calls that cost one or more for each group.
+#[derive(Clone, Copy)]
+enum Watched<'a> {
+    All,
+    Only(&'a BTreeSet<String>),
+}
+
+impl Watched<'_> {
+    fn includes(self, pool: &str) -> bool {
+        match self {
+            Self::All => true,
+            Self::Only(pools) => pools.contains(pool),
+        }
+    }
 }
 
 #[derive(Debug, Clone, Deserialize)]
@@ -143,21 +160,28 @@ fn resolve(pool: &mut Pool, templates: &[Template]) {
 impl Aws {
     /// Reads the cluster's scaling groups and machines.
     pub async fn fleet(&self) -> Result<Fleet, Fault> {
-        self.read_fleet(Vec::new()).await
+        self.read_fleet(Vec::new(), Watched::All).await
     }
 
     /// Like [`Aws::fleet`], with the template versions that were last resolved. For polling.
     pub async fn fleet_reusing_templates(&self) -> Result<Fleet, Fault> {
         let known = self.memory().templates.clone();
-        self.read_fleet(known).await
+        self.read_fleet(known, Watched::All).await
+    }
+
+    /// Like [`Aws::fleet_reusing_templates`], but reads warm pools and hooks only for the scaling groups
+    /// named in `pools`. The other groups keep those of the last reading.
+    pub async fn fleet_watching(&self, pools: &BTreeSet<String>) -> Result<Fleet, Fault> {
+        let known = self.memory().templates.clone();
+        self.read_fleet(known, Watched::Only(pools)).await
     }
 
     fn memory(&self) -> MutexGuard<'_, Memory> {
         self.0.memory.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    async fn read_fleet(&self, known: Vec<Template>) -> Result<Fleet, Fault> {
-        let (pools, machines) = try_join!(self.pools(known), self.machines())?;
+    async fn read_fleet(&self, known: Vec<Template>, watched: Watched<'_>) -> Result<Fleet, Fault> {
+        let (pools, machines) = try_join!(self.pools(known, watched), self.machines())?;
         Ok(Fleet { pools, machines })
     }
 
@@ -177,9 +201,9 @@ impl Aws {
         self.0.session.read_pages(&step, page).await
     }
 
-    async fn pools(&self, known: Vec<Template>) -> Result<Vec<Pool>, Fault> {
+    async fn pools(&self, known: Vec<Template>, watched: Watched<'_>) -> Result<Vec<Pool>, Fault> {
         let drafts = self.list_pools(|group| Draft::new(group, &self.0.cluster)).await?;
-        let completed = try_join_all(drafts.iter().map(|draft| self.complete(draft)));
+        let completed = try_join_all(drafts.iter().map(|draft| self.complete(draft, watched)));
         let (templates, mut pools) = try_join!(self.templates(&drafts, known), completed)?;
         pools.iter_mut().for_each(|pool| resolve(pool, &templates));
         pools.sort_by(|a, b| a.name.cmp(&b.name));
@@ -208,23 +232,32 @@ impl Aws {
     }
 
     /// Adds the members of the warm pool, and the hooks if one holds a member.
-    async fn complete(&self, draft: &Draft) -> Result<Pool, Fault> {
+    async fn complete(&self, draft: &Draft, watched: Watched<'_>) -> Result<Pool, Fault> {
         let mut pool = draft.pool.clone();
         if draft.has_warm_pool {
-            let request = &self.0.scaling.describe_warm_pool().auto_scaling_group_name(&pool.name);
-            let page = |token| async move {
-                let page = request.clone().set_next_token(token).send().await?;
-                Ok::<_, Failure>((page.instances().iter().filter_map(member).collect(), page.next_token))
+            let remembered = self.memory().warm_pools.get(&pool.name).cloned();
+            let mut warm = match remembered {
+                Some(warm) if !watched.includes(&pool.name) => warm,
+                _ => self.warm_pool(&pool.name).await?,
             };
-            let step = format!("list the warm pool of {} (autoscaling:DescribeWarmPool)", pool.name);
-            let mut warm = self.0.session.read_pages(&step, page).await?;
             warm.retain(|warm| pool.members.iter().all(|member| member.id != warm.id));
+            self.memory().warm_pools.insert(pool.name.clone(), warm.clone());
             pool.members.extend(warm);
         }
         if pool.members.iter().any(|member| member.lifecycle == "Terminating:Wait") {
             pool.termination_hooks = self.termination_hooks(&pool.name).await;
         }
         Ok(pool)
+    }
+
+    async fn warm_pool(&self, pool: &str) -> Result<Vec<Member>, Failure> {
+        let request = &self.0.scaling.describe_warm_pool().auto_scaling_group_name(pool);
+        let page = |token| async move {
+            let page = request.clone().set_next_token(token).send().await?;
+            Ok::<_, Failure>((page.instances().iter().filter_map(member).collect(), page.next_token))
+        };
+        let step = format!("list the warm pool of {pool} (autoscaling:DescribeWarmPool)");
+        self.0.session.read_pages(&step, page).await
     }
 
     /// The names only explain a wait, so a failure to read them is no failure to read the fleet.

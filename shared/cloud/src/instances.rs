@@ -92,6 +92,18 @@ struct Attachment {
     status: String,
 }
 
+/// The value is required, so that an answer without it is not taken for "not protected".
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Protection {
+    disable_api_termination: Flag,
+}
+
+#[derive(Deserialize)]
+struct Flag {
+    value: bool,
+}
+
 fn holders(volumes: &[Volume]) -> BTreeSet<InstanceId> {
     let mut by_etcd = BTreeMap::<_, BTreeSet<InstanceId>>::new();
     for volume in volumes {
@@ -193,6 +205,19 @@ impl Aws {
     pub async fn may_tag(&self, id: &InstanceId) -> Result<(), Fault> {
         let query = tagging("CreateTags", id).with("Tag.1.Value", &self.0.cluster);
         self.dry_run(&format!("confirm the right to tag {id}"), query).await
+    }
+
+    /// Whether an instance has termination protection. One that is gone has none.
+    pub async fn is_protected_from_termination(&self, id: &InstanceId) -> Result<bool, Fault> {
+        let query = Query::new("DescribeInstanceAttribute")
+            .with("InstanceId", id.as_str())
+            .with("Attribute", "disableApiTermination");
+        let purpose = format!("read the termination protection of {id}");
+        match self.0.ec2.read::<Protection>(&purpose, &query).await {
+            Ok(answer) => Ok(answer.disable_api_termination.value),
+            Err(failure) if is_gone(&failure) => Ok(false),
+            Err(failure) => Err(failure.into()),
+        }
     }
 
     async fn dry_run(&self, purpose: &str, query: Query) -> Result<(), Fault> {

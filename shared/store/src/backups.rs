@@ -44,7 +44,7 @@ impl Store {
         each.buffered(READS_AT_ONCE).try_collect().await
     }
 
-    fn backup_store(&self, cluster: &Cluster, etcd: &EtcdCluster) -> Result<Self, Fault> {
+    pub(crate) fn backup_store(&self, cluster: &Cluster, etcd: &EtcdCluster) -> Result<Self, Fault> {
         self.folder(cluster, etcd.backups.backup_store.as_deref(), &format!("backups/etcd/{}", etcd.name))
     }
 

@@ -3,6 +3,7 @@
 mod backups;
 mod etcd;
 mod keyset;
+mod restores;
 mod s3;
 mod specs;
 mod store;

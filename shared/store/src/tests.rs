@@ -190,3 +190,26 @@ async fn a_written_file_has_the_mode_of_its_model_and_needs_one() {
     assert!(store.write_like(&store.url_of("orphan"), &store.url_of("absent"), b"").await.is_err());
     assert_eq!(store.list("").await.unwrap(), ["model", "new/"]);
 }
+
+#[tokio::test]
+async fn a_command_is_a_queued_restore_unless_it_plainly_is_none() {
+    let path = "c/backups/etcd/main/control/2026-01-02T00:00:00Z-000000/_command.json";
+    for (text, backup) in [
+        (
+            r#"{"timestamp": "1", "restoreBackup": {"clusterSpec": {"memberCount": 3}, "backup": "b"}}"#,
+            Some("b"),
+        ),
+        (r#"{"timestamp": 1, "restore_backup": {"backup": "b"}}"#, Some("b")),
+        (r#"{"timestamp": "1"}"#, None),
+        (r#"{"restoreBackup": {"back"#, Some("(unknown")),
+        (r#"{"newCommand": {}}"#, Some("(unknown")),
+        ("", Some("(unknown")),
+    ] {
+        let (_root, store) = store(&[(path, text), ("c/backups/etcd/main/control/other/note", "")]).await;
+        let found = store.queued_restores(&cluster()).await.unwrap();
+        let found: Vec<_> =
+            found.iter().map(|it| (&*it.etcd, it.backup.split(':').next().unwrap(), &it.url)).collect();
+        let url = store.url_of(path);
+        assert_eq!(found, Vec::from_iter(backup.map(|backup| ("main", backup, &url))), "{text}");
+    }
+}

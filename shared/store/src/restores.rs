@@ -1,0 +1,71 @@
+//! Reads the commands that wait for etcd-manager's next leader.
+
+use futures::future::{join_all, try_join_all};
+use kops_etcd::restore::QueuedRestore;
+use kops_model::{
+    Fault,
+    spec::{Cluster, EtcdCluster},
+};
+use serde::{Deserialize, de::IgnoredAny};
+
+use crate::Store;
+
+/// etcd-manager's `Command` as Protobuf JSON, which allows both spellings of a field and no unknown field.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Command {
+    #[serde(rename = "timestamp")]
+    _timestamp: Option<IgnoredAny>,
+    #[serde(alias = "restoreBackup")]
+    restore_backup: Option<Restore>,
+}
+
+#[derive(Deserialize)]
+struct Restore {
+    backup: String,
+}
+
+impl Store {
+    /// The restores that are queued for the cluster's etcd clusters.
+    ///
+    /// A restore is etcd-manager's only command. So a command file that exists and cannot be read or parsed
+    /// counts as one, with `(unknown: ...)` and the reason in place of the backup's name.
+    pub async fn queued_restores(&self, cluster: &Cluster) -> Result<Vec<QueuedRestore>, Fault> {
+        let each = cluster.spec.etcd_clusters.iter().map(|etcd| self.restores_of(cluster, etcd));
+        let (mut restores, mut first_fault) = (Vec::new(), None);
+        for result in join_all(each).await {
+            match result {
+                Ok(found) => restores.extend(found),
+                Err(fault) => first_fault = first_fault.or(Some(fault)),
+            }
+        }
+        // A restore that was seen must not be hidden by a failure to list another etcd cluster's folder.
+        match first_fault {
+            Some(fault) if restores.is_empty() => Err(fault),
+            _ => Ok(restores),
+        }
+    }
+
+    async fn restores_of(&self, cluster: &Cluster, etcd: &EtcdCluster) -> Result<Vec<QueuedRestore>, Fault> {
+        let store = self.backup_store(cluster, etcd)?;
+        let folders = store.list("control").await?.into_iter().filter(|name| name.ends_with('/'));
+        let each =
+            folders.map(|folder| store.restore_at(&etcd.name, format!("control/{folder}_command.json")));
+        Ok(try_join_all(each).await?.into_iter().flatten().collect())
+    }
+
+    async fn restore_at(&self, etcd: &str, path: String) -> Result<Option<QueuedRestore>, Fault> {
+        let backup = match self.read(&path).await {
+            Ok(None) => None,
+            Ok(Some(bytes)) => match serde_json::from_slice::<Command>(&bytes) {
+                Ok(command) => command.restore_backup.map(|restore| restore.backup),
+                Err(error) => Some(format!("(unknown: the command cannot be parsed: {error})")),
+            },
+            Err(fault) => match self.size(&path).await {
+                Ok(None) => None,
+                _ => Some(format!("(unknown: {fault})")),
+            },
+        };
+        Ok(backup.map(|backup| QueuedRestore::new(etcd, backup, self.url_of(&path))))
+    }
+}
