@@ -24,7 +24,7 @@ pub fn check(snapshot: &Snapshot, max_unready: usize) -> Report {
     pods::check(snapshot, &tolerated, &mut report);
     control_plane::check(snapshot, &mut report);
     warnings::check(snapshot, &mut report);
-    let span = snapshot.kube.as_ref().and_then(|kube| skew::check(kube, &mut report));
+    let span = skew::check(snapshot, &mut report);
     cloud_controller::check(snapshot, span, &mut report);
     report.skipped.extend(kops_etcd::member::closed_proxy_note(snapshot));
     report.sort();

@@ -5,7 +5,7 @@
 use std::{collections::BTreeSet, fmt, sync::Arc};
 
 use kops_etcd::member::API_SERVER;
-use kops_model::{KubeView, Role, node::Node, pod::Pod, version::Version};
+use kops_model::{Role, Snapshot, node::Node, pod::Pod, version::Version};
 
 use crate::Report;
 
@@ -123,12 +123,19 @@ impl fmt::Display for Skew {
 }
 
 /// Warns of present skew, and returns what the API servers run.
-pub(crate) fn check(kube: &KubeView, report: &mut Report) -> Option<Span> {
+pub(crate) fn check(snapshot: &Snapshot, report: &mut Report) -> Option<Span> {
+    let kube = snapshot.kube.as_ref()?;
     let span = Span::of(&api_servers(&kube.nodes, &kube.pods))?;
     if span.is_too_wide() {
         report.warn("Skew", API_SERVER, format!("API servers run {span}, more than one minor apart"));
     }
-    for kubelet in kubelets(&kube.nodes) {
+    let mut agents = kubelets(&snapshot.strays);
+    for (group, instance) in snapshot.instances() {
+        // The snapshot knows the group of a Node that has no label for it.
+        let found = kubelets(instance.node.as_slice()).into_iter();
+        agents.extend(found.map(|agent| Agent { group: group.name().to_string(), ..agent }));
+    }
+    for kubelet in agents {
         if let Some(skew) = span.judge(&kubelet) {
             report.warn("Skew", &kubelet.group, format!("kubelet 1.{} is {skew}", kubelet.minor));
         }
@@ -138,7 +145,10 @@ pub(crate) fn check(kube: &KubeView, report: &mut Report) -> Option<Span> {
 
 #[cfg(test)]
 mod tests {
-    use kops_model::example::{node, static_pod};
+    use kops_model::{
+        KubeView,
+        example::{node, static_pod},
+    };
 
     use super::*;
 
@@ -151,7 +161,8 @@ mod tests {
                 Arc::new(node)
             });
         let mut report = Report::default();
-        check(&KubeView { nodes: nodes.collect(), ..KubeView::default() }, &mut report);
+        let kube = KubeView { nodes: nodes.collect(), ..KubeView::default() };
+        check(&Snapshot::join(Arc::default(), None, Some(kube), Default::default()), &mut report);
         report.warnings.iter().map(|it| format!("{}: {}", it.name, it.message)).collect()
     }
 

@@ -154,3 +154,33 @@ fn the_dns_failure_names_the_placeholder_and_who_should_replace_it() {
         cluster.spec.external_dns.provider = Some("external-dns".into());
     }
 }
+
+fn without_cloud(cluster: &Example) -> Snapshot {
+    Snapshot::join(cluster.specs.clone().into(), None, Some(cluster.kube.clone()), Example::now())
+}
+
+#[test]
+fn tolerating_an_azure_worker_does_not_forgive_the_control_plane() {
+    let mut cluster = cluster();
+    for (node, set) in [("cp0-0", "cp0"), ("nodes-0", "nodes")] {
+        cluster.node(node).provider_id =
+            format!("azure:///x/virtualMachineScaleSets/{set}/virtualMachines/0");
+        cluster.set_ready(node, "False");
+    }
+    let failures = check(&without_cloud(&cluster), 1).failures;
+    let summaries: Vec<_> = failures.iter().map(Failure::summary).collect();
+    assert_eq!(summaries, [r#"node "cp0-0" of role "control-plane" is not ready"#]);
+}
+
+#[test]
+fn without_the_cloud_or_group_labels_only_a_missing_member_fails() {
+    let mut cluster = Example::default().control_plane(3).group("nodes", Role::Node, 1);
+    for node in &mut cluster.kube.nodes {
+        Arc::make_mut(node).labels.remove(kops_model::node::GROUP_LABEL);
+    }
+    assert_eq!(check(&without_cloud(&cluster), 0).failures, []);
+    cluster.remove_node("cp1-0");
+    let failures = check(&without_cloud(&cluster), 0).failures;
+    let summaries: Vec<_> = failures.iter().map(Failure::summary).collect();
+    assert_eq!(summaries, [r#"etcd member of InstanceGroup "cp1" has no node"#]);
+}

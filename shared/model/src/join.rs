@@ -8,10 +8,10 @@ use std::{
 use jiff::Timestamp;
 
 use crate::{
-    Group, GroupName, Instance, InstanceId, KubeView, Reason, Role, Snapshot, Standing,
+    Group, Instance, InstanceId, KubeView, Reason, Role, Snapshot, Standing,
     fleet::{Fleet, Machine, Member, Pool, Power},
     marks::Mark,
-    node::{NEEDS_UPDATE, Node, instance_behind},
+    node::{NEEDS_UPDATE, Node, instance_behind, membership},
     spec::{InstanceGroup, Specs},
 };
 
@@ -155,12 +155,17 @@ fn groups_of_nodes(specs: &Specs, nodes: &[Arc<Node>]) -> Vec<Group> {
     let empty = |spec| Group { spec, pool: None, instances: Vec::new() };
     let mut groups: BTreeMap<_, _> =
         specs.groups.iter().map(|g| (g.name.clone(), empty(g.clone()))).collect();
-    for node in nodes {
-        let name = GroupName::from(node.group());
+    let mut uses = BTreeMap::<InstanceId, usize>::new();
+    for id in nodes.iter().filter_map(|node| node.instance()) {
+        *uses.entry(id).or_default() += 1;
+    }
+    for (name, node) in membership::assign(specs, nodes) {
+        // Findings are tied to an instance by its id, so no two Nodes may share one.
+        let own_id = node.instance().filter(|id| uses.get(id) == Some(&1));
         let group =
             groups.entry(name.clone()).or_insert_with(|| empty(InstanceGroup::named(name, node.role())));
         group.instances.push(Instance {
-            id: node.instance().unwrap_or_else(|| node.name.as_str().into()),
+            id: own_id.unwrap_or_else(|| node.name.as_str().into()),
             standing: Standing::InService,
             lifecycle: String::new(),
             power: Power::Running,

@@ -1,12 +1,14 @@
 //! A Kubernetes Node, cut down to what we judge it by.
 
+pub(crate) mod membership;
+
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{InstanceId, NodeName, Role, version::Version};
+use crate::{InstanceId, NodeName, Role, marks::EXCLUDE_LABEL, version::Version};
 
-/// The label that names a Node's instance group.
+/// The label that names a Node's instance group. Many clusters do not have it.
 pub const GROUP_LABEL: &str = "kops.k8s.io/instancegroup";
 /// The annotation by which kOps' addons, or an operator, ask for a Node's replacement.
 pub const NEEDS_UPDATE: &str = "kops.k8s.io/needs-update";
@@ -96,7 +98,16 @@ pub fn instance_behind(provider_id: &str, name: &str) -> InstanceId {
 }
 
 fn instance_in(provider_id: &str) -> Option<InstanceId> {
-    provider_id.rsplit_once('/').map(|(_, id)| id).filter(|id| !id.is_empty()).map(Into::into)
+    let (parent, id) = provider_id.rsplit_once('/')?;
+    if id.is_empty() {
+        return None;
+    }
+    // Azure numbers the machines of each scale set from 0, and names them `<set>_<number>`.
+    if let Some((_, path)) = parent.to_ascii_lowercase().split_once("/virtualmachinescalesets/") {
+        let set = path.split('/').next().unwrap_or(path);
+        return Some(format!("{set}_{id}").into());
+    }
+    Some(id.into())
 }
 
 impl Node {
@@ -147,16 +158,26 @@ impl Node {
 
     /// The controller that is taking it out of the cluster, if one is.
     pub fn removed_by(&self) -> Option<&'static str> {
-        self.taints.iter().find_map(|taint| match taint.key.as_str() {
+        const KARPENTER: &str = "Karpenter";
+        const HANDLER: &str = "the node termination handler";
+        let by_taint = self.taints.iter().find_map(|taint| match taint.key.as_str() {
             "ToBeDeletedByClusterAutoscaler" => Some("cluster-autoscaler"),
-            "karpenter.sh/disrupted" | "karpenter.sh/disruption" => Some("Karpenter"),
+            "karpenter.sh/disrupted" | "karpenter.sh/disruption" => Some(KARPENTER),
             "aws-node-termination-handler/spot-itn"
             | "aws-node-termination-handler/scheduled-maintenance"
-            | "aws-node-termination-handler/asg-lifecycle-termination" => {
-                Some("the node termination handler")
-            }
+            | "aws-node-termination-handler/asg-lifecycle-termination" => Some(HANDLER),
             _ => None,
-        })
+        });
+        if by_taint.is_some() || !self.unschedulable {
+            return by_taint;
+        }
+        // With kOps' defaults the handler sets no taint, and neither does an old Karpenter. Both cordon
+        // the Node and put their name in this label, which stays behind if someone uncordons it.
+        match self.labels.get(EXCLUDE_LABEL)?.as_str() {
+            "aws-node-termination-handler" => Some(HANDLER),
+            "karpenter" => Some(KARPENTER),
+            _ => None,
+        }
     }
 
     /// The role that its labels give it.
@@ -169,5 +190,36 @@ impl Node {
         } else {
             Role::Node
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn machines_of_two_azure_scale_sets_are_told_apart() {
+        let azure = "azure:///subscriptions/s/resourceGroups/r/providers/Microsoft.Compute";
+        let ids = [
+            format!("{azure}/virtualMachineScaleSets/nodes.a.test/virtualMachines/0"),
+            format!("{azure}/virtualmachinescalesets/cp.masters.a.test/virtualmachines/0"),
+            "aws:///eu-west-1a/i-1".into(),
+            "gce://project/zone/nodes-x1".into(),
+        ];
+        let found = ids.map(|id| instance_behind(&id, "name").to_string());
+        assert_eq!(found, ["nodes.a.test_0", "cp.masters.a.test_0", "i-1", "nodes-x1"]);
+    }
+
+    #[test]
+    fn a_cordon_with_a_controllers_name_in_the_label_is_a_removal() {
+        let removed_by = |unschedulable, value: &str| {
+            let labels = [(EXCLUDE_LABEL.into(), value.into())].into();
+            Node { unschedulable, labels, ..Node::default() }.removed_by()
+        };
+        assert_eq!(removed_by(true, "aws-node-termination-handler"), Some("the node termination handler"));
+        assert_eq!(removed_by(true, "karpenter"), Some("Karpenter"));
+        assert_eq!(removed_by(false, "aws-node-termination-handler"), None);
+        assert_eq!(removed_by(true, ""), None);
+        assert_eq!(removed_by(true, "true"), None);
     }
 }

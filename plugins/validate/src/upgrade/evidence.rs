@@ -7,8 +7,8 @@ use std::{
 
 use kops_health::skew::Agent;
 use kops_model::{
-    Fault, FaultKind,
-    node::Node,
+    Fault, FaultKind, GroupName, NodeName, Snapshot,
+    node::{GROUP_LABEL, Node},
     pod::{Workload, is_from_kops},
     version::Version,
 };
@@ -49,6 +49,8 @@ pub(crate) struct Evidence {
     /// The Kubernetes minor that each group would launch.
     pub(super) next_instances: BTreeSet<Agent>,
     pub(super) nodes: Vec<Arc<Node>>,
+    /// The groups that a Node may belong to, where it could not be placed in one.
+    possible_groups: BTreeMap<NodeName, Vec<GroupName>>,
     pub(super) api_servers: Vec<Version>,
     pub(super) proxies: BTreeSet<Agent>,
     pub(super) templates: Vec<Template>,
@@ -94,9 +96,36 @@ impl Evidence {
         self.objects(Need::Completed).first().unwrap_or(&Value::Null)
     }
 
-    /// The Nodes of a group.
+    /// The Nodes that belong to a group, or may.
     pub(crate) fn nodes_of<'a>(&'a self, group: &'a str) -> impl Iterator<Item = &'a Arc<Node>> {
-        self.nodes.iter().filter(move |node| node.group() == group)
+        self.nodes.iter().filter(move |node| match self.possible_groups.get(&node.name) {
+            Some(groups) => groups.contains(&group.into()),
+            None => node.group() == group,
+        })
+    }
+
+    /// Finds each Node's group, from the cloud or else from the specs. The rules read it from the Node's
+    /// label, which many clusters lack, so our copy of the Node is given one.
+    pub(super) fn place_nodes(&mut self, snapshot: &Snapshot) {
+        let mut in_cloud = BTreeMap::new();
+        if snapshot.cloud_seen {
+            let joined = snapshot.instances().filter_map(|(group, it)| Some((it.node.as_ref()?, group)));
+            in_cloud.extend(joined.map(|(node, group)| (&node.name, &group.spec)));
+        }
+        for node in &mut self.nodes {
+            let groups = match in_cloud.get(&node.name) {
+                Some(group) => vec![*group],
+                None => snapshot.specs.groups_that_fit(node),
+            };
+            match groups[..] {
+                [] => {}
+                [only] => _ = Arc::make_mut(node).labels.insert(GROUP_LABEL.into(), only.name.to_string()),
+                _ => {
+                    let names = groups.iter().map(|group| group.name.clone()).collect();
+                    self.possible_groups.insert(node.name.clone(), names);
+                }
+            }
+        }
     }
 
     /// Notes how the reading of `need` went, and gives what was read, or nothing.
@@ -199,5 +228,31 @@ impl Request {
         let api = format!("{}/{} {}", label("group")?, label("version")?, label("resource")?);
         let removed_in = label("removed_release")?.parse::<Version>().ok()?.minor();
         Some(Self { api: api.trim_start_matches('/').into(), removed_in })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use kops_model::{Role, example::Example};
+
+    use super::*;
+
+    #[test]
+    fn a_node_without_a_group_label_counts_for_each_group_that_it_may_be_in() {
+        let mut cluster = Example::default().control_plane(2).group("nodes", Role::Node, 1);
+        for (n, node) in cluster.kube.nodes.iter_mut().enumerate() {
+            Arc::make_mut(node).labels.remove(GROUP_LABEL);
+            Arc::make_mut(node).name = format!("i-{n}").into();
+        }
+        let members = |fleet| {
+            let mut evidence = Evidence { nodes: cluster.kube.nodes.clone(), ..Evidence::default() };
+            let (specs, kube) = (cluster.specs.clone().into(), Some(cluster.kube.clone()));
+            evidence.place_nodes(&Snapshot::join(specs, fleet, kube, Example::now()));
+            ["cp0", "cp1", "nodes"].map(|group| {
+                evidence.nodes_of(group).map(|node| node.name.as_str()).collect::<Vec<_>>().join(" ")
+            })
+        };
+        assert_eq!(members(Some(&cluster.fleet)), ["i-0", "i-1", "i-2"]);
+        assert_eq!(members(None), ["i-0 i-1", "i-0 i-1", "i-2"]);
     }
 }

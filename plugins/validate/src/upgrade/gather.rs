@@ -35,6 +35,9 @@ const NAMED: [(Need, &str); 5] = [
 const LISTED: [Need; 6] =
     [Need::Nodes, Need::Proxies, Need::Templates, Need::Requests, Need::CalicoPools, Need::NfsVolumes];
 
+/// The Node and the version of each kube-proxy.
+type Proxies = Vec<(String, Version)>;
+
 /// The stored Cluster and InstanceGroups, whole.
 pub(super) async fn documents(connection: &Connection) -> Result<Documents, Error> {
     let no_store =
@@ -73,12 +76,23 @@ pub(super) async fn evidence(connection: &Connection, documents: &Documents) -> 
     );
 
     let specs = connection.specs().await;
-    let api = api.and_then(|evidence: Evidence| {
-        let (Ok(specs), Ok(Some(fleet))) = (specs, &fleet) else { return Ok(evidence) };
-        let kube = KubeView { nodes: evidence.nodes.clone(), ..KubeView::default() };
-        Snapshot::join(specs, Some(fleet), Some(kube), Default::default()).check_identity().map(|()| evidence)
+    let api = api.and_then(|(mut evidence, proxies): (Evidence, Proxies)| {
+        if let Ok(specs) = specs {
+            let fleet = fleet.as_ref().ok().and_then(Option::as_ref);
+            let kube = KubeView { nodes: evidence.nodes.clone(), ..KubeView::default() };
+            let snapshot = Snapshot::join(specs, fleet, Some(kube), Default::default());
+            snapshot.check_identity()?;
+            evidence.place_nodes(&snapshot);
+        }
+        let by_name: BTreeMap<&str, &Arc<Node>> =
+            evidence.nodes.iter().map(|node| (node.name.as_str(), node)).collect();
+        evidence.proxies = proxies
+            .iter()
+            .filter_map(|(node, version)| Some(Agent::on(by_name.get(&**node)?, version)))
+            .collect();
+        Ok(evidence)
     });
-    let mut evidence = api.unwrap_or_else(|fault| {
+    let mut evidence = api.unwrap_or_else(|fault: Fault| {
         let mut evidence = Evidence::default();
         for need in LISTED.into_iter().chain(NAMED.map(|(need, _)| need)) {
             evidence.take::<()>(need, Err(fault.clone()));
@@ -177,7 +191,7 @@ async fn next_instances(connection: &Connection) -> Result<BTreeSet<Agent>, Faul
 }
 
 /// Reads the API, whose answering server runs `version`.
-async fn from_api(client: &Client, version: Option<Version>, spec: &Value) -> Evidence {
+async fn from_api(client: &Client, version: Option<Version>, spec: &Value) -> (Evidence, Proxies) {
     let proxy = |pod: Value| {
         let image = pod["spec"]["containers"][0]["image"].as_str()?;
         Some((
@@ -209,12 +223,6 @@ async fn from_api(client: &Client, version: Option<Version>, spec: &Value) -> Ev
     evidence.api_servers = skew::api_servers(&evidence.nodes, &pods);
     evidence.api_servers.extend(version);
     let proxies = evidence.take(Need::Proxies, proxies);
-    let by_name: BTreeMap<&str, &Arc<Node>> =
-        evidence.nodes.iter().map(|node| (node.name.as_str(), node)).collect();
-    evidence.proxies = proxies
-        .iter()
-        .filter_map(|(node, version)| Some(Agent::on(by_name.get(&**node)?, version)))
-        .collect();
     evidence.templates = evidence.take(Need::Templates, templates);
     evidence.requests =
         evidence.take(Need::Requests, samples).iter().filter_map(|it| Request::parse(it)).collect();
@@ -223,7 +231,7 @@ async fn from_api(client: &Client, version: Option<Version>, spec: &Value) -> Ev
         let objects = evidence.take(need, read);
         evidence.objects.insert(need, objects);
     }
-    evidence
+    (evidence, proxies)
 }
 
 /// The workloads, from the APIs that serve them in Kubernetes 1.`minor`.

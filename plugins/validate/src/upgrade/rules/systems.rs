@@ -181,7 +181,13 @@ pub(super) const RULES: &[Rule] = &[
         needs: &[Need::Nodes],
         message: "etcd is mounted from image volumes, which this control-plane Node's containerd lacks",
         remedy: "Roll the control plane onto containerd 2.1 or later first. On Flatcar or COS, or with skipInstall, that takes a newer image",
-        check: |s| hits(mounting_images(s).iter().flat_map(|group| containerd_on_nodes(s, group))),
+        check: |s| {
+            let mut found = hits(mounting_images(s).iter().flat_map(|group| containerd_on_nodes(s, group)));
+            // A Node whose group is not known is found once for each group that it may be in.
+            let mut seen = BTreeSet::new();
+            found.retain(|hit| seen.insert((hit.field.clone(), hit.remedy.clone())));
+            found
+        },
         ..Rule::error("image-volume-node", 34)
     },
 ];
