@@ -45,6 +45,11 @@ impl Refusal {
         Self { code, ..status.unwrap_or_else(plain) }
     }
 
+    /// Whether the API server's authorizer, such as RBAC, denied it. Admission also answers 403.
+    pub fn is_from_authorizer(&self) -> bool {
+        self.code == 403 && self.message.contains("forbidden: User \"") && self.message.contains("\" cannot ")
+    }
+
     /// The message of its cause with this reason.
     pub fn cause(&self, reason: &str) -> Option<&str> {
         self.details.causes.iter().find(|cause| cause.reason == reason).map(|cause| cause.message.as_str())

@@ -6,6 +6,7 @@
 
 mod client;
 mod download;
+mod evict;
 mod exec;
 mod failure;
 mod kubeconfig;

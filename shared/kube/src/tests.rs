@@ -5,7 +5,10 @@ use std::{
     time::Duration,
 };
 
-use kops_model::{FaultKind, Probe, pod::Pod};
+use kops_model::{
+    FaultKind, Probe,
+    pod::{Eviction, Pod},
+};
 use serde_json::json;
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
@@ -67,7 +70,7 @@ async fn reads_are_repeated_and_writes_are_not() {
         let (client, requests) = serve(move |_, _| (code, String::new())).await;
         client.nodes().await.unwrap_err();
         assert_eq!(requests.lock().unwrap().len(), reads);
-        client.evict(&Pod::default()).await.unwrap_err();
+        assert_ne!(client.evict(&Pod::default()).await, Ok(Eviction::Accepted));
         assert_eq!(requests.lock().unwrap().len(), reads + 1);
     }
 }

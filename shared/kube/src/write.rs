@@ -5,25 +5,18 @@ use std::time::Duration;
 use http::Method;
 use jiff::Timestamp;
 use kops_model::{
-    Fault, FaultKind, NodeName,
+    Fault, NodeName,
     lease::{self, Lease},
     marks::NodePatch,
     node::Node,
-    pod::{Eviction, Pod},
 };
 use serde::Deserialize;
 use serde_json::json;
 
-use crate::{
-    Client,
-    failure::{Failure, one_line, unless_absent},
-    wire::Meta,
-};
+use crate::{Client, failure::unless_absent, wire::Meta};
 
 const EVENT_LIMIT: Duration = Duration::from_secs(3);
 const LEASE_LIMIT: Duration = Duration::from_secs(5);
-/// The API server repeats an eviction whose UID differs for this long before it says so.
-const SERVER_RETRIES: Duration = Duration::from_secs(10);
 const COMPONENT: &str = "kops-rolling-update";
 
 #[derive(Deserialize)]
@@ -60,19 +53,6 @@ impl Client {
     pub async fn patch_node(&self, name: &NodeName, patch: &NodePatch) -> Result<(), Fault> {
         let call = self.call(format_args!("patch Node {name}"), format!("/api/v1/nodes/{name}"));
         Ok(self.send(&call.sending(Method::PATCH, patch.to_json())).await?)
-    }
-
-    /// Asks for the eviction of this very pod, never of a later one with its name.
-    pub async fn evict(&self, pod: &Pod) -> Result<Eviction, Fault> {
-        let (namespace, name) = (&pod.traits.namespace, &pod.name);
-        let eviction = json!({
-            "apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"namespace": namespace, "name": name},
-            "deleteOptions": {"preconditions": {"uid": pod.uid}},
-        });
-        let path = format!("/api/v1/namespaces/{namespace}/pods/{name}/eviction");
-        let call = self.call(format_args!("evict pod {pod}"), path).sending(Method::POST, eviction);
-        let call = call.within(self.patience().saturating_add(SERVER_RETRIES));
-        self.send(&call).await.map_or_else(judge_eviction, |()| Ok(Eviction::Accepted))
     }
 
     /// Records an Event on `node`, where `kubectl describe` shows it.
@@ -132,65 +112,4 @@ fn leases() -> String {
 
 fn lease_step(verb: &str) -> String {
     format!("{verb} Lease {}/{}", lease::NAMESPACE, lease::NAME)
-}
-
-/// Tells apart the answers to an eviction that share a status code.
-fn judge_eviction(Failure { fault, refusal }: Failure) -> Result<Eviction, Fault> {
-    // What a proxy on the way says is no news of the pod.
-    let Some(refusal) = refusal.filter(|refusal| refusal.kind == "Status") else { return Err(fault) };
-    let says = |words: &str| refusal.message.contains(words);
-    let budget = refusal.cause("DisruptionBudget");
-    match refusal.code {
-        404 => Ok(Eviction::Gone),
-        409 if says("UID in") => Ok(Eviction::Gone),
-        429 if budget.is_some() || says("disruption budget") => {
-            Ok(Eviction::Refused(one_line(budget.unwrap_or(&refusal.message))))
-        }
-        403 if refusal.cause("NamespaceTerminating").is_some() || says("is being terminated") => {
-            Err(Fault { kind: FaultKind::Transient, ..fault })
-        }
-        // The budget's status is in disorder, which its controller mends.
-        403 if refusal.message.starts_with("poddisruptionbudget") => {
-            Ok(Eviction::Refused(one_line(&refusal.message)))
-        }
-        500 if says("more than one PodDisruptionBudget") => Err(Fault { kind: FaultKind::Rejected, ..fault }),
-        _ => Err(fault),
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::failure::Refusal;
-
-    fn judge(code: u16, body: &str) -> Result<Eviction, FaultKind> {
-        judge_eviction(Failure::refused("evict", Refusal::new(code, body.as_bytes())))
-            .map_err(|fault| fault.kind)
-    }
-
-    fn status(code: u16, message: &str, cause: &str) -> Result<Eviction, FaultKind> {
-        let details = json!({"causes": [{"reason": cause, "message": "web needs 2"}]});
-        judge(code, &json!({"kind": "Status", "message": message, "details": details}).to_string())
-    }
-
-    #[test]
-    fn a_pod_is_gone_only_if_the_api_server_says_so() {
-        assert_eq!(status(404, "not found", ""), Ok(Eviction::Gone));
-        assert_eq!(status(409, "the UID in the precondition does not match", ""), Ok(Eviction::Gone));
-        assert_eq!(status(409, "the object has been modified", ""), Err(FaultKind::Conflict));
-        assert_eq!(judge(404, "no such route"), Err(FaultKind::NotFound));
-    }
-
-    #[test]
-    fn refusals_that_share_a_code_are_told_apart() {
-        assert_eq!(status(429, "", "DisruptionBudget"), Ok(Eviction::Refused("web needs 2".into())));
-        assert_eq!(judge(429, "Too many requests"), Err(FaultKind::Transient));
-        assert_eq!(status(403, "", "NamespaceTerminating"), Err(FaultKind::Transient));
-        assert_eq!(status(403, "forbidden", ""), Err(FaultKind::Denied));
-        assert_eq!(
-            status(500, "This pod has more than one PodDisruptionBudget", ""),
-            Err(FaultKind::Rejected)
-        );
-        assert_eq!(status(500, "etcd timed out", ""), Err(FaultKind::Transient));
-    }
 }
