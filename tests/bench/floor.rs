@@ -4,8 +4,6 @@
 //! and like a script it panics when a step fails.
 
 use std::{
-    io::{Read, Write},
-    net::TcpStream,
     sync::Mutex,
     thread::{self, sleep},
     time::{Duration, Instant},
@@ -101,22 +99,9 @@ impl Script<'_> {
         assert!(matches!(status, 200 | 201 | 404 | 429), "POST {path}: {answer}");
     }
 
-    /// The simulated AWS does not ask for a signature.
     fn aws(&self, query: &str) {
-        let exchange = || {
-            let mut server = TcpStream::connect(self.lab.aws().url().trim_start_matches("http://"))?;
-            server.set_read_timeout(Some(Lab::PATIENCE))?;
-            server.write_all(
-                format!("GET /?{query} HTTP/1.1\r\nHost: aws\r\nConnection: close\r\n\r\n").as_bytes(),
-            )?;
-            let mut answer = String::new();
-            server.read_to_string(&mut answer).map(|_| answer)
-        };
-        let answer = exchange();
-        assert!(
-            answer.as_ref().is_ok_and(|answer| answer.starts_with("HTTP/1.1 200")),
-            "{query}: {answer:?}"
-        );
+        let (status, answer) = self.lab.aws().call(query);
+        assert_eq!(status, 200, "{query}: {answer}");
     }
 }
 

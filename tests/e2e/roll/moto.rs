@@ -88,6 +88,7 @@ fn moto_accepts_our_signatures_through_a_whole_roll_and_refuses_a_wrong_secret()
     };
 
     // Auto Scaling would refuse too, so the lab answers for it here, and the refusal is EC2's.
+    lab.aws().with(|world| world.secrets.insert(key.clone(), "wrong".into()));
     let mut forged = roll_with("wrong");
     forged.env("AWS_ENDPOINT_URL_AUTO_SCALING", lab.aws().url());
     forged.run().exits(2).says("AuthFailure");

@@ -3,11 +3,11 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use super::wire::{Answer, Failure, Paging, Reply, Xml, tag_values, timestamp};
+use super::wire::{Answer, Failure, Paging, Reply, Xml, tag_values};
 use super::world::{ACCOUNT, INSTANCE_TYPE, SUBNET};
 use super::{Activity, Call, EndedBy, Group, Instance, Launch, Version, World};
 
-const PAGING: Paging = Paging { token: "NextToken", size: "MaxRecords", default: 50, most: 100 };
+const PAGING: Paging = Paging { token: "NextToken", size: "MaxRecords", default: 50, least: 1, most: 100 };
 const MOST_IDS: usize = 20;
 
 type Outcome = Result<(), Failure>;
@@ -92,7 +92,9 @@ fn write_group<'x>(x: &'x mut Xml, world: &World, group: &Group) -> &'x mut Xml 
             x.node("MixedInstancesPolicy", |x| {
                 x.node("LaunchTemplate", |x| {
                     template(x, "LaunchTemplateSpecification", version);
-                    x.members("Overrides", [INSTANCE_TYPE, "t3a.medium"], |x, t| x.text("InstanceType", t));
+                    x.members("Overrides", [INSTANCE_TYPE, "t3a.medium"], |x, t| {
+                        x.text("InstanceType", t).maybe("WeightedCapacity", world.weights.get(name))
+                    });
                 });
             });
         }
@@ -151,6 +153,7 @@ fn write_instance<'x>(
         .text("AvailabilityZone", &i.zone)
         .text("LifecycleState", state)
         .text("HealthStatus", if is_unhealthy { "Unhealthy" } else { "Healthy" })
+        .maybe("WeightedCapacity", i.weight)
         .text("ProtectedFromScaleIn", i.protected)
 }
 
@@ -162,13 +165,13 @@ fn write_tag<'x>(x: &'x mut Xml, asg: &str, key: &str, value: &str) -> &'x mut X
         .text("PropagateAtLaunch", true)
 }
 
-fn write_activity<'x>(x: &'x mut Xml, asg: &str, activity: &Activity) -> &'x mut Xml {
+fn write_activity<'x>(x: &'x mut Xml, world: &World, asg: &str, activity: &Activity) -> &'x mut Xml {
     x.text("ActivityId", &activity.id)
         .text("AutoScalingGroupName", asg)
         .text("Description", &activity.description)
         .text("Cause", "A difference between desired and actual capacity, or a user request.")
-        .text("StartTime", timestamp(activity.at))
-        .text("EndTime", timestamp(activity.at))
+        .text("StartTime", world.timestamp(activity.at))
+        .text("EndTime", world.timestamp(activity.at))
         .text("StatusCode", if activity.error.is_some() { "Failed" } else { "Successful" })
         .maybe("StatusMessage", activity.error.as_ref())
         .text("Progress", 100)
@@ -209,7 +212,8 @@ fn describe_activities(world: &World, call: &Call, xml: &mut Xml) -> Outcome {
     let all = all.into_iter().enumerate().rev();
     let paging = Paging { default: 100, ..PAGING };
     let (page, next) = paging.cut(world, call, all, |(n, _)| (usize::MAX - n).to_string())?;
-    xml.members("Activities", page, |x, (_, (asg, a))| write_activity(x, asg, a)).maybe("NextToken", next);
+    xml.members("Activities", page, |x, (_, (asg, a))| write_activity(x, world, asg, a))
+        .maybe("NextToken", next);
     Ok(())
 }
 
@@ -251,10 +255,13 @@ fn detach(world: &mut World, call: &Call, xml: &mut Xml) -> Outcome {
             return Err(Failure::invalid(call, format!("The instance {id} is not in InService or Standby.")));
         }
     }
-    decrement(world.group(&asg), call, ids.len())?;
+    let units = capacity(world, &ids);
+    decrement(world.group(&asg), call, units)?;
     let before = world.group(&asg).activities.len();
-    ids.iter().for_each(|id| world.leave_group(id));
-    xml.members("Activities", &world.group(&asg).activities[before..], |x, a| write_activity(x, &asg, a));
+    ids.iter().for_each(|id| world.begin_detach(id));
+    xml.members("Activities", &world.groups[&asg].activities[before..], |x, a| {
+        write_activity(x, world, &asg, a)
+    });
     Ok(())
 }
 
@@ -270,7 +277,7 @@ fn attach(world: &mut World, call: &Call) -> Outcome {
         };
         return Err(Failure::invalid(call, format!("Instance {id} {problem}.")));
     }
-    let (desired, max, count) = (group.desired, group.max, ids.len());
+    let (desired, max, count) = (group.desired, group.max, capacity(world, &ids));
     if desired + count > max {
         let sizes = format!("AutoScalingGroup {asg} has max-size={max}, and desired-size={desired}");
         let advice = format!("To attach {count} instance(s), please update the AutoScalingGroup sizes");
@@ -293,13 +300,18 @@ fn terminate(world: &mut World, call: &Call, xml: &mut Xml) -> Outcome {
         let message = format!("Instance Id not found - No managed instance found for instance ID: {id}");
         return Err(Failure::invalid(call, message));
     };
-    decrement(world.group(&asg), call, 1)?;
+    if world.instances[id].lifecycle == "Detaching" {
+        let message = format!("A scaling activity is in progress for instance {id}.");
+        return Err(Failure::new(400, "ScalingActivityInProgress", message));
+    }
+    let units = capacity(world, &[id]);
+    decrement(world.group(&asg), call, units)?;
     world.instance(id).terminate_calls += 1;
     if !world.instance(id).lifecycle.starts_with("Terminating") {
         world.retire(id, EndedBy::AutoScalingCall);
     }
-    let activity = world.group(&asg).activities.iter().rfind(|a| a.description.ends_with(id));
-    xml.each("Activity", activity, |x, activity| write_activity(x, &asg, activity));
+    let activity = world.groups[&asg].activities.iter().rfind(|a| a.description.ends_with(id));
+    xml.each("Activity", activity, |x, activity| write_activity(x, world, &asg, activity));
     Ok(())
 }
 
@@ -313,6 +325,10 @@ fn set_desired(world: &mut World, call: &Call) -> Outcome {
         )
     })?;
     Ok(())
+}
+
+fn capacity(world: &World, ids: &[&str]) -> usize {
+    ids.iter().map(|id| world.instances[*id].weight.unwrap_or(1)).sum()
 }
 
 fn decrement(group: &mut Group, call: &Call, count: usize) -> Outcome {

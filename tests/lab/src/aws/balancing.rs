@@ -1,12 +1,12 @@
 //! The two Elastic Load Balancing APIs, which differ on the wire only by their `Version` parameter.
 
+use super::resources::{PORT, split_target, target_key};
 use super::wire::{Answer, CLASSIC_VERSION, Failure, Paging, Reply, Xml};
 use super::world::VPC;
 use super::{Balancer, BalancerKind, Call, Tags, TargetState, World};
 
-const PAGING: Paging = Paging { token: "Marker", size: "PageSize", default: 400, most: 400 };
+const PAGING: Paging = Paging { token: "Marker", size: "PageSize", default: 400, least: 1, most: 400 };
 const MOST_TAGGED: usize = 20;
-const PORT: u16 = 443;
 
 type Outcome = Result<(), Failure>;
 
@@ -103,36 +103,46 @@ fn health<'a>(balancer: &'a Balancer, mut ids: Vec<&'a str>) -> Vec<(&'a str, Op
 }
 
 fn describe_target_health(world: &World, call: &Call, xml: &mut Xml) -> Outcome {
-    let balancer = find(world, BalancerKind::TargetGroup, call.param("TargetGroupArn"))?;
-    let targets = health(balancer, call.list("Targets.member", ".Id"));
-    xml.members("TargetHealthDescriptions", targets, |x, (id, state)| {
+    let (arn, named) = (call.param("TargetGroupArn"), named_targets(call));
+    let targets =
+        health(find(world, BalancerKind::TargetGroup, arn)?, named.iter().map(String::as_str).collect());
+    xml.members("TargetHealthDescriptions", targets, |x, (key, state)| {
+        let (id, port) = split_target(key);
+        let unhealthy =
+            world.raw_target_states.get(&(arn.into(), key.into())).map_or("unhealthy", String::as_str);
         let (state, reason) = match state {
             Some(TargetState::Initial) => ("initial", Some("Elb.InitialHealthChecking")),
             Some(TargetState::Healthy) => ("healthy", None),
-            Some(TargetState::Unhealthy) => ("unhealthy", Some("Target.FailedHealthChecks")),
+            Some(TargetState::Unhealthy) => (unhealthy, Some("Target.FailedHealthChecks")),
             Some(TargetState::Draining) => ("draining", Some("Target.DeregistrationInProgress")),
             Some(TargetState::Unused) => ("unused", Some("Target.InvalidState")),
             None => ("unused", Some("Target.NotRegistered")),
         };
-        x.node("Target", |x| _ = x.text("Id", id).text("Port", PORT))
-            .text("HealthCheckPort", PORT)
+        x.node("Target", |x| _ = x.text("Id", id).text("Port", port))
+            .text("HealthCheckPort", port)
             .node("TargetHealth", |x| _ = x.text("State", state).maybe("Reason", reason))
     });
     Ok(())
+}
+
+/// A target that is named without a port is the one on the target group's own.
+fn named_targets(call: &Call) -> Vec<String> {
+    let port = |n| call.param(&format!("Targets.member.{n}.Port")).parse().unwrap_or(PORT);
+    call.list("Targets.member", ".Id").into_iter().zip(1..).map(|(id, n)| target_key(id, port(n))).collect()
 }
 
 fn change_targets(world: &mut World, call: &Call) -> Outcome {
     let (arn, ids) = (call.param("TargetGroupArn"), call.list("Targets.member", ".Id"));
     find(world, BalancerKind::TargetGroup, arn)?;
     if call.action == "DeregisterTargets" {
-        ids.iter().for_each(|id| world.deregister(arn, id));
+        named_targets(call).iter().for_each(|target| world.deregister(arn, target));
     } else if let Some(id) = ids.iter().find(|id| !world.instances.get(**id).is_some_and(|i| i.is_running()))
     {
         let message =
             format!("The following targets are not in a running state and cannot be registered: '{id}'");
         return Err(Failure::new(400, "InvalidTarget", message));
     } else {
-        ids.iter().for_each(|id| world.register(arn, id));
+        named_targets(call).iter().for_each(|target| world.register(arn, target));
     }
     Ok(())
 }

@@ -1,10 +1,10 @@
 //! The record of calls, and the faults that they meet on the way to a service.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use super::wire::{Answer, Failure, Reply, Request};
-use super::{World, autoscaling, balancing, credentials, ec2, s3};
+use super::{World, autoscaling, balancing, credentials, ec2, s3, signing};
 
 /// One request, as the server saw it.
 #[derive(Clone, Debug)]
@@ -72,6 +72,15 @@ pub struct Faults {
 }
 
 impl World {
+    pub(super) fn call(&mut self, form: &str) -> (u16, String) {
+        let (mut head, ()) = http::Request::new(()).into_parts();
+        head.method = http::Method::POST;
+        let checked = std::mem::replace(&mut self.checks_signatures, false);
+        let reply = self.handle(&Request { head, body: form.to_owned().into() });
+        self.checks_signatures = checked;
+        (reply.status, String::from_utf8_lossy(&reply.body).into())
+    }
+
     /// Runs hooks, applies faults, carries the call out and records it.
     pub(super) fn handle(&mut self, request: &Request) -> Reply {
         let mut call = request.call();
@@ -84,6 +93,10 @@ impl World {
         {
             reply.headers.push(("x-amz-bucket-region", bucket.region.clone()));
         }
+        reply.headers.push(("date", self.http_date(SystemTime::now())));
+        if call.service == "ec2" && request.accepts_gzip() {
+            reply.gzip();
+        }
         call.status = reply.status;
         self.calls.push(call);
         reply
@@ -91,6 +104,9 @@ impl World {
 
     fn answer(&mut self, call: &Call, request: &Request) -> Answer {
         let service = call.service.as_str();
+        if self.checks_signatures {
+            signing::check(self, call, request)?;
+        }
         if self.faults.expired_keys.contains(&call.access_key) {
             return Err(expired(service));
         }
@@ -108,12 +124,14 @@ impl World {
         {
             return Err(denied(call));
         }
+        if self.failing.contains(&call.iam_action()) {
+            return Err(internal(service));
+        }
         if !spared && self.dice.f64() < self.faults.fail_rate {
             if call.is_write() && self.dice.bool() {
                 drop(self.dispatch(call, request));
             }
-            let code = if matches!(service, "ec2" | "s3") { "InternalError" } else { "InternalFailure" };
-            return Err(Failure::new(500, code, "An internal error has occurred"));
+            return Err(internal(service));
         }
         self.dispatch(call, request)
     }
@@ -129,6 +147,11 @@ impl World {
             _ => Err(Failure::invalid_action(call)),
         }
     }
+}
+
+fn internal(service: &str) -> Failure {
+    let code = if matches!(service, "ec2" | "s3") { "InternalError" } else { "InternalFailure" };
+    Failure::new(500, code, "An internal error has occurred")
 }
 
 fn expired(service: &str) -> Failure {

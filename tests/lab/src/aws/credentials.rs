@@ -1,23 +1,26 @@
 //! STS and SSO, which issue keys that a test can recognise in later calls.
 
-use std::time::{SystemTime, UNIX_EPOCH};
+use std::time::SystemTime;
 
-use super::wire::{Answer, Failure, Reply, Request, Xml, timestamp};
+use super::signing::{ISSUED_SECRET, ISSUED_TOKEN};
+use super::wire::{Answer, Failure, Reply, Request, Xml};
 use super::world::ACCOUNT;
 use super::{Call, World};
 
 pub fn sts(world: &World, call: &Call) -> Answer {
-    if call.action != "AssumeRole" {
-        return Err(Failure::invalid_action(call));
-    }
+    let prefix = match call.action.as_str() {
+        "AssumeRole" => "ASIAROLE",
+        "AssumeRoleWithWebIdentity" => "ASIAWEB",
+        _ => return Err(Failure::invalid_action(call)),
+    };
     let role = call.param("RoleArn").rsplit('/').next().unwrap_or_default();
     let session = call.param("RoleSessionName");
     let mut xml = Xml::default();
     xml.node("Credentials", |x| {
-        x.text("AccessKeyId", next_key(world, call, "ASIAROLE"))
-            .text("SecretAccessKey", "lab-secret")
-            .text("SessionToken", "lab-session")
-            .text("Expiration", timestamp(SystemTime::now() + world.credential_lifetime));
+        x.text("AccessKeyId", next_key(world, call, prefix))
+            .text("SecretAccessKey", ISSUED_SECRET)
+            .text("SessionToken", ISSUED_TOKEN)
+            .text("Expiration", world.timestamp(SystemTime::now() + world.credential_lifetime));
     });
     xml.node("AssumedRoleUser", |x| {
         x.text("AssumedRoleId", format_args!("AROALAB:{session}"))
@@ -30,12 +33,12 @@ pub fn sso(world: &World, call: &Call, request: &Request) -> Answer {
     if !request.header("x-amz-sso_bearer_token").is_some_and(|token| world.sso_tokens.contains(token)) {
         return Err(Failure::new(401, "UnauthorizedException", "Session token not found or invalid"));
     }
-    let expiry = (SystemTime::now() + world.credential_lifetime).duration_since(UNIX_EPOCH);
+    let expiry = world.on_its_clock(SystemTime::now() + world.credential_lifetime);
     let body = serde_json::json!({ "roleCredentials": {
         "accessKeyId": next_key(world, call, "ASIASSO"),
-        "secretAccessKey": "lab-secret",
-        "sessionToken": "lab-session",
-        "expiration": expiry.unwrap_or_default().as_secs() * 1000,
+        "secretAccessKey": ISSUED_SECRET,
+        "sessionToken": ISSUED_TOKEN,
+        "expiration": expiry.as_second() * 1000,
     }});
     Ok(Reply::new(200, "application/json", body.to_string()))
 }

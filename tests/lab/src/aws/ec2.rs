@@ -1,17 +1,21 @@
 //! The EC2 API.
 
 use std::collections::BTreeSet;
+use std::net::Ipv4Addr;
 use std::time::SystemTime;
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD as BASE64;
 
-use super::wire::{Answer, Failure, Paging, Reply, Xml, tag_values, timestamp};
+use super::wire::{Answer, Failure, Paging, Reply, Xml, tag_values};
 use super::world::{ACCOUNT, INSTANCE_TYPE, SUBNET, VPC};
 use super::{Call, EndedBy, Instance, State, Tags, World};
 
-const PAGING: Paging = Paging { token: "NextToken", size: "MaxResults", default: usize::MAX, most: 1000 };
+const PAGING: Paging =
+    Paging { token: "NextToken", size: "MaxResults", default: usize::MAX, least: 5, most: 1000 };
 const MOST_FILTER_VALUES: usize = 200;
+/// The interfaces of a bulky instance, and the addresses of each: the limits of a 4xlarge type, half used.
+const BULK: (u8, u8) = (4, 30);
 
 /// What real records carry besides, so that benchmarks parse a realistic amount.
 const USUAL_FIELDS: &str = "<imageId>ami-0c1f2e3d4a5b69788</imageId><dnsName/><reason/>\
@@ -51,6 +55,7 @@ type Outcome = Result<(), Failure>;
 pub fn answer(world: &mut World, call: &Call) -> Answer {
     let action: fn(&mut World, &Call, &mut Xml) -> Outcome = match call.action.as_str() {
         "DescribeInstances" => describe_instances,
+        "DescribeInstanceAttribute" => describe_attribute,
         "DescribeLaunchTemplates" => describe_templates,
         "DescribeLaunchTemplateVersions" => describe_template_version,
         "DescribeVolumes" => describe_volumes,
@@ -126,9 +131,17 @@ fn describe_instances(world: &mut World, call: &Call, xml: &mut Xml) -> Outcome 
         return Err(Failure::new(400, "InvalidParameterCombination", message));
     }
     let named = world.instances.values().filter(|i| ids.is_empty() || ids.contains(&i.id.as_str()));
-    let found = select(
+    let mut named: Vec<_> = named.collect();
+    // EC2 cuts a page before it filters, so a page may be short or empty and still have a successor.
+    // Instances that are asked for by id are looked up instead.
+    let filters = call.filters("Filter", "Value");
+    if let Some((_, wanted)) = filters.iter().find(|(name, _)| *name == "instance-id") {
+        named.retain(|i| wanted.iter().any(|pattern| is_match(pattern, &i.id)));
+    }
+    let (named, next) = PAGING.cut(world, call, named, |i| i.id.clone())?;
+    let page = select(
         call,
-        named,
+        named.into_iter(),
         |i| &i.tags,
         |i, name| match name {
             "instance-id" => Some(&i.id),
@@ -138,38 +151,70 @@ fn describe_instances(world: &mut World, call: &Call, xml: &mut Xml) -> Outcome 
             _ => None,
         },
     )?;
-    let (page, next) = PAGING.cut(world, call, found, |i| i.id.clone())?;
     xml.items("reservationSet", page, |x, i| {
         x.text("reservationId", i.id.replacen('i', "r", 1)).text("ownerId", ACCOUNT).raw("<groupSet/>").items(
             "instancesSet",
             [i],
-            |x, i| write_instance(x, &world.region, i),
+            |x, i| write_instance(x, world, i),
         )
     });
     xml.maybe("nextToken", next);
     Ok(())
 }
 
-fn write_instance<'x>(x: &'x mut Xml, region: &str, i: &Instance) -> &'x mut Xml {
-    x.text("instanceId", &i.id).text("instanceType", INSTANCE_TYPE).text("launchTime", timestamp(i.launched));
+fn describe_attribute(world: &mut World, call: &Call, xml: &mut Xml) -> Outcome {
+    let (id, attribute) = (call.param("InstanceId"), call.param("Attribute"));
+    require_instances(world, &[id])?;
+    let value = match attribute {
+        "disableApiTermination" => world.instances[id].disable_api_termination,
+        "disableApiStop" => false,
+        _ => {
+            return Err(Failure::invalid(
+                call,
+                format!("Value ({attribute}) for parameter attribute is invalid."),
+            ));
+        }
+    };
+    xml.text("instanceId", id).wrap(attribute, "value", value);
+    Ok(())
+}
+
+fn write_instance<'x>(x: &'x mut Xml, world: &World, i: &Instance) -> &'x mut Xml {
+    let region = world.region.as_str();
+    x.text("instanceId", &i.id)
+        .text("instanceType", INSTANCE_TYPE)
+        .text("launchTime", world.timestamp(i.launched));
     write_state(x, "instanceState", i.state);
     x.node("placement", |x| _ = x.text("availabilityZone", &i.zone).text("tenancy", "default"));
     write_tags(x, &i.tags).raw(USUAL_FIELDS);
     if i.state == State::Terminated {
         return x.text("privateDnsName", "");
     }
-    let dns_name = match region {
-        "us-east-1" => format!("{}.ec2.internal", i.id),
-        _ => format!("{}.{region}.compute.internal", i.id),
+    let domain = match region {
+        "us-east-1" => "ec2.internal".into(),
+        _ => format!("{region}.compute.internal"),
     };
+    let dns_name = format!("{}.{domain}", i.id);
     let address =
         |x: &mut Xml| _ = x.text("privateIpAddress", i.private_ip).text("privateDnsName", &dns_name);
     address(x.text("subnetId", SUBNET).text("vpcId", VPC).raw(SECURITY_GROUPS));
-    x.items("networkInterfaceSet", [()], |x, ()| {
-        address(x.text("subnetId", SUBNET).text("vpcId", VPC).raw(SECURITY_GROUPS));
-        x.raw(USUAL_INTERFACE_FIELDS).items("privateIpAddressesSet", [()], |x, ()| {
-            address(x);
-            x.text("primary", true)
+    let (interfaces, addresses) = if world.bulky_instances { BULK } else { (1, 1) };
+    let address_of = |x: &mut Xml, interface: u8, n: u8| {
+        if (interface, n) == (0, 0) {
+            return address(x);
+        }
+        let [_, _, high, low] = i.private_ip.octets();
+        let ip = Ipv4Addr::new(127, 100 + interface * addresses + n, high, low);
+        let name = format!("ip-{}.{domain}", ip.to_string().replace('.', "-"));
+        x.text("privateIpAddress", ip).text("privateDnsName", name);
+    };
+    // EC2 lists interfaces in no particular order, so the primary one need not be first.
+    x.items("networkInterfaceSet", (0..interfaces).rev(), |x, interface| {
+        address_of(x.text("subnetId", SUBNET).text("vpcId", VPC).raw(SECURITY_GROUPS), interface, 0);
+        x.raw(&USUAL_INTERFACE_FIELDS.replace("<deviceIndex>0", &format!("<deviceIndex>{interface}")));
+        x.items("privateIpAddressesSet", 0..addresses, |x, n| {
+            address_of(x, interface, n);
+            x.text("primary", n == 0)
         })
     })
 }
@@ -205,7 +250,7 @@ fn describe_templates(world: &mut World, call: &Call, xml: &mut Xml) -> Outcome 
     });
     let found =
         select(call, named, |(_, t)| &t.tags, |(name, _), f| (f == "launch-template-name").then_some(name))?;
-    let paging = Paging { default: 200, most: 200, ..PAGING };
+    let paging = Paging { default: 200, least: 1, most: 200, ..PAGING };
     let (page, next) = paging.cut(world, call, found, |(name, _)| name.to_string())?;
     xml.items("launchTemplates", page, |x, (name, template)| {
         write_tags(x, &template.tags)
@@ -303,7 +348,7 @@ fn console_output(world: &mut World, call: &Call, xml: &mut Xml) -> Outcome {
     require_instances(world, &[id])?;
     let console = &world.instances[id].console;
     xml.text("instanceId", id)
-        .text("timestamp", timestamp(SystemTime::now()))
+        .text("timestamp", world.timestamp(SystemTime::now()))
         .maybe("output", (!console.is_empty()).then(|| BASE64.encode(console)));
     Ok(())
 }
@@ -332,6 +377,11 @@ fn terminate(world: &mut World, call: &Call, xml: &mut Xml) -> Outcome {
         return Err(Failure::new(400, "InvalidParameterCombination", "No instances specified"));
     }
     require_instances(world, &ids)?;
+    if let Some(id) = ids.iter().find(|id| world.instances[**id].disable_api_termination) {
+        let advice = "Modify its 'disableApiTermination' instance attribute and try again.";
+        let message = format!("The instance '{id}' may not be terminated. {advice}");
+        return Err(Failure::new(400, "OperationNotPermitted", message));
+    }
     let changes = ids.into_iter().map(|id| {
         let before = world.instance(id).state;
         world.instance(id).terminate_calls += 1;

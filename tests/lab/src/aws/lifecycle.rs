@@ -1,8 +1,9 @@
 //! What happens as time passes: boots, shutdowns, replacements, scale-in, draining and volume moves.
 
 use std::collections::BTreeMap;
-use std::time::{Instant, SystemTime};
+use std::time::{Duration, Instant, SystemTime};
 
+use super::resources::split_target;
 use super::{Activity, EndedBy, Ending, Group, Instance, State, Target, TargetState, World};
 
 impl World {
@@ -27,12 +28,42 @@ impl World {
     pub(super) fn retire(&mut self, id: &str, by: EndedBy) {
         self.end(id, by);
         self.set_lifecycle(id, "Terminating");
-        self.deregister_from_group(id, "Terminating");
+        self.log_departure(id, "Terminating");
+        self.deregister_from_group(id);
     }
 
-    pub(super) fn leave_group(&mut self, id: &str) {
+    /// `DetachInstances` only starts an activity. The group launches a replacement meanwhile.
+    pub(super) fn begin_detach(&mut self, id: &str) {
+        if self.detach_delay.is_zero() {
+            return self.detach_at_once(id);
+        }
         self.keep_listed(id);
-        self.deregister_from_group(id, "Detaching");
+        self.log_departure(id, "Detaching");
+        self.set_lifecycle(id, "Detaching");
+        self.instance(id).owes_deregistration = true;
+    }
+
+    pub(super) fn detach_at_once(&mut self, id: &str) {
+        self.keep_listed(id);
+        self.log_departure(id, "Detaching");
+        self.deregister_from_group(id);
+        self.leave_group(id);
+    }
+
+    fn advance_detach(&mut self, id: &str) {
+        let Some(group) = self.group_of(id) else { return };
+        let delays = group.balancers().into_iter().filter_map(|key| self.balancers.get(&key));
+        let drain = delays.map(|balancer| balancer.deregistration_delay).max().unwrap_or(Duration::ZERO);
+        let age = self.now - self.instances[id].lifecycle_since;
+        if age >= self.detach_delay && std::mem::take(&mut self.instance(id).owes_deregistration) {
+            self.deregister_from_group(id);
+        }
+        if age >= self.detach_delay + drain {
+            self.leave_group(id);
+        }
+    }
+
+    fn leave_group(&mut self, id: &str) {
         self.set_lifecycle(id, "Detached");
         let instance = self.instance(id);
         instance.asg = None;
@@ -57,6 +88,7 @@ impl World {
 
     /// Starts a drain. Asking again does not start it over.
     pub(super) fn deregister(&mut self, key: &str, id: &str) {
+        self.raw_target_states.remove(&(key.into(), id.into()));
         self.withdraw(key, id, TargetState::Draining);
     }
 
@@ -109,6 +141,9 @@ impl World {
             _ => {}
         }
 
+        if self.instances[id].lifecycle == "Detaching" {
+            return self.advance_detach(id);
+        }
         let (instance, Some(group)) = (&self.instances[id], self.group_of(id)) else { return };
         let Some(ending) = &instance.ended else { return };
         let hook = group.termination_hook.as_ref().map(|(_, wait)| *wait);
@@ -135,7 +170,7 @@ impl World {
         for instance in self.instances.values() {
             let Some(asg) = &instance.asg else { continue };
             let (counted, warm) = sizes.entry(asg).or_default();
-            *counted += usize::from(instance.is_counted());
+            *counted += if instance.is_counted() { instance.weight.unwrap_or(1) } else { 0 };
             *warm += usize::from(instance.is_warm());
         }
         let off_size: Vec<_> = (self.groups.values())
@@ -147,12 +182,17 @@ impl World {
             if counted > group.desired {
                 self.scale_in(&group, counted - group.desired);
             } else {
-                self.scale_out(&group, group.desired - counted, group.warm_size.saturating_sub(warm));
+                let weight = self.weights.get(&group.name).copied().unwrap_or(1);
+                self.scale_out(
+                    &group,
+                    (group.desired - counted).div_ceil(weight),
+                    group.warm_size.saturating_sub(warm),
+                );
             }
         }
     }
 
-    fn scale_in(&mut self, group: &Group, excess: usize) {
+    fn scale_in(&mut self, group: &Group, mut excess: usize) {
         if group.suspended.contains("Terminate") {
             return;
         }
@@ -164,7 +204,10 @@ impl World {
             .map(|i| (!i.is_gone(), i.launched, i.id.clone()))
             .collect();
         order.sort();
-        for (_, _, id) in order.into_iter().take(excess) {
+        for (_, _, id) in order {
+            // A group with weights stays above its desired capacity rather than fall below it.
+            let Some(left) = excess.checked_sub(self.instances[&id].weight.unwrap_or(1)) else { continue };
+            excess = left;
             self.retire(&id, EndedBy::Cloud);
         }
     }
@@ -215,7 +258,11 @@ impl World {
     fn shut_down(&mut self, id: &str) {
         if !self.instance(id).is_gone() {
             self.set_state(id, State::ShuttingDown);
-            self.balancers_holding(id).iter().for_each(|key| self.withdraw(key, id, TargetState::Unused));
+            for key in self.balancers_holding(id) {
+                for target in self.balancers[&key].keys_of(id) {
+                    self.withdraw(&key, &target, TargetState::Unused);
+                }
+            }
         }
     }
 
@@ -227,10 +274,14 @@ impl World {
         }
     }
 
-    fn deregister_from_group(&mut self, id: &str, verb: &str) {
-        let Some(group) = self.group_of(id) else { return };
-        let (asg, balancers) = (group.name.clone(), group.balancers());
-        balancers.iter().for_each(|key| self.deregister(key, id));
+    fn deregister_from_group(&mut self, id: &str) {
+        for key in self.group_of(id).map(Group::balancers).unwrap_or_default() {
+            self.deregister(&key, id);
+        }
+    }
+
+    fn log_departure(&mut self, id: &str, verb: &str) {
+        let Some(asg) = self.instance(id).asg.clone() else { return };
         self.log(&asg, format!("{verb} EC2 instance: {id}"), None);
     }
 
@@ -243,7 +294,7 @@ impl World {
     fn balancers_holding(&self, id: &str) -> Vec<String> {
         self.balancers
             .iter()
-            .filter(|(_, b)| b.targets.contains_key(id))
+            .filter(|(_, b)| b.targets.keys().any(|target| split_target(target).0 == id))
             .map(|(key, _)| key.clone())
             .collect()
     }
@@ -267,5 +318,6 @@ impl World {
 
 fn is_changing(instance: &Instance) -> bool {
     matches!(instance.state, State::Pending | State::ShuttingDown)
+        || instance.lifecycle == "Detaching"
         || (instance.ended.is_some() && instance.asg.is_some() && instance.lifecycle != "Terminated")
 }

@@ -2,7 +2,7 @@
 //!
 //! [`Aws`] is the server and [`World`] is the account behind it. A test arranges and inspects the world
 //! inside [`Aws::with`]. Groups launch, replace and scale in by themselves, at the pace set by [`Timing`].
-//! Signatures are read for their key and region, but not verified.
+//! Signatures are checked: see [`World::secrets`].
 
 mod autoscaling;
 mod balancing;
@@ -14,6 +14,7 @@ mod network;
 mod resources;
 mod s3;
 mod server;
+mod signing;
 #[cfg(test)]
 mod tests;
 mod wire;
@@ -67,6 +68,12 @@ impl Aws {
     /// Locks the world, brings it up to the present and runs `f`. Calling it from `f` or a hook deadlocks.
     pub fn with<R>(&self, f: impl FnOnce(&mut World) -> R) -> R {
         self.world.with(f)
+    }
+
+    /// Makes a call to EC2, Auto Scaling or load balancing as a script would, with no need of a signature:
+    /// `Version=2016-11-15&Action=TerminateInstances&InstanceId.1=ID`. Returns the status and the answer.
+    pub fn call(&self, form: &str) -> (u16, String) {
+        self.with(|world| world.call(form))
     }
 
     /// Changes how the server can be reached, and returns once that holds. Time goes on either way.

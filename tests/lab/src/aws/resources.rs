@@ -188,7 +188,8 @@ pub struct Instance {
     /// Its Auto Scaling group; `None` once detached, and for Karpenter's instances.
     pub asg: Option<String>,
     /// Its state in Auto Scaling: `Pending`, `InService`, `Terminating`, `Terminating:Wait`, `Terminated`,
-    /// `Warmed:Stopped` or `Detached`; empty for Karpenter's. A test may set another, such as `Standby`.
+    /// `Warmed:Stopped`, `Detaching` or `Detached`; empty for Karpenter's. A test may set another, such as
+    /// `Standby`.
     pub lifecycle: String,
     /// Its state in EC2.
     pub state: State,
@@ -208,6 +209,10 @@ pub struct Instance {
     pub launch_configuration: Option<String>,
     /// Whether it is protected from scale-in.
     pub protected: bool,
+    /// EC2's termination protection. `TerminateInstances` honours it, and Auto Scaling does not.
+    pub disable_api_termination: bool,
+    /// The units of capacity that it counts for, in a group that has weights.
+    pub weight: Option<usize>,
     /// Its tags.
     pub tags: Tags,
     /// What `GetConsoleOutput` returns.
@@ -217,6 +222,8 @@ pub struct Instance {
     pub ended: Option<Ending>,
     /// How many accepted calls, to either service, asked to terminate it.
     pub terminate_calls: u32,
+    /// Whether the detach that is under way has yet to reach the load balancers.
+    pub(super) owes_deregistration: bool,
     pub(super) state_since: Instant,
     pub(super) lifecycle_since: Instant,
     /// The group that still lists it as in service, and until when.
@@ -318,7 +325,8 @@ pub struct Balancer {
     pub kind: BalancerKind,
     /// How long a deregistered target drains.
     pub deregistration_delay: Duration,
-    /// Targets by instance id. One that has drained is removed.
+    /// Targets by instance id, or by `ID:PORT` on another port than the usual 443. One that has drained is
+    /// removed.
     pub targets: BTreeMap<String, Target>,
     /// While set, new targets turn unhealthy instead of healthy.
     pub fail_new_targets: bool,
@@ -334,10 +342,27 @@ impl Balancer {
         self.targets.values().filter(|target| target.state == TargetState::Healthy).count()
     }
 
+    /// The keys of an instance's targets, on any port.
+    pub fn keys_of(&self, id: &str) -> Vec<String> {
+        self.targets.keys().filter(|key| split_target(key).0 == id).cloned().collect()
+    }
+
     /// Starts `lowest_healthy` afresh from the present count.
     pub fn reset_lowest_healthy(&mut self) {
         self.lowest_healthy = self.healthy();
     }
+}
+
+/// The port of every target group.
+pub(super) const PORT: u16 = 443;
+
+/// See [`Balancer::targets`].
+pub(super) fn target_key(id: &str, port: u16) -> String {
+    if port == PORT { id.into() } else { format!("{id}:{port}") }
+}
+
+pub(super) fn split_target(key: &str) -> (&str, u16) {
+    key.split_once(':').map_or((key, PORT), |(id, port)| (id, port.parse().unwrap_or(PORT)))
 }
 
 /// An instance's registration with a [`Balancer`].

@@ -2,12 +2,13 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::wire::{Answer, Failure, Paging, Reply, Request, Xml, timestamp};
+use super::wire::{Answer, Failure, Paging, Reply, Request, Xml};
 use super::{Bucket, Call, Object, World};
 
 const NAMESPACE: &str = "http://s3.amazonaws.com/doc/2006-03-01/";
 const KMS_KEY: &str = "x-amz-server-side-encryption-aws-kms-key-id";
-const PAGING: Paging = Paging { token: "continuation-token", size: "max-keys", default: 1000, most: 1000 };
+const PAGING: Paging =
+    Paging { token: "continuation-token", size: "max-keys", default: 1000, least: 1, most: 1000 };
 
 /// Names the action, and adds `Bucket`, `Key` and any `If-Match` to the parameters.
 pub fn identify(request: &Request, params: &mut BTreeMap<String, String>) -> &'static str {
@@ -71,14 +72,13 @@ fn get(world: &World, bucket: &Bucket, call: &Call) -> Answer {
     let object = match bucket.objects.get(call.param("Key")) {
         Some(object) => object,
         // S3 admits that a key is missing only to those who may list.
-        None if world.faults.denied.contains("s3:ListBucket") => {
+        None if world.hides_missing_keys || world.faults.denied.contains("s3:ListBucket") => {
             return Err(Failure::new(403, "AccessDenied", "Access Denied"));
         }
         None => return Err(no_such_key()),
     };
-    let modified = jiff::Timestamp::try_from(object.modified).unwrap_or_default();
     let mut reply = object_reply(object, object.body.clone());
-    reply.headers.push(("last-modified", modified.strftime("%a, %d %b %Y %H:%M:%S GMT").to_string()));
+    reply.headers.push(("last-modified", world.http_date(object.modified)));
     reply.headers.push(("content-length", object.body.len().to_string()));
     Ok(reply)
 }
@@ -140,7 +140,7 @@ fn list(world: &World, bucket: &Bucket, call: &Call) -> Answer {
         .maybe("NextContinuationToken", next)
         .each("Contents", objects, |x, (key, object)| {
             x.text("Key", key)
-                .text("LastModified", timestamp(object.modified))
+                .text("LastModified", world.timestamp(object.modified))
                 .text("ETag", &object.etag)
                 .text("Size", object.body.len())
                 .text("StorageClass", "STANDARD")
@@ -152,7 +152,9 @@ fn list(world: &World, bucket: &Bucket, call: &Call) -> Answer {
 fn put(world: &mut World, call: &Call, request: &Request) -> Answer {
     let (bucket, key) = (call.param("Bucket"), call.param("Key"));
     let current = world.object(bucket, key).map(|object| object.etag.trim_matches('"'));
-    let expected = request.header("if-match").map(|etag| etag.trim_matches('"'));
+    let expected = request
+        .header("if-match")
+        .map(|etag| if world.wants_unquoted_if_match { etag } else { etag.trim_matches('"') });
     if expected.is_some() && current.is_none() {
         return Err(no_such_key());
     }

@@ -1,13 +1,16 @@
 //! The HTTP server and the clock. They have their own thread, so a test that blocks cannot stall them.
 
+use std::convert::Infallible;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::mpsc::{SyncSender, sync_channel};
 use std::time::Duration;
 
 use anyhow::Context;
 use bytes::Bytes;
-use http_body_util::{BodyExt, Full};
-use hyper::body::Incoming;
+use futures::StreamExt;
+use http_body_util::combinators::UnsyncBoxBody;
+use http_body_util::{BodyExt, Full, StreamBody};
+use hyper::body::{Frame, Incoming};
 use hyper_util::rt::TokioIo;
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::sync::{mpsc, oneshot, watch};
@@ -19,6 +22,7 @@ use super::{Reachability, SharedWorld};
 const TICK: Duration = Duration::from_millis(25);
 const BACKLOG: u32 = 1024;
 
+type Body = UnsyncBoxBody<Bytes, Infallible>;
 type Command = (Reachability, SyncSender<()>);
 
 /// Dropping this closes the command channel, which ends the thread.
@@ -120,7 +124,7 @@ async fn respond(
     world: &SharedWorld,
     request: http::Request<Incoming>,
     hang: bool,
-) -> anyhow::Result<http::Response<Full<Bytes>>> {
+) -> anyhow::Result<http::Response<Body>> {
     let (head, body) = request.into_parts();
     let request = Request { head, body: body.collect().await?.to_bytes() };
     if hang {
@@ -130,10 +134,23 @@ async fn respond(
     if !latency.is_zero() {
         tokio::time::sleep(latency).await;
     }
-    let reply = world.with(|world| world.handle(&request));
+    let (reply, speed) = world.with(|world| (world.handle(&request), world.bytes_per_second));
     let mut response = http::Response::builder().status(reply.status);
     for (name, value) in reply.headers {
         response = response.header(name, value);
     }
-    Ok(response.body(Full::new(reply.body.into()))?)
+    let body = match speed {
+        Some(bytes_per_second) => trickle(&reply.body, bytes_per_second),
+        None => Full::new(reply.body.into()).boxed_unsync(),
+    };
+    Ok(response.body(body)?)
+}
+
+fn trickle(body: &[u8], bytes_per_second: usize) -> Body {
+    let pieces: Vec<_> = body.chunks((bytes_per_second / 20).max(1)).map(Bytes::copy_from_slice).collect();
+    let frames = futures::stream::iter(pieces).then(move |piece| async move {
+        tokio::time::sleep(Duration::from_secs_f64(piece.len() as f64 / bytes_per_second as f64)).await;
+        Ok(Frame::data(piece))
+    });
+    StreamBody::new(frames).boxed_unsync()
 }

@@ -25,6 +25,10 @@ impl Request {
         self.head.headers.get(name)?.to_str().ok()
     }
 
+    pub fn accepts_gzip(&self) -> bool {
+        self.header("accept-encoding").is_some_and(|all| all.split(',').any(|one| one.trim() == "gzip"))
+    }
+
     pub fn call(&self) -> Call {
         // Credential=KEY/DATE/REGION/SERVICE/aws4_request
         let scope = self.header("authorization").and_then(|value| value.split_once("Credential="));
@@ -91,6 +95,7 @@ pub struct Paging {
     pub token: &'static str,
     pub size: &'static str,
     pub default: usize,
+    pub least: usize,
     pub most: usize,
 }
 
@@ -106,9 +111,14 @@ impl Paging {
     ) -> Result<(Vec<T>, Option<String>), Failure> {
         let size = match call.param(self.size) {
             "" => self.default,
-            size => size.parse().ok().filter(|size| (1..=self.most).contains(size)).ok_or_else(|| {
-                Failure::invalid(call, format!("{} must be between 1 and {}", self.size, self.most))
-            })?,
+            size => {
+                size.parse().ok().filter(|size| (self.least..=self.most).contains(size)).ok_or_else(|| {
+                    Failure::invalid(
+                        call,
+                        format!("{} must be between {} and {}", self.size, self.least, self.most),
+                    )
+                })?
+            }
         };
         let from = BASE64.decode(call.param(self.token));
         let from = from.map_err(|_| Failure::invalid(call, format!("{} is not valid", self.token)))?;
@@ -135,6 +145,14 @@ impl Reply {
         let body =
             format!("<?xml version=\"1.0\" encoding=\"UTF-8\"?>\n<{root}{xmlns}>{}</{root}>", content.0);
         Self::new(status, "text/xml", body)
+    }
+
+    pub fn gzip(&mut self) {
+        let mut encoder = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast());
+        self.body = std::io::Write::write_all(&mut encoder, &self.body)
+            .and_then(|()| encoder.finish())
+            .expect("writing to memory cannot fail");
+        self.headers.push(("content-encoding", "gzip".into()));
     }
 
     /// Wraps a result in the envelope of EC2, or of the other query services.
@@ -294,7 +312,19 @@ impl Xml {
     }
 }
 
-/// ISO 8601 with milliseconds.
-pub fn timestamp(time: SystemTime) -> String {
-    format!("{:.3}", jiff::Timestamp::try_from(time).unwrap_or_default())
+impl World {
+    /// What AWS's clock shows when this machine's shows `time`.
+    pub(super) fn on_its_clock(&self, time: SystemTime) -> jiff::Timestamp {
+        jiff::Timestamp::try_from(time).unwrap_or_default()
+            + jiff::SignedDuration::from_secs(self.clock_ahead_seconds)
+    }
+
+    /// ISO 8601 with milliseconds.
+    pub(super) fn timestamp(&self, time: SystemTime) -> String {
+        format!("{:.3}", self.on_its_clock(time))
+    }
+
+    pub(super) fn http_date(&self, time: SystemTime) -> String {
+        self.on_its_clock(time).strftime("%a, %d %b %Y %H:%M:%S GMT").to_string()
+    }
 }

@@ -5,6 +5,7 @@ use std::net::Ipv4Addr;
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
+use super::resources::target_key;
 use super::{
     ApiBalancer, Balancer, BalancerKind, Bucket, Call, CallHook, EndHook, EndedBy, Faults, Group, GroupSetup,
     Instance, Launch, Object, Role, State, Tags, Target, TargetState, Template, Timing, Version, Volume,
@@ -35,15 +36,41 @@ pub struct World {
     /// Buckets by name.
     pub buckets: BTreeMap<String, Bucket>,
     /// Tokens that SSO accepts. It issues the keys `ASIASSO1`, `ASIASSO2`, ...; STS issues `ASIAROLE1`, ...
+    /// and, for a web identity, `ASIAWEB1`, ...
     pub sso_tokens: BTreeSet<String>,
     /// How long keys from SSO and STS say they last; an hour by default. Only `faults` makes them fail.
     pub credential_lifetime: Duration,
+    /// Whether calls must be signed, rightly and at about the right time. They must by default.
+    pub checks_signatures: bool,
+    /// Secrets by access key. Any other key must be signed with `lab` or `dummy`, unless STS or SSO issued it.
+    pub secrets: BTreeMap<String, String>,
+    /// How far AWS's clock is ahead of this machine's; negative for behind. It shows in every time that AWS
+    /// reports. EC2, Auto Scaling and load balancing put up with 5 minutes, and S3 and STS with 15.
+    pub clock_ahead_seconds: i64,
+    /// Whether instances have the interfaces and addresses of a busy VPC CNI node: about 26 KB of XML each.
+    pub bulky_instances: bool,
+    /// The speed at which each answer is sent, after any compression. Unlimited by default.
+    pub bytes_per_second: Option<usize>,
+    /// Actions that always get a 500, as [`Call::iam_action`] spells them.
+    pub failing: BTreeSet<String>,
+    /// Whether a missing key gives 403 although listing works, as when `s3:ListBucket` is tied to a prefix.
+    pub hides_missing_keys: bool,
+    /// Whether `If-Match` is compared with the bare ETag, so that a quoted one gives 412, as in some
+    /// S3-compatible stores.
+    pub wants_unquoted_if_match: bool,
+    /// From `DetachInstances` until the instance's targets begin to drain. It is `Detaching` until they have
+    /// had their delay. With zero, a detach is over at once.
+    pub detach_delay: Duration,
     /// What goes wrong.
     pub faults: Faults,
     /// How long things take.
     pub timing: Timing,
     /// Every call so far, failed ones too, oldest first.
     pub calls: Vec<Call>,
+    /// What each new instance weighs, by group.
+    pub(super) weights: BTreeMap<String, usize>,
+    /// The words reported for unhealthy targets, by balancer and target.
+    pub(super) raw_target_states: BTreeMap<(String, String), String>,
     pub(super) now: Instant,
     pub(super) end_hooks: Vec<EndHook>,
     pub(super) call_hooks: Vec<Arc<CallHook>>,
@@ -65,6 +92,17 @@ impl World {
             buckets: BTreeMap::new(),
             sso_tokens: BTreeSet::new(),
             credential_lifetime: Duration::from_secs(3600),
+            checks_signatures: true,
+            secrets: BTreeMap::new(),
+            clock_ahead_seconds: 0,
+            bulky_instances: false,
+            bytes_per_second: None,
+            failing: BTreeSet::new(),
+            hides_missing_keys: false,
+            wants_unquoted_if_match: false,
+            detach_delay: Duration::ZERO,
+            weights: BTreeMap::new(),
+            raw_target_states: BTreeMap::new(),
             faults: Faults::default(),
             timing: Timing::default(),
             calls: Vec::new(),
@@ -81,14 +119,7 @@ impl World {
     pub fn add_group(&mut self, setup: GroupSetup) -> String {
         let group = self.new_group(setup);
         let name = group.name.clone();
-        let template = Template {
-            id: self.new_id("lt"),
-            latest: 1,
-            default: 1,
-            user_data: String::new(),
-            tags: group.tags.clone(),
-        };
-        self.templates.insert(name.clone(), template);
+        self.add_template(&group);
         for _ in 0..group.desired {
             let id = self.seed(&group, "InService", State::Running);
             let target = Target { state: TargetState::Healthy, since: self.now };
@@ -117,8 +148,47 @@ impl World {
                 Version::Number(number) => *number = latest,
             },
             Some(Launch::Configuration(name)) => *name = format!("{asg}-{latest}"),
-            None => panic!("no group {asg}"),
+            // Karpenter's templates have no group.
+            None => {}
         }
+    }
+
+    /// Gives the group a mixed instances policy in which every instance counts for `weight`. Its sizes are
+    /// then in units of capacity, and are multiplied so that it keeps the instances it has.
+    pub fn set_weight(&mut self, asg: &str, weight: usize) {
+        let group = self.group(asg);
+        if let Launch::Template(version) = group.launch {
+            group.launch = Launch::Mixed(version);
+        }
+        (group.min, group.desired, group.max) =
+            (group.min * weight, group.desired * weight, group.max * weight);
+        self.weights.insert(asg.into(), weight);
+        for id in self.members(asg) {
+            self.instance(&id).weight = Some(weight);
+        }
+    }
+
+    /// Adds the launch template that kOps up to 1.33 makes for a Karpenter group, and returns its name for
+    /// [`World::outdate`]. Instances added to that group afterwards have the `aws:ec2launchtemplate:*` tags.
+    pub fn add_karpenter_template(&mut self, cluster: &str, group: &str) -> String {
+        let pool = self.new_group(GroupSetup::new(cluster, group, Role::Node, 0));
+        self.add_template(&pool);
+        pool.name
+    }
+
+    /// Registers an instance with a target group on a port of its own, healthy at once. Auto Scaling knows
+    /// only the group's port, 443, and leaves any other alone.
+    pub fn add_target(&mut self, arn: &str, id: &str, port: u16) {
+        let target = Target { state: TargetState::Healthy, since: self.now };
+        self.balancer(arn).targets.insert(target_key(id, port), target);
+    }
+
+    /// Makes a target unhealthy, and has its target group report it as `state`, such as `unhealthy.draining`
+    /// or `unavailable`, until it is deregistered.
+    pub fn set_raw_target_state(&mut self, arn: &str, target: &str, state: &str) {
+        let unhealthy = Target { state: TargetState::Unhealthy, since: self.now };
+        self.balancer(arn).targets.insert(target.into(), unhealthy);
+        self.raw_target_states.insert((arn.into(), target.into()), state.into());
     }
 
     /// Grows the group's warm pool by one `Warmed:Stopped` instance, and returns its id.
@@ -139,12 +209,12 @@ impl World {
         id
     }
 
-    /// Tags and detaches an instance as kOps does, so that its group launches another.
+    /// Tags and detaches an instance as kOps does, but at once, so that its group launches another.
     pub fn detach(&mut self, id: &str) {
         let instance = self.instance(id);
         let asg = instance.asg.clone().unwrap_or_else(|| panic!("{id} is in no group"));
         instance.tags.insert("kops.k8s.io/detached-from-asg".into(), asg);
-        self.leave_group(id);
+        self.detach_at_once(id);
     }
 
     /// Takes an instance away without warning, as the spot market does.
@@ -259,10 +329,13 @@ impl World {
             template_version,
             launch_configuration,
             protected: false,
+            disable_api_termination: false,
+            weight: self.weights.get(&group.name).copied(),
             tags,
             console: format!("[    0.000000] Booting Linux on {id}\n"),
             ended: None,
             terminate_calls: 0,
+            owes_deregistration: false,
             state_since: self.now,
             lifecycle_since: self.now,
             stale: None,
@@ -311,6 +384,12 @@ impl World {
             tags,
             activities: Vec::new(),
         }
+    }
+
+    fn add_template(&mut self, group: &Group) {
+        let (id, tags) = (self.new_id("lt"), group.tags.clone());
+        let template = Template { id, latest: 1, default: 1, user_data: String::new(), tags };
+        self.templates.insert(group.name.clone(), template);
     }
 
     fn add_etcd_volumes(&mut self, group: &Group) {

@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 const FIRST: &str = "control-plane-us-east-1a";
 const SECOND: &str = "control-plane-us-east-1b";
 
-/// Sends an unsigned EC2 call to a simulated AWS, and returns the answer.
+/// Sends an EC2 call with a made-up signature, and returns the answer.
 fn ec2(url: &str, form: &str) -> String {
     let host = url.trim_start_matches("http://");
     let body = format!("Version=2016-11-15&{form}");
@@ -32,7 +32,9 @@ fn ec2(url: &str, form: &str) -> String {
 }
 
 fn terminate(lab: &Lab, id: &str) {
-    ec2(&lab.aws().url(), &format!("Action=TerminateInstances&InstanceId.1={id}"));
+    let (status, answer) =
+        lab.aws().call(&format!("Version=2016-11-15&Action=TerminateInstances&InstanceId.1={id}"));
+    assert_eq!(status, 200, "{answer}");
 }
 
 fn path(pod: &Value) -> String {
