@@ -13,10 +13,12 @@ fn is_deleted(failure: &Failure) -> bool {
     matches!(failure.code(), "TargetGroupNotFound" | "LoadBalancerNotFound")
 }
 
+/// `unhealthy.draining` is not a deregistration. It is a registered target that has failed its health
+/// checks, whose open connections a network load balancer keeps for up to 100 hours.
 fn target_state(state: Option<&str>) -> TargetState {
     match state {
         Some("healthy") => TargetState::Healthy,
-        Some("draining" | "unhealthy.draining") => TargetState::Draining,
+        Some("draining") => TargetState::Draining,
         Some("unused") => TargetState::Unused,
         _ => TargetState::Unhealthy,
     }
@@ -145,8 +147,9 @@ mod tests {
     }
 
     #[test]
-    fn draining_is_seen_behind_other_states() {
-        assert_eq!(target_state(Some("unhealthy.draining")), TargetState::Draining);
+    fn only_a_deregistered_target_is_draining() {
+        assert_eq!(target_state(Some("draining")), TargetState::Draining);
+        assert_eq!(target_state(Some("unhealthy.draining")), TargetState::Unhealthy);
         let description = "Instance deregistration currently in progress.";
         assert_eq!(classic_state(Some("InService"), description), TargetState::Draining);
     }

@@ -8,45 +8,12 @@ use std::time::Duration;
 use kops_model::FaultKind;
 use tokio::time::{Instant, sleep, timeout};
 
-use crate::{Failure, Session};
+use crate::{Failure, Session, clock::may_be_about_the_time, patience::Patience};
 
-/// The deadline of a write, and of a read's first attempt.
-const TIMEOUT: Duration = Duration::from_secs(10);
-
-/// What is left of one read's allowance for failure.
-struct Patience {
-    throttles: u32,
-    faults: u32,
-    time: Duration,
-}
-
-impl Patience {
-    const THROTTLED_ATTEMPTS: u32 = 13;
-    const FAILED_ATTEMPTS: u32 = 6;
-
-    fn new() -> Self {
-        Self { throttles: 0, faults: 0, time: Duration::from_secs(24) }
-    }
-
-    /// The next attempt's deadline. A repeat gets all the time left, in case the answer is merely large.
-    fn limit(&self) -> Duration {
-        if self.faults == 0 { TIMEOUT } else { self.time }
-    }
-
-    /// How long to wait after an attempt that `took` so long to end in `failure`, if another is due.
-    fn pause(&mut self, failure: &Failure, took: Duration) -> Option<Duration> {
-        let (count, most) = if failure.is_throttling() {
-            (&mut self.throttles, Self::THROTTLED_ATTEMPTS)
-        } else {
-            self.time = self.time.saturating_sub(took);
-            (&mut self.faults, Self::FAILED_ATTEMPTS)
-        };
-        *count += 1;
-        let ceiling = (Duration::from_millis(50) * (1 << *count)).min(Duration::from_secs(5));
-        (failure.kind == FaultKind::Transient && *count < most && self.time > Duration::from_secs(1))
-            .then(|| ceiling.mul_f64(0.5 + fastrand::f64() / 2.0))
-    }
-}
+/// The deadline of a write. The roll's lock counts on it.
+const WRITE_TIMEOUT: Duration = Duration::from_secs(10);
+/// Ends a read whose answer never stops arriving. Silence ends one much sooner, in the transport.
+const READ_TIMEOUT: Duration = Duration::from_secs(300);
 
 impl Session {
     /// Makes a call that changes nothing, again while it fails in a way that may pass. `step` names it.
@@ -55,10 +22,37 @@ impl Session {
         step: &str,
         request: impl Fn() -> F,
     ) -> Result<T, Failure> {
-        let mut patience = Patience::new();
+        self.repeat(step, READ_TIMEOUT, Patience::needed(), request).await
+    }
+
+    /// Like [`Session::read`] for a call that the command can do without. It is given up sooner.
+    pub(crate) async fn read_optional<T, E: Into<Failure>, F: Future<Output = Result<T, E>>>(
+        &self,
+        step: &str,
+        request: impl Fn() -> F,
+    ) -> Result<T, Failure> {
+        self.repeat(step, READ_TIMEOUT, Patience::optional(), request).await
+    }
+
+    /// Like [`Session::write`], and again while it is throttled, since a throttled call has no effect.
+    pub async fn write_despite_throttling<T, E: Into<Failure>, F: Future<Output = Result<T, E>>>(
+        &self,
+        step: &str,
+        request: impl Fn() -> F,
+    ) -> Result<T, Failure> {
+        self.repeat(step, WRITE_TIMEOUT, Patience::only_for_throttling(), request).await
+    }
+
+    async fn repeat<T, E: Into<Failure>, F: Future<Output = Result<T, E>>>(
+        &self,
+        step: &str,
+        limit: Duration,
+        mut patience: Patience,
+        request: impl Fn() -> F,
+    ) -> Result<T, Failure> {
         loop {
             let started = Instant::now();
-            let failure = match self.attempt(step, patience.limit(), Box::pin(request())).await {
+            let failure = match self.attempt(step, limit, Box::pin(request())).await {
                 Ok(answer) => return Ok(answer),
                 Err(failure) => failure,
             };
@@ -95,10 +89,10 @@ impl Session {
         step: &str,
         request: impl Future<Output = Result<T, E>>,
     ) -> impl Future<Output = Result<T, Failure>> {
-        self.attempt(step, TIMEOUT, Box::pin(request))
+        self.attempt(step, WRITE_TIMEOUT, Box::pin(request))
     }
 
-    /// Expired credentials are a passing fault if their source has new ones.
+    /// A refusal is a passing fault if it has corrected our clock, or if expired credentials can be renewed.
     async fn attempt<T, E: Into<Failure>>(
         &self,
         step: &str,
@@ -115,12 +109,11 @@ impl Session {
             .await
             .map_err(named)
             .inspect_err(|_| _ = span.record("error", "no credentials"))?;
-        let started = Instant::now();
-        let mut result =
-            timeout(limit, request).await.map(|answer| answer.map_err(E::into)).unwrap_or_else(|_| {
-                let cause = format!("no answer in {:.0?}; check the network, proxy and endpoint", limit);
-                Err(Failure::new(FaultKind::Transient, cause))
-            });
+        let (started, signed_with) = (Instant::now(), self.transport.clock.offset());
+        let mut result = match timeout(limit, request).await {
+            Ok(answer) => answer.map_err(E::into),
+            Err(_) => Err(Failure::silent(limit)),
+        };
         let outcome = result.as_ref().map_or_else(|failure| &*failure.cause, |_| "ok");
         tracing::debug!("{step}: {outcome} ({} ms)", started.elapsed().as_millis());
         if let Err(failure) = &result {
@@ -130,43 +123,13 @@ impl Session {
                 status => span.record("error", format!("HTTP {status} {}", failure.code())),
             };
         }
-        if let Err(failure) = &mut result
-            && failure.is_expiry()
-            && self.keys.renew(&used).await
-        {
-            failure.kind = FaultKind::Transient;
-        }
-        result.map_err(named)
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    /// The attempts made and the time spent when each ends in `failure`, at once or at its deadline.
-    fn spend(failure: &Failure, hangs: bool) -> (u32, Duration) {
-        let (mut patience, mut attempts, mut total) = (Patience::new(), 0, Duration::ZERO);
-        loop {
-            let took = if hangs { patience.limit() } else { Duration::ZERO };
-            (attempts, total) = (attempts + 1, total + took);
-            match patience.pause(failure, took) {
-                Some(pause) => total += pause,
-                None => return (attempts, total),
+        if let Err(failure) = &mut result {
+            let clock_was_wrong =
+                may_be_about_the_time(failure.status()) && self.transport.clock.offset() != signed_with;
+            if clock_was_wrong || failure.is_expiry() && self.keys.renew(&used).await {
+                failure.kind = FaultKind::Transient;
             }
         }
-    }
-
-    #[test]
-    fn throttling_gets_many_attempts_and_a_denial_one() {
-        assert_eq!(spend(&Failure::answered(400, "Throttling", "", None), false).0, 13);
-        assert_eq!(spend(&Failure::answered(403, "AccessDenied", "", None), false).0, 1);
-    }
-
-    #[test]
-    fn a_dead_endpoint_is_given_up_soon() {
-        let failure = Failure::new(FaultKind::Transient, "down");
-        assert!(matches!(spend(&failure, false), (6, total) if total.as_secs() < 8));
-        assert!(matches!(spend(&failure, true), (2, total) if total.as_secs() < 25));
+        result.map_err(named)
     }
 }

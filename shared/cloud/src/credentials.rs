@@ -2,20 +2,22 @@
 
 use std::{
     error::Error,
-    sync::Arc,
+    sync::{Arc, Once},
     time::{Duration, SystemTime},
 };
 
-use aws_config::{Region, sts::AssumeRoleProvider, timeout::TimeoutConfig};
+use aws_config::{Region, sts::AssumeRoleProvider};
 use aws_credential_types::{
     Credentials,
     provider::{ProvideCredentials, error::CredentialsError, future},
 };
+use aws_smithy_async::time::TimeSource;
 use aws_smithy_runtime_api::client::result::ConnectorError;
-use kops_model::{Fault, FaultKind, variable};
+use aws_smithy_types::error::ErrorMetadata;
+use kops_model::{Fault, FaultKind};
 use tokio::sync::Mutex;
 
-use crate::{Failure, session::loader, transport::Transport};
+use crate::{Failure, clock::Clock, identity::Identity, transport::Transport};
 
 /// How long before their end credentials are replaced.
 const MARGIN: Duration = Duration::from_secs(300);
@@ -27,7 +29,7 @@ const FETCH_TIMEOUT: Duration = Duration::from_secs(60);
 /// Where credentials come from.
 #[derive(Debug)]
 pub(crate) enum Source {
-    Chain(Transport, Option<Region>),
+    User { transport: Transport, region: Option<Region>, logged: Once },
     Role { arn: String, provider: Box<AssumeRoleProvider>, base: Keys },
     Fixed(Credentials),
 }
@@ -36,19 +38,10 @@ impl Source {
     async fn fetch(&self) -> Result<Credentials, Failure> {
         match self {
             Self::Fixed(credentials) => Ok(credentials.clone()),
-            // A chain reads the profile once. A new one sees keys that another tool has written since.
-            Self::Chain(transport, region) => {
-                let timeouts = TimeoutConfig::builder().operation_attempt_timeout(Duration::from_secs(7));
-                let config = loader(transport, region.clone()).timeout_config(timeouts.build()).load().await;
-                let chain = config.credentials_provider().ok_or_else(none_found)?;
-                chain.provide_credentials().await.map_err(|error| match error {
-                    CredentialsError::CredentialsNotLoaded(_) => none_found(),
-                    error => explain(
-                        "no AWS credentials could be loaded",
-                        &error,
-                        "check the profile or log in again",
-                    ),
-                })
+            Self::User { transport, region, logged } => {
+                let identity = Identity::choose().await?;
+                logged.call_once(|| tracing::info!("AWS credentials: {identity}"));
+                identity.credentials(transport, region.clone()).await
             }
             Self::Role { arn, provider, base } => {
                 let used = Box::pin(base.get()).await?;
@@ -65,21 +58,19 @@ impl Source {
     }
 }
 
-fn none_found() -> Failure {
-    let profile =
-        variable::text("AWS_PROFILE").map(|name| format!(" for the profile {name:?}")).unwrap_or_default();
-    let advice = "log in, or set AWS_PROFILE, or AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY";
-    Failure::new(FaultKind::Credentials, format!("no AWS credentials found{profile}; {advice}"))
-}
-
-fn explain(what: &str, error: &CredentialsError, advice: &str) -> Failure {
-    let unreachable = std::iter::successors(error.source(), |&error| error.source())
-        .any(|error| error.is::<ConnectorError>());
-    let kind = if unreachable { FaultKind::Transient } else { FaultKind::Credentials };
-    let cause = Fault::caused_by(kind, "", error.source().unwrap_or(error)).cause;
+/// Why `what` happened, from the error of one of the SDK's providers.
+pub(crate) fn explain(what: &str, error: &CredentialsError, advice: &str) -> Failure {
+    let causes = || std::iter::successors(error.source(), |&error| error.source());
+    let code = causes().find_map(|cause| cause.downcast_ref::<ErrorMetadata>()?.code());
+    let failure = match code {
+        Some(code) => Failure::answered(0, code, "", None),
+        None if causes().any(|cause| cause.is::<ConnectorError>()) => Failure::new(FaultKind::Transient, ""),
+        None => Failure::new(FaultKind::Credentials, ""),
+    };
+    let cause = Fault::caused_by(failure.kind, "", error.source().unwrap_or(error)).cause;
     let cause =
         cause.replace("an error occurred while loading credentials: ", "").replace("service error: ", "");
-    Failure::new(kind, format!("{what}: {cause}; {advice}"))
+    Failure { cause: cause.into(), ..failure }.of_credentials(what, advice)
 }
 
 #[derive(Debug)]
@@ -91,20 +82,18 @@ struct Held {
 
 /// The cache. Clones share it.
 #[derive(Debug, Clone)]
-pub(crate) struct Keys(Arc<(Source, Mutex<Option<Held>>)>);
+pub(crate) struct Keys(Arc<(Source, Mutex<Option<Held>>, Clock)>);
 
 impl Keys {
-    pub(crate) fn new(source: Source) -> Self {
-        Self(Arc::new((source, Mutex::default())))
+    pub(crate) fn new(source: Source, clock: Clock) -> Self {
+        Self(Arc::new((source, Mutex::default(), clock)))
     }
 
     /// Credentials that are good for now.
     pub(crate) async fn get(&self) -> Result<Credentials, Failure> {
-        let (source, held) = &*self.0;
+        let (source, held, clock) = &*self.0;
         let mut held = held.lock().await;
-        if let Some(held) =
-            held.as_ref().filter(|held| held.until.is_none_or(|until| SystemTime::now() < until))
-        {
+        if let Some(held) = held.as_ref().filter(|held| held.until.is_none_or(|until| clock.now() < until)) {
             return held.outcome.clone();
         }
         let fetched =
@@ -115,7 +104,7 @@ impl Keys {
                 ))
             });
         let old = held.take().and_then(|held| held.outcome.ok());
-        held.insert(choose(fetched, old, SystemTime::now())).outcome.clone()
+        held.insert(choose(fetched, old, clock.now())).outcome.clone()
     }
 
     /// Drops `refused`, which AWS calls expired, and says whether the source has others.
@@ -141,8 +130,10 @@ fn choose(fetched: Result<Credentials, Failure>, old: Option<Credentials>, now: 
             return Held { until: life.map(|life| now + (life - MARGIN.min(life / 2))), outcome: Ok(fresh) };
         }
         (_, Some(old)) if !ended(&old) => Ok(old),
-        (Ok(_), _) => Err(expired("; log in again".into())),
-        (Err(failure), Some(_)) => Err(Failure { kind: failure.kind, ..expired(format!(", and {failure}")) }),
+        (Ok(_), _) => Err(expired("; log in again, or check this machine's clock".into())),
+        (Err(failure), Some(_)) => {
+            Err(Failure { cause: expired(format!(", and {failure}")).cause, ..failure })
+        }
         (Err(failure), None) => Err(failure),
     };
     Held { outcome, until: Some(now + PAUSE) }
@@ -160,6 +151,7 @@ impl ProvideCredentials for Keys {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::identity::none_found;
 
     fn at(seconds: u64) -> SystemTime {
         SystemTime::UNIX_EPOCH + Duration::from_secs(seconds)

@@ -3,15 +3,13 @@
 //! The SDK's EC2 crate needs over 8 GiB to compile and triples the build time, for the few actions that we
 //! use. Settings, credentials, signing and connections are still the SDK's.
 
-use std::time::SystemTime;
-
 use aws_sigv4::{
     http_request::{SignableBody, SignableRequest, SigningSettings, sign},
     sign::v4::SigningParams,
 };
+use aws_smithy_async::time::TimeSource;
 use aws_smithy_runtime_api::client::{http::HttpConnector, orchestrator::HttpRequest};
 use aws_smithy_types::body::SdkBody;
-use http_body_util::BodyExt;
 use kops_model::{Fault, FaultKind};
 use quick_xml::events::Event;
 use serde::{Deserialize, de::DeserializeOwned};
@@ -106,6 +104,14 @@ impl Ec2 {
         self.session.read(&query.step(purpose), || self.send(query)).await
     }
 
+    pub(crate) async fn read_optional<T: DeserializeOwned>(
+        &self,
+        purpose: &str,
+        query: &Query,
+    ) -> Result<T, Failure> {
+        self.session.read_optional(&query.step(purpose), || self.send(query)).await
+    }
+
     pub(crate) async fn list<T: DeserializeOwned>(
         &self,
         purpose: &str,
@@ -145,15 +151,8 @@ impl Ec2 {
         let request = self
             .signed(query, credentials)
             .map_err(|error| Failure::caused_by(FaultKind::Rejected, &*error))?;
-        let mut response =
-            self.session.transport.call(request).await.map_err(|error| Failure::broken(&error))?;
-        let (mut stream, mut body) = (response.take_body(), Vec::new());
-        while let Some(frame) = stream.frame().await {
-            if let Some(data) = frame.map_err(|error| Failure::broken(&*error))?.data_ref() {
-                body.extend_from_slice(data);
-            }
-        }
-        let text = String::from_utf8_lossy(&body);
+        let response = self.session.transport.call(request).await.map_err(|error| Failure::broken(&error))?;
+        let text = String::from_utf8_lossy(response.body().bytes().unwrap_or_default());
         if response.status().is_success() {
             parse(query.action, &text)
         } else {
@@ -171,7 +170,7 @@ impl Ec2 {
             .identity(&identity)
             .region(&self.region)
             .name("ec2")
-            .time(SystemTime::now())
+            .time(self.session.transport.clock.now())
             .settings(SigningSettings::default())
             .build()?;
         let headers = [("content-type", CONTENT_TYPE)].into_iter();

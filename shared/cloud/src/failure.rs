@@ -1,6 +1,6 @@
 //! Turns what AWS and the network say into a kind of fault and one line of cause.
 
-use std::{error::Error, fmt};
+use std::{error::Error, fmt, time::Duration};
 
 use aws_smithy_runtime_api::client::{orchestrator::HttpResponse, result::SdkError};
 use aws_smithy_types::error::metadata::ProvideErrorMetadata;
@@ -28,8 +28,27 @@ impl Failure {
         Self::new(kind, Fault::caused_by(kind, "", error).cause)
     }
 
+    /// A request that was given up after `waited`.
+    pub(crate) fn silent(waited: Duration) -> Self {
+        let cause = format!("no answer in {waited:.0?}; check the network, proxy and endpoint");
+        Self::new(FaultKind::Transient, cause)
+    }
+
+    /// This failure as the reason why `what` happened to the credentials. One that may pass stays so.
+    pub(crate) fn of_credentials(self, what: &str, advice: &str) -> Self {
+        let cause = format!("{what}: {}; {advice}", self.cause);
+        match self.kind {
+            FaultKind::Transient => Self { code: self.code, ..Self::new(self.kind, cause) },
+            _ => Self::new(FaultKind::Credentials, cause),
+        }
+    }
+
     /// A request that got no answer, or half of one.
     pub fn broken(error: &dyn Error) -> Self {
+        let mut causes = std::iter::successors(error.source(), |&error| error.source());
+        if let Some(ours) = causes.find_map(|cause| cause.downcast_ref::<Self>()) {
+            return ours.clone();
+        }
         let root =
             std::iter::successors(Some(error), |&error| error.source()).last().unwrap_or(error).to_string();
         if root.contains("certificate") {

@@ -17,6 +17,7 @@ use crate::{
     Aws, Failure,
     aws::{CLUSTER_TAG, GROUP_TAG},
     ec2::Query,
+    weights,
 };
 
 /// What one reading keeps for the next.
@@ -105,7 +106,7 @@ impl Draft {
             role: roles.min(),
             min: size(group.min_size()),
             max: size(group.max_size()),
-            target: size(group.desired_capacity()),
+            target: weights::target(group),
             launch: launch(group.launch_configuration_name(), template),
             suspended: group.suspended_processes().iter().filter_map(|it| it.process_name.clone()).collect(),
             balancers: group

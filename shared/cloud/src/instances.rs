@@ -184,12 +184,13 @@ impl Aws {
         let purpose = format!("read the console of {id}");
         let query = Query::new("GetConsoleOutput").with("InstanceId", id.as_str());
         // Only Nitro instances can give their latest output. Others have what was captured at boot.
-        let console: Console = match self.0.ec2.read(&purpose, &query.clone().with("Latest", "true")).await {
-            Err(failure) if failure.code() == "UnsupportedOperation" => {
-                self.0.ec2.read(&purpose, &query).await?
-            }
-            latest => latest?,
-        };
+        let console: Console =
+            match self.0.ec2.read_optional(&purpose, &query.clone().with("Latest", "true")).await {
+                Err(failure) if failure.code() == "UnsupportedOperation" => {
+                    self.0.ec2.read_optional(&purpose, &query).await?
+                }
+                latest => latest?,
+            };
         let bytes = BASE64_STANDARD.decode(console.output.replace(char::is_whitespace, ""));
         let bytes =
             bytes.map_err(|error| Fault::caused_by(FaultKind::Rejected, query.step(&purpose), &error))?;
@@ -213,7 +214,7 @@ impl Aws {
             .with("InstanceId", id.as_str())
             .with("Attribute", "disableApiTermination");
         let purpose = format!("read the termination protection of {id}");
-        match self.0.ec2.read::<Protection>(&purpose, &query).await {
+        match self.0.ec2.read_optional::<Protection>(&purpose, &query).await {
             Ok(answer) => Ok(answer.disable_api_termination.value),
             Err(failure) if is_gone(&failure) => Ok(false),
             Err(failure) => Err(failure.into()),

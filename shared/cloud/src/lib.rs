@@ -3,22 +3,28 @@
 //! A [`Session`] holds the user's settings and credentials and makes each call. [`Aws`] is what we ask
 //! about one cluster. Reads are retried here. A write is one request: its caller looks before it repeats.
 
+mod addresses;
 mod aws;
 mod balancers;
 mod call;
+mod clock;
 mod credentials;
+mod download;
 mod ec2;
 mod element;
 mod failure;
 mod fleet;
 mod hosts;
+mod identity;
 mod instances;
 mod inventory;
+mod patience;
 mod pools;
 mod session;
 mod tagged;
 mod transport;
 mod user_data;
+mod weights;
 
 pub use aws::Aws;
 pub use failure::Failure;

@@ -37,7 +37,9 @@ impl Aws {
         let request =
             self.0.scaling.describe_scaling_activities().auto_scaling_group_name(pool).max_records(50);
         let step = format!("read the activities of {pool} (autoscaling:DescribeScalingActivities)");
-        Ok(latest_launch_error(self.0.session.read(&step, || request.clone().send()).await?.activities()))
+        Ok(latest_launch_error(
+            self.0.session.read_optional(&step, || request.clone().send()).await?.activities(),
+        ))
     }
 
     /// The id and status of an instance refresh that is under way in `pool`.
@@ -46,7 +48,7 @@ impl Aws {
         let request =
             self.0.scaling.describe_instance_refreshes().auto_scaling_group_name(pool).max_records(10);
         let step = format!("read the instance refreshes of {pool} (autoscaling:DescribeInstanceRefreshes)");
-        let answer = self.0.session.read(&step, || request.clone().send()).await?;
+        let answer = self.0.session.read_optional(&step, || request.clone().send()).await?;
         Ok(answer.instance_refreshes().iter().find_map(|refresh| {
             let status = refresh.status().map_or("status unknown", |status| status.as_str());
             let ended = ["Successful", "Failed", "Cancelled", "RollbackFailed", "RollbackSuccessful"];

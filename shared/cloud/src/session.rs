@@ -1,20 +1,26 @@
 //! The user's AWS settings and credentials, shared by every client.
 
-use std::sync::Arc;
+use std::{
+    path::PathBuf,
+    sync::{Arc, Once},
+};
 
 use aws_config::{
-    BehaviorVersion, ConfigLoader, Region, SdkConfig, environment::EnvironmentVariableRegionProvider,
-    identity::IdentityCache, meta::region::RegionProviderChain, profile::ProfileFileRegionProvider,
-    retry::RetryConfig, stalled_stream_protection::StalledStreamProtectionConfig, sts::AssumeRoleProvider,
+    BehaviorVersion, Region, SdkConfig, identity::IdentityCache, meta::region::ProvideRegion,
+    profile::ProfileFileRegionProvider, retry::RetryConfig,
+    stalled_stream_protection::StalledStreamProtectionConfig, sts::AssumeRoleProvider,
     timeout::TimeoutConfig,
 };
 use aws_credential_types::{Credentials, provider::SharedCredentialsProvider};
+use aws_smithy_async::time::SystemTimeSource;
 use aws_types::{sdk_config::Builder, service_config::ServiceConfigKey};
 use kops_model::{Fault, variable};
 
 use crate::{
+    Failure,
     credentials::{Keys, Source},
-    transport::{CONNECT_TIMEOUT, Transport},
+    identity::{Profile, loader},
+    transport::{Bundle, CONNECT_TIMEOUT, Transport},
 };
 
 /// Settings, credentials and connections. Clones share them.
@@ -26,28 +32,41 @@ pub struct Session {
     pub(crate) transport: Transport,
 }
 
-/// The SDK's own loader, kept from asking the instance metadata service for a region.
-pub(crate) fn loader(transport: &Transport, region: Option<Region>) -> ConfigLoader {
-    aws_config::defaults(BehaviorVersion::latest())
-        .http_client(transport.clone())
-        .region(region.unwrap_or(Region::from_static("us-east-1")))
+/// The certificates to trust in place of the system's, if any are configured.
+fn bundle(profile: &Profile) -> Option<Bundle> {
+    if let Some(path) = variable::path("AWS_CA_BUNDLE") {
+        return Some(Bundle { setting: "AWS_CA_BUNDLE".into(), path });
+    }
+    let path = PathBuf::from(profile.get("ca_bundle")?);
+    Some(Bundle { setting: format!("the profile {:?}'s ca_bundle", profile.name), path })
+}
+
+async fn configured_region(profile: &Profile) -> Option<Region> {
+    if let Some(name) = variable::text("AWS_REGION").or_else(|| variable::text("AWS_DEFAULT_REGION")) {
+        return Some(Region::new(name));
+    }
+    let provider = ProfileFileRegionProvider::builder().profile_name(&profile.name).build();
+    ProvideRegion::region(&provider).await.filter(|region| !region.as_ref().is_empty())
 }
 
 impl Session {
     /// Reads the environment and the profile. Credentials are not fetched until a call needs them.
     pub async fn load() -> Result<Self, Fault> {
-        let transport = Transport::new(variable::path("AWS_CA_BUNDLE").as_deref())?;
-        let regions = RegionProviderChain::first_try(EnvironmentVariableRegionProvider::new())
-            .or_else(ProfileFileRegionProvider::new());
-        let region = regions.region().await.filter(|region| !region.as_ref().is_empty());
+        let profile = Profile::read().await;
+        let (transport, region) = (Transport::new(bundle(&profile))?, configured_region(&profile).await);
         let config = Box::pin(loader(&transport, region.clone()).no_credentials().load()).await;
-        let source = Source::Chain(transport.clone(), region.clone());
-        Ok(Self::new(config.into_builder(), region, Keys::new(source), transport))
+        let source =
+            Source::User { transport: transport.clone(), region: region.clone(), logged: Once::new() };
+        Ok(Self::new(config.into_builder(), region, source, transport))
     }
 
-    /// Retries, deadlines and the credential cache are ours, so the SDK's are switched off.
-    fn new(config: Builder, region: Option<Region>, keys: Keys, transport: Transport) -> Self {
+    /// Retries, deadlines, the clock's correction and the credential cache are ours, so the SDK's are off.
+    pub(crate) fn new(config: Builder, region: Option<Region>, source: Source, transport: Transport) -> Self {
+        let keys = Keys::new(source, transport.clock.clone());
         let config = config
+            .http_client(transport.clone())
+            .time_source(transport.clock.clone())
+            .disable_clock_skew_correction(true)
             .credentials_provider(SharedCredentialsProvider::new(keys.clone()))
             .identity_cache(IdentityCache::no_cache())
             .retry_config(RetryConfig::disabled())
@@ -77,22 +96,34 @@ impl Session {
         own.or_else(|| self.config.endpoint_url().map(str::to_owned))
     }
 
-    /// A session with a service that is not AWS. It shares the connections, and no setting or key.
+    /// The id of the AWS account that this session acts in. It needs no right.
+    pub async fn account(&self, region: &str) -> Result<Option<String>, Failure> {
+        let request = aws_sdk_sts::Client::new(&self.config(region)).get_caller_identity();
+        let step = "find the account of the credentials (sts:GetCallerIdentity)";
+        Ok(self.read_optional(step, || request.clone().send()).await?.account)
+    }
+
+    /// A session with a service that is not AWS. It shares the connections, and no setting, key or clock.
     pub fn elsewhere(&self, endpoint: &str, key_id: &str, secret: &str) -> Self {
-        let config = SdkConfig::builder()
-            .behavior_version(BehaviorVersion::latest())
-            .http_client(self.transport.clone())
-            .endpoint_url(endpoint);
+        let config = SdkConfig::builder().behavior_version(BehaviorVersion::latest()).endpoint_url(endpoint);
         let source = Source::Fixed(Credentials::new(key_id, secret, None, None, "S3_ENDPOINT"));
-        Self::new(config, None, Keys::new(source), self.transport.clone())
+        Self::new(config, None, source, self.transport.with_own_clock())
     }
 
     /// A session that acts as the role `arn`.
     pub(crate) async fn assuming(&self, arn: &str, region: &str) -> Self {
-        let config = self.config(region).into_builder().retry_config(RetryConfig::standard()).build();
+        tracing::info!("AWS role, from KOPS_AWS_ROLE_ARN: {arn}");
+        // The SDK makes this call by itself, so it also retries it and corrects its time.
+        let config = self
+            .config(region)
+            .into_builder()
+            .retry_config(RetryConfig::standard())
+            .time_source(SystemTimeSource::new())
+            .disable_clock_skew_correction(false)
+            .build();
         let provider = Box::pin(AssumeRoleProvider::builder(arn).configure(&config).build()).await;
         let source =
             Source::Role { arn: arn.to_owned(), provider: Box::new(provider), base: self.keys.clone() };
-        Self::new(self.config.to_builder(), self.region.clone(), Keys::new(source), self.transport.clone())
+        Self::new(self.config.to_builder(), self.region.clone(), source, self.transport.clone())
     }
 }

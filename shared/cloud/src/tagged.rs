@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use aws_sdk_elasticloadbalancing::types::LoadBalancerDescription;
 use aws_sdk_elasticloadbalancingv2::types::{LoadBalancer, LoadBalancerTypeEnum};
 use futures::{StreamExt, TryStreamExt, stream};
-use kops_model::Fault;
+use kops_model::{Fault, FaultKind};
 
 use crate::{Aws, Failure, aws::CLUSTER_TAG};
 
@@ -98,12 +98,34 @@ impl Aws {
     ) -> Result<Vec<(T, Tags)>, Failure> {
         let (step, keys) =
             (self.balancing_step(what, "DescribeTags"), Vec::from_iter(all.iter().filter_map(key)));
-        let batches =
-            Vec::from_iter(keys.chunks(TAG_BATCH).map(|batch| self.tags(&step, classic, batch.to_vec())));
+        let batches = Vec::from_iter(
+            keys.chunks(TAG_BATCH).map(|batch| self.tags_of_those_left(&step, classic, batch.to_vec())),
+        );
         let tags: Vec<_> = stream::iter(batches).buffer_unordered(AT_ONCE).try_concat().await?;
         let mut tags = BTreeMap::from_iter(tags);
         tags.retain(|_, tags| tags.get(CLUSTER_TAG) == Some(&self.0.cluster));
         Ok(all.into_iter().filter_map(|it| tags.remove(&key(&it)?).map(|tags| (it, tags))).collect())
+    }
+
+    /// One that was deleted since the listing fails its whole batch, and it may be anyone's.
+    async fn tags_of_those_left(
+        &self,
+        step: &str,
+        classic: bool,
+        keys: Vec<String>,
+    ) -> Result<Vec<(String, Tags)>, Failure> {
+        match self.tags(step, classic, keys.clone()).await {
+            Err(failure) if failure.kind == FaultKind::NotFound => {}
+            result => return result,
+        }
+        let mut found = Vec::new();
+        for key in keys {
+            match self.tags(step, classic, vec![key]).await {
+                Err(failure) if failure.kind == FaultKind::NotFound => {}
+                result => found.extend(result?),
+            }
+        }
+        Ok(found)
     }
 
     async fn tags(

@@ -4,7 +4,7 @@
 use std::{
     collections::HashMap,
     net::IpAddr,
-    path::Path,
+    path::{Path, PathBuf},
     sync::{Arc, Mutex, PoisonError},
     time::Duration,
 };
@@ -15,6 +15,7 @@ use aws_smithy_http_client::{
     tls::{Provider, TlsContext, TrustStore, rustls_provider::CryptoMode},
 };
 use aws_smithy_runtime_api::client::{
+    dns::SharedDnsResolver,
     http::{HttpClient, HttpConnector, HttpConnectorFuture, HttpConnectorSettings, SharedHttpConnector},
     orchestrator::HttpRequest,
     runtime_components::RuntimeComponents,
@@ -22,56 +23,80 @@ use aws_smithy_runtime_api::client::{
 use kops_model::{Fault, FaultKind};
 use rustls::pki_types::{CertificateDer, pem::PemObject};
 
+use crate::{
+    addresses::{Addresses, SystemResolver},
+    clock::Clock,
+    download,
+};
+
 /// How long a connection may take to open, TLS included.
 pub(crate) const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// What two requests must have in common to share a pool of connections.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
 struct Route {
     tls: bool,
+    /// Absent if the URL has an IP address.
+    host_name: Option<String>,
     direct: bool,
     connect_timeout: Duration,
     read_timeout: Option<Duration>,
 }
 
+/// A file of certificates, and the setting that names it.
+pub(crate) struct Bundle {
+    pub(crate) setting: String,
+    pub(crate) path: PathBuf,
+}
+
 /// A client whose clones share their connections.
 #[derive(Debug, Clone)]
 pub(crate) struct Transport {
+    pub(crate) clock: Clock,
+    pub(crate) resolver: SharedDnsResolver,
     trust: Arc<TlsContext>,
-    pools: Arc<Mutex<HashMap<Route, Connector>>>,
+    pools: Arc<Mutex<HashMap<Route, (Connector, Addresses)>>>,
     connect_timeout: Duration,
     read_timeout: Option<Duration>,
 }
 
 impl Transport {
     /// A client that trusts the certificates in `bundle`, or else the system's.
-    pub(crate) fn new(bundle: Option<&Path>) -> Result<Self, Fault> {
-        let trust = bundle.map_or_else(
-            || Ok(TlsContext::default()),
-            |path| {
-                trust_only(path).map_err(|error| {
-                    let step = format!("read AWS_CA_BUNDLE {}", path.display());
-                    Fault::caused_by(FaultKind::Rejected, step, &*error)
-                })
-            },
-        )?;
-        let pools = Arc::default();
-        Ok(Self { trust: Arc::new(trust), pools, connect_timeout: CONNECT_TIMEOUT, read_timeout: None })
+    pub(crate) fn new(bundle: Option<Bundle>) -> Result<Self, Fault> {
+        let trust = match bundle {
+            None => TlsContext::default(),
+            Some(Bundle { setting, path }) => trust_only(&path).map_err(|error| {
+                Fault::caused_by(FaultKind::Rejected, format!("read {setting} {}", path.display()), &*error)
+            })?,
+        };
+        Ok(Self {
+            clock: Clock::default(),
+            resolver: SharedDnsResolver::new(SystemResolver),
+            trust: Arc::new(trust),
+            pools: Arc::default(),
+            connect_timeout: CONNECT_TIMEOUT,
+            read_timeout: None,
+        })
     }
 
-    fn connector(&self, route: Route) -> Connector {
+    /// A clone for a server whose clock has nothing to do with AWS'.
+    pub(crate) fn with_own_clock(&self) -> Self {
+        Self { clock: Clock::default(), ..self.clone() }
+    }
+
+    fn pool(&self, route: &Route) -> (Connector, Addresses) {
         let mut timeouts = HttpConnectorSettings::builder().connect_timeout(route.connect_timeout);
         timeouts.set_read_timeout(route.read_timeout);
         let proxy = if route.direct { ProxyConfig::disabled() } else { ProxyConfig::from_env() };
         let builder = Connector::builder().connector_settings(timeouts.build()).proxy_config(proxy);
-        if route.tls {
-            builder
-                .tls_provider(Provider::rustls(CryptoMode::Ring))
-                .tls_context((*self.trust).clone())
-                .build()
-        } else {
-            builder.build_http()
+        let addresses = Addresses::new(self.resolver.clone());
+        // Only the connector with TLS takes a resolver. It speaks plain HTTP too.
+        if !route.tls && route.host_name.is_none() {
+            return (builder.build_http(), addresses);
         }
+        let builder =
+            builder.tls_provider(Provider::rustls(CryptoMode::Ring)).tls_context((*self.trust).clone());
+        (builder.build_with_resolver(addresses.clone()), addresses)
     }
 }
 
@@ -88,10 +113,14 @@ fn trust_only(path: &Path) -> Result<TlsContext, Box<dyn std::error::Error>> {
     Ok(TlsContext::builder().with_trust_store(TrustStore::empty().with_pem_certificate(pem)).build()?)
 }
 
+fn host_of(uri: &str) -> String {
+    let uri = uri.parse::<http::Uri>().unwrap_or_default();
+    uri.host().unwrap_or_default().trim_matches(['[', ']']).to_owned()
+}
+
 /// Whether `uri` is on this machine or its link, where a proxy would reach its own in place of ours.
 fn is_local(uri: &str) -> bool {
-    let Ok(uri) = uri.parse::<http::Uri>() else { return false };
-    let host = uri.host().unwrap_or_default().trim_matches(['[', ']']);
+    let host = host_of(uri);
     match host.parse() {
         Ok(IpAddr::V4(address)) => address.is_loopback() || address.is_link_local(),
         Ok(IpAddr::V6(address)) => address.is_loopback(),
@@ -100,15 +129,37 @@ fn is_local(uri: &str) -> bool {
 }
 
 impl HttpConnector for Transport {
-    fn call(&self, request: HttpRequest) -> HttpConnectorFuture {
+    fn call(&self, mut request: HttpRequest) -> HttpConnectorFuture {
         let route = Route {
             tls: !request.uri().starts_with("http:"),
+            host_name: Some(host_of(request.uri())).filter(|host| host.parse::<IpAddr>().is_err()),
             direct: is_local(request.uri()),
             connect_timeout: self.connect_timeout,
             read_timeout: self.read_timeout,
         };
+        // These are the calls to EC2, Auto Scaling and load balancers, whose XML packs very well. S3 is
+        // left out: an object must arrive as it is stored.
+        let wants_gzip = request.method() == "POST";
+        if wants_gzip {
+            request.headers_mut().insert("accept-encoding", "gzip");
+        }
         let mut pools = self.pools.lock().unwrap_or_else(PoisonError::into_inner);
-        pools.entry(route).or_insert_with(|| self.connector(route)).call(request)
+        let (connector, addresses) = pools.entry(route).or_insert_with_key(|route| self.pool(route));
+        let (turn, addresses, clock) = (addresses.turn(), addresses.clone(), self.clock.clone());
+        let sent = connector.call(request);
+        HttpConnectorFuture::new(async move {
+            let head = download::unless_silent(sent).await.flatten();
+            if head.as_ref().is_err_and(|error| error.is_timeout()) {
+                addresses.timed_out(turn);
+            }
+            let mut response = head?;
+            clock.learn_from(&response);
+            download::receive(&mut response).await?;
+            if wants_gzip {
+                download::unpack(&mut response)?;
+            }
+            Ok(response)
+        })
     }
 }
 
@@ -136,7 +187,8 @@ mod tests {
     #[test]
     fn a_bundle_without_certificates_is_refused_by_name() {
         let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("Cargo.toml");
-        let text = Transport::new(Some(&path)).unwrap_err().to_string();
+        let text =
+            Transport::new(Some(Bundle { setting: "AWS_CA_BUNDLE".into(), path })).unwrap_err().to_string();
         assert!(text.contains("AWS_CA_BUNDLE") && text.ends_with("it holds no PEM certificate"), "{text}");
     }
 }

@@ -1,0 +1,59 @@
+//! Receives an answer for as long as it keeps arriving, and unpacks it.
+
+use std::{io::Read, time::Duration};
+
+use aws_smithy_runtime_api::client::{orchestrator::HttpResponse, result::ConnectorError};
+use aws_smithy_types::body::SdkBody;
+use flate2::read::GzDecoder;
+use http_body_util::BodyExt;
+use kops_model::FaultKind;
+
+use crate::Failure;
+
+/// How long a server may send nothing, before its answer or within it.
+pub(crate) const SILENCE: Duration = Duration::from_secs(12);
+/// The most bytes in an answer. The largest that we ask for is about a fortieth of this.
+const LARGEST: usize = 256 << 20;
+
+/// Waits for the next thing that the server sends.
+pub(crate) async fn unless_silent<T>(next: impl Future<Output = T>) -> Result<T, ConnectorError> {
+    tokio::time::timeout(SILENCE, next)
+        .await
+        .map_err(|_| ConnectorError::timeout(Failure::silent(SILENCE).into()))
+}
+
+/// Replaces the stream in `response` with all its bytes.
+pub(crate) async fn receive(response: &mut HttpResponse) -> Result<(), ConnectorError> {
+    let (mut stream, mut body) = (response.take_body(), Vec::new());
+    while let Some(frame) = unless_silent(stream.frame()).await? {
+        if let Some(data) = frame.map_err(ConnectorError::io)?.data_ref() {
+            body.extend_from_slice(data);
+        }
+        check_size(&body)?;
+    }
+    *response.body_mut() = SdkBody::from(body);
+    Ok(())
+}
+
+/// Unpacks a `response` that has been received, if it is compressed.
+pub(crate) fn unpack(response: &mut HttpResponse) -> Result<(), ConnectorError> {
+    if response.headers().get("content-encoding") != Some("gzip") {
+        return Ok(());
+    }
+    let mut body = Vec::new();
+    let mut unpacked = GzDecoder::new(response.body().bytes().unwrap_or_default()).take(LARGEST as u64 + 1);
+    unpacked.read_to_end(&mut body).map_err(|error| ConnectorError::io(error.into()))?;
+    check_size(&body)?;
+    response.headers_mut().remove("content-encoding");
+    response.headers_mut().remove("content-length");
+    *response.body_mut() = SdkBody::from(body);
+    Ok(())
+}
+
+fn check_size(body: &[u8]) -> Result<(), ConnectorError> {
+    if body.len() <= LARGEST {
+        return Ok(());
+    }
+    let failure = Failure::new(FaultKind::Rejected, format!("the answer is over {} MiB", LARGEST >> 20));
+    Err(ConnectorError::other(failure.into(), None))
+}
