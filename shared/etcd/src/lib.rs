@@ -4,4 +4,5 @@ pub mod backup;
 pub mod manifest;
 pub mod member;
 pub mod needs;
+pub mod restore;
 pub mod stored;

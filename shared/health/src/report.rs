@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, fmt::Display};
 
-use kops_model::{Group, GroupName, NodeName, Skipped, spec::GroupSpec};
+use kops_model::{Group, GroupName, NodeName, Skipped, spec::GroupSpec, taints::SPEC_TAINTS};
 use serde::Serialize;
 
 /// What one look at a cluster found. Empty lists are left out of its JSON, as in kOps.
@@ -73,7 +73,8 @@ impl Failure {
     }
 
     pub(crate) fn of(self, group: &Group) -> Self {
-        let metadata = GroupMetadata { name: group.name().clone(), labels: group.spec.labels.clone() };
+        let mut metadata = GroupMetadata { name: group.name().clone(), labels: group.spec.labels.clone() };
+        metadata.labels.remove(SPEC_TAINTS);
         Self { instance_group: Some(GroupObject { metadata, spec: group.spec.spec.clone() }), ..self }
     }
 

@@ -13,6 +13,7 @@ pub mod node;
 pub mod pod;
 mod snapshot;
 pub mod spec;
+pub mod taints;
 pub mod variable;
 pub mod version;
 pub mod yaml;

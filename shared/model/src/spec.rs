@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, fmt, str::FromStr};
 
 use serde::{Deserialize, Deserializer, Serialize, de};
 
-use crate::{GroupName, yaml, yaml::or_default};
+use crate::{GroupName, taints::TaintFields, yaml, yaml::or_default};
 
 /// Why a stored object cannot be used.
 #[derive(Debug, thiserror::Error)]
@@ -49,7 +49,8 @@ fn read<S: de::DeserializeOwned>(bytes: &[u8], kind: &str, name: &str) -> Result
         Some(found) => return wrong(format!("its kind is {found}, not {kind}")),
         None => return wrong(format!("it has no kind; expected {kind}")),
     }
-    let stored: Stored<S> = yaml::parse(bytes)?;
+    let mut stored: Stored<S> = yaml::parse(bytes)?;
+    stored.metadata.labels.extend(yaml::parse::<Stored<TaintFields>>(bytes)?.spec.label());
     if !matches!(stored.api_version.as_str(), "kops.k8s.io/v1alpha2" | "kops/v1alpha2") {
         return wrong(format!("its apiVersion is {}, not kops.k8s.io/v1alpha2", stored.api_version));
     }

@@ -19,6 +19,7 @@ mod workloads;
 pub mod world;
 
 pub use limits::Limits;
+pub use lock::{HeldLock, with_lock};
 pub use memory::Memory;
 pub use plan::Plan;
 pub use policy::{OwnPod, Policy, Selection, WorkloadWait};

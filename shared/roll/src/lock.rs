@@ -2,7 +2,7 @@
 //!
 //! Nothing expires or fences a Lease, and no two clocks are compared. A contender takes over after
 //! seeing it unchanged for [`TAKEOVER`]. The holder starts a write only within [`TRUSTED`] of sending
-//! its last good renewal, which leaves the write's own deadline as the gap between the two.
+//! its last good renewal, and gives the write up at [`WRITE_DEADLINE`] after that renewal.
 
 use std::{
     cell::{Cell, RefCell},
@@ -11,9 +11,13 @@ use std::{
 
 use jiff::Timestamp;
 use kops_model::{Fault, FaultKind, duration, lease::Lease};
-use tokio::time::{Instant, sleep};
+use tokio::{
+    sync::Mutex,
+    time::{Instant, sleep, timeout_at},
+};
 
 use crate::{
+    Policy,
     decide::WaitKind,
     event::Event,
     world::{Leases, Operator},
@@ -21,6 +25,8 @@ use crate::{
 
 pub(crate) const TAKEOVER: Duration = Duration::from_secs(30);
 const TRUSTED: Duration = Duration::from_secs(15);
+/// It leaves a request that was sent at the last moment some time to arrive before a takeover.
+const WRITE_DEADLINE: Duration = Duration::from_secs(25);
 const RENEWAL: Duration = Duration::from_secs(5);
 const RETRY: Duration = Duration::from_secs(1);
 
@@ -37,32 +43,76 @@ pub(crate) struct Lock<'a, L, O> {
     leases: &'a L,
     operator: &'a O,
     holder: &'a str,
-    lease: RefCell<Lease>,
+    /// The Lease as we last wrote it. The mutex keeps a renewal and a save from racing each other.
+    lease: Mutex<Lease>,
     /// When the last good write was sent. The monotonic clock stands still while a laptop sleeps, and
     /// the wall clock can be set back, so both must agree that it was recent.
     confirmed: Cell<Option<(Instant, Timestamp)>>,
     lost: RefCell<Option<String>>,
 }
 
-impl<'a, L: Leases, O: Operator> Lock<'a, L, O> {
-    pub(crate) fn new(leases: &'a L, operator: &'a O, holder: &'a str) -> Self {
-        Self {
-            leases,
-            operator,
-            holder,
-            lease: RefCell::default(),
-            confirmed: Cell::new(None),
-            lost: None.into(),
+/// The lock while [`with_lock`] holds it.
+pub struct HeldLock<'a> {
+    write_deadline: &'a dyn Fn() -> Result<Instant, Fault>,
+}
+
+impl HeldLock<'_> {
+    /// Makes one write, but only while the lock is surely ours.
+    pub async fn write<T>(&self, request: impl Future<Output = Result<T, Fault>>) -> Result<T, Fault> {
+        write_before((self.write_deadline)()?, request).await
+    }
+}
+
+/// Takes the roll's lock, renews it while `work` runs, and releases it. The record of an unfinished roll
+/// stays as it is. Fails with a conflict if another run holds the lock.
+pub async fn with_lock<T>(
+    leases: &impl Leases,
+    operator: &impl Operator,
+    policy: &Policy,
+    work: impl AsyncFnOnce(&HeldLock) -> T,
+) -> Result<T, Fault> {
+    let lock = Lock::new(leases, operator, &policy.holder);
+    lock.acquire(policy.outage_timeout()).await.map_err(LockError::into_fault)?;
+    let held = HeldLock { write_deadline: &|| lock.write_deadline() };
+    let value = tokio::select! { biased; never = lock.keep() => never, value = work(&held) => value };
+    if let Err(fault) = lock.release(lock.record().await).await {
+        let message = format!("the lock was not released, so the next run waits 30s for it: {fault}");
+        operator.emit(Event::Warning { message });
+    }
+    Ok(value)
+}
+
+/// Gives up on `request` at `deadline`, also if it is still waiting for credentials or a connection.
+pub(crate) async fn write_before<T>(
+    deadline: Instant,
+    request: impl Future<Output = Result<T, Fault>>,
+) -> Result<T, Fault> {
+    let late = || Fault::new(FaultKind::Transient, "finish a write in time", "it got no answer");
+    timeout_at(deadline, request).await.unwrap_or_else(|_| Err(late()))
+}
+
+impl LockError {
+    fn into_fault(self) -> Fault {
+        match self {
+            Self::Fault(fault) => fault,
+            Self::Held(_) => Fault::new(FaultKind::Conflict, "hold the lock", self.to_string()),
         }
     }
+}
 
-    /// Takes the lock and stores `record` in it. Fails as soon as another holder shows a sign of life,
-    /// or once requests have failed for `patience`.
-    pub(crate) async fn acquire(&self, record: Option<String>, patience: Duration) -> Result<(), LockError> {
+impl<'a, L: Leases, O: Operator> Lock<'a, L, O> {
+    pub(crate) fn new(leases: &'a L, operator: &'a O, holder: &'a str) -> Self {
+        let (lease, confirmed, lost) = Default::default();
+        Self { leases, operator, holder, lease, confirmed, lost }
+    }
+
+    /// Takes the lock, and leaves its record as it is. Fails as soon as another holder shows a sign of
+    /// life, or once requests have failed for `patience`.
+    pub(crate) async fn acquire(&self, patience: Duration) -> Result<(), LockError> {
         let mut watched: Option<(Lease, Instant)> = None;
         let deadline = Instant::now() + TAKEOVER + patience;
         loop {
-            match self.try_acquire(&record, &mut watched).await {
+            match self.try_acquire(&mut watched).await {
                 Ok(true) => return Ok(()),
                 Ok(false) => {}
                 Err(LockError::Fault(fault)) if fault.may_pass() && Instant::now() < deadline => {
@@ -75,11 +125,7 @@ impl<'a, L: Leases, O: Operator> Lock<'a, L, O> {
         }
     }
 
-    async fn try_acquire(
-        &self,
-        record: &Option<String>,
-        watched: &mut Option<(Lease, Instant)>,
-    ) -> Result<bool, LockError> {
+    async fn try_acquire(&self, watched: &mut Option<(Lease, Instant)>) -> Result<bool, LockError> {
         let found = self.leases.lease().await?.unwrap_or_default();
         if let Some(holder) =
             found.holder.as_deref().filter(|holder| !holder.is_empty() && *holder != self.holder)
@@ -109,14 +155,13 @@ impl<'a, L: Leases, O: Operator> Lock<'a, L, O> {
         }
         let (holder, acquired) = (Some(self.holder.to_owned()), Some(self.operator.wall_clock()));
         let seconds = TAKEOVER.as_secs() as u32;
-        self.write(Lease { holder, acquired, seconds, record: record.clone(), ..found }).await?;
+        self.write(&mut *self.lease.lock().await, Lease { holder, acquired, seconds, ..found }).await?;
         Ok(true)
     }
 
-    async fn write(&self, lease: Lease) -> Result<(), Fault> {
+    async fn write(&self, ours: &mut Lease, new: Lease) -> Result<(), Fault> {
         let sent = (Instant::now(), self.operator.wall_clock());
-        let stored = self.leases.put_lease(&Lease { renewed: Some(sent.1), ..lease }).await?;
-        self.lease.replace(stored);
+        *ours = self.leases.put_lease(&Lease { renewed: Some(sent.1), ..new }).await?;
         self.confirmed.set(Some(sent));
         Ok(())
     }
@@ -124,18 +169,32 @@ impl<'a, L: Leases, O: Operator> Lock<'a, L, O> {
     /// Writes our Lease with `change` made. A conflict may come from our own write whose reply was
     /// lost, so the Lease is read again before the lock is given up for lost.
     async fn update(&self, change: impl Fn(Lease) -> Lease) -> Result<(), LockError> {
-        let ours = self.lease.borrow().clone();
-        match self.write(change(ours)).await {
+        let ours = &mut *self.lease.lock().await;
+        match self.write(ours, change(ours.clone())).await {
             Err(fault) if matches!(fault.kind, FaultKind::Conflict | FaultKind::NotFound) => {}
             other => return Ok(other?),
         }
         let found = self.leases.lease().await?.unwrap_or_default();
         if found.holder.as_deref() != Some(self.holder) {
-            return Err(LockError::Held(
-                found.holder.unwrap_or_else(|| "someone released or deleted it".into()),
-            ));
+            let holder = found.holder.unwrap_or_else(|| "someone released or deleted it".into());
+            self.confirmed.set(None);
+            self.lost.replace(Some(holder.clone()));
+            return Err(LockError::Held(holder));
         }
-        Ok(self.write(change(found)).await?)
+        Ok(self.write(ours, change(found)).await?)
+    }
+
+    /// The record that the Lease holds.
+    pub(crate) async fn record(&self) -> Option<String> {
+        self.lease.lock().await.record.clone()
+    }
+
+    /// Stores `record` in the Lease, unless it is there already.
+    pub(crate) async fn save(&self, record: Option<String>) -> Result<(), Fault> {
+        if self.record().await == record {
+            return Ok(());
+        }
+        self.update(|lease| Lease { record: record.clone(), ..lease }).await.map_err(LockError::into_fault)
     }
 
     /// Renews the lock for as long as it is polled, or until it is lost.
@@ -146,11 +205,7 @@ impl<'a, L: Leases, O: Operator> Lock<'a, L, O> {
             pause = match self.update(|lease| lease).await {
                 Ok(()) => RENEWAL,
                 Err(LockError::Fault(_)) => RETRY,
-                Err(LockError::Held(holder)) => {
-                    self.confirmed.set(None);
-                    self.lost.replace(Some(holder));
-                    return std::future::pending().await;
-                }
+                Err(LockError::Held(_)) => return std::future::pending().await,
             };
         }
     }
@@ -160,14 +215,17 @@ impl<'a, L: Leases, O: Operator> Lock<'a, L, O> {
         self.lost.borrow().clone()
     }
 
-    /// Fails unless a write that starts now will end before anyone can take the lock over.
-    pub(crate) fn confirm(&self) -> Result<(), Fault> {
-        let recent = self.confirmed.get().is_some_and(|(instant, time)| {
-            instant.elapsed() < TRUSTED && duration::since(time, self.operator.wall_clock()) < TRUSTED
-        });
-        recent
-            .then_some(())
-            .ok_or_else(|| Fault::new(FaultKind::Transient, "confirm the lock", "it is not being renewed"))
+    /// When a write that starts now must have ended. Fails if the lock may not be ours for long enough.
+    pub(crate) fn write_deadline(&self) -> Result<Instant, Fault> {
+        match self.confirmed.get() {
+            Some((instant, time))
+                if instant.elapsed() < TRUSTED
+                    && duration::since(time, self.operator.wall_clock()) < TRUSTED =>
+            {
+                Ok(instant + WRITE_DEADLINE)
+            }
+            _ => Err(Fault::new(FaultKind::Transient, "confirm the lock", "it is not being renewed")),
+        }
     }
 
     /// Frees the lock and leaves `record` in it. If that fails, the next run waits for the takeover.

@@ -69,7 +69,7 @@ impl<W: World, O: Operator> Run<'_, W, O> {
 
     /// Called just before each write: fails unless the lock is still surely ours.
     pub(super) fn clear_to_write(&mut self) -> Result<(), Fault> {
-        self.lock.map_or(Ok(()), Lock::confirm)?;
+        self.lock.map(Lock::write_deadline).transpose()?;
         self.changed = true;
         Ok(())
     }
@@ -123,7 +123,7 @@ impl<W: World, O: Operator> Run<'_, W, O> {
                 operator.emit(Event::Detached(subject.clone()));
             }
             Step::BeforeDrain(subject) => {
-                self.lock.map_or(Ok(()), Lock::confirm)?;
+                self.lock.map(Lock::write_deadline).transpose()?;
                 self.hook(Hook::BeforeDrain, subject).await?;
                 self.memory.hooked.insert(subject.instance.clone());
             }
@@ -255,7 +255,7 @@ impl<W: World, O: Operator> Run<'_, W, O> {
         self.clear_to_write()?;
         let (world, lock) = (self.world, self.lock);
         let evictions = pods.iter().map(|pod| async move {
-            lock.map_or(Ok(()), Lock::confirm)?;
+            lock.map(Lock::write_deadline).transpose()?;
             world.evict(pod).await
         });
         let answers: Vec<_> = stream::iter(evictions).buffered(EVICTIONS_AT_ONCE).collect().await;

@@ -72,7 +72,7 @@ async fn locked_run(world: &impl World, operator: &impl Operator, plan: &Plan) -
     let start = async {
         check_rights(world, plan).await?;
         match lock {
-            Some(lock) => lock.acquire(plan.record.to_annotation(), policy.outage_timeout()).await,
+            Some(lock) => lock.acquire(policy.outage_timeout()).await,
             None => Ok(()),
         }
     };

@@ -91,6 +91,11 @@ impl<W: World, O: Operator> Run<'_, W, O> {
             self.spans.notice(&event);
             self.operator.emit(event);
         }
+        if let Some(lock) = self.lock
+            && let Err(fault) = lock.save(self.plan.record.to_annotation()).await
+        {
+            return Ok(Then::Retry(None, fault));
+        }
         let mut acted = false;
         loop {
             let next = decide::next(snapshot, &self.memory, self.plan, Instant::now());

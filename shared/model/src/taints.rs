@@ -1,0 +1,132 @@
+//! Which taints keep a Node from being capacity.
+
+use std::fmt;
+
+use serde::Deserialize;
+
+use crate::{
+    Group, Snapshot,
+    node::{Node, Taint},
+    yaml::or_default,
+};
+
+/// The entry of a parsed spec's `labels` that lists the keys of its taints. The spec types are released
+/// and cannot gain a field. No real label has this name, since a label's name cannot hold a space.
+pub const SPEC_TAINTS: &str = "taints of the spec";
+
+/// The fields in which a Cluster or an InstanceGroup asks for taints, each as `key=value:effect`.
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub(crate) struct TaintFields {
+    #[serde(deserialize_with = "or_default")]
+    taints: Vec<String>,
+    #[serde(deserialize_with = "or_default")]
+    kubelet: KubeletTaints,
+    #[serde(deserialize_with = "or_default")]
+    master_kubelet: KubeletTaints,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct KubeletTaints {
+    #[serde(deserialize_with = "or_default")]
+    taints: Vec<String>,
+}
+
+impl TaintFields {
+    /// The entry for [`SPEC_TAINTS`], if the spec asks for any taint.
+    pub(crate) fn label(&self) -> Option<(String, String)> {
+        let all = self.taints.iter().chain(&self.kubelet.taints).chain(&self.master_kubelet.taints);
+        let keys: Vec<_> = all.filter_map(|taint| taint.split(['=', ':']).next()).collect();
+        (!keys.is_empty()).then(|| (SPEC_TAINTS.to_owned(), keys.join(" ")))
+    }
+}
+
+impl Taint {
+    /// Whether it keeps away the pods that do not tolerate it. The cordon's own taint is left out, since
+    /// it follows `spec.unschedulable` a moment later.
+    fn repels_pods(&self) -> bool {
+        self.effect != "PreferNoSchedule" && self.key != "node.kubernetes.io/unschedulable"
+    }
+
+    /// Whether its name says that the Node is broken or still starting. Something is meant to remove such
+    /// a taint, so it counts against the Node even where the spec sets it or every Node has it.
+    pub fn marks_a_fault(&self) -> bool {
+        const PREFIXES: [&str; 6] = [
+            "node.kubernetes.io/",
+            "node.cloudprovider.kubernetes.io/",
+            "startup-taint.cluster-autoscaler.kubernetes.io/",
+            "ignore-taint.cluster-autoscaler.kubernetes.io/",
+            "readiness.k8s.io/",
+            "karpenter.sh/unregistered",
+        ];
+        PREFIXES.iter().any(|prefix| self.key.starts_with(prefix)) || self.key.ends_with("not-ready")
+    }
+}
+
+impl fmt::Display for Taint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.value.as_deref() {
+            None | Some("") => write!(f, "{}:{}", self.key, self.effect),
+            Some(value) => write!(f, "{}={value}:{}", self.key, self.effect),
+        }
+    }
+}
+
+impl Snapshot {
+    /// The taints that keep pods off `node`, other than those that `group` is meant to have. Without a
+    /// state store, only the taints that kOps itself adds are known to be meant.
+    pub fn unexpected_taints<'a>(
+        &'a self,
+        group: &'a Group,
+        node: &'a Node,
+    ) -> impl Iterator<Item = &'a Taint> {
+        let is_meant = move |taint: &Taint| {
+            let lists = [&group.spec.labels, &self.specs.cluster.labels];
+            let mut in_spec = lists.iter().filter_map(|labels| labels.get(SPEC_TAINTS));
+            in_spec.any(|keys| keys.split(' ').any(|key| key == taint.key))
+                || taint.key.starts_with("node-role.kubernetes.io/")
+                || taint.key == "nvidia.com/gpu" && node.labels.contains_key("kops.k8s.io/gpu")
+        };
+        node.taints
+            .iter()
+            .filter(move |taint| taint.repels_pods() && (taint.marks_a_fault() || !is_meant(taint)))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{Role, example::Example, spec::InstanceGroup};
+
+    fn is_unexpected(spec: &str, taint: &str) -> bool {
+        let text =
+            format!("apiVersion: kops.k8s.io/v1alpha2\nkind: InstanceGroup\nspec: {{role: Node, {spec}}}");
+        let mut cluster = Example::default().group("nodes", Role::Node, 1);
+        cluster.specs.groups[0] = InstanceGroup::parse(text.as_bytes(), "nodes").unwrap();
+        let (key, effect) = taint.split_once(':').unwrap();
+        cluster.node("nodes-0").taints.push(Taint {
+            key: key.into(),
+            effect: effect.into(),
+            ..Taint::default()
+        });
+        let snapshot = cluster.snapshot();
+        snapshot.unexpected_taints(&snapshot.groups[0], &cluster.kube.nodes[0]).count() > 0
+    }
+
+    #[test]
+    fn a_taint_is_expected_if_the_spec_asks_for_it() {
+        assert!(is_unexpected("", "team:NoSchedule"));
+        assert!(is_unexpected("taints: ['other=a:NoSchedule']", "team:NoExecute"));
+        assert!(!is_unexpected("taints: ['team=a:NoSchedule']", "team:NoSchedule"));
+        assert!(!is_unexpected("kubelet: {taints: ['team:NoSchedule']}", "team:NoSchedule"));
+        assert!(!is_unexpected("", "team:PreferNoSchedule"));
+        assert!(!is_unexpected("", "node-role.kubernetes.io/control-plane:NoSchedule"));
+    }
+
+    #[test]
+    fn a_start_up_taint_must_clear_even_if_the_spec_sets_it() {
+        let taint = "node.cilium.io/agent-not-ready:NoExecute";
+        assert!(is_unexpected(&format!("taints: ['{taint}']"), taint));
+    }
+}
