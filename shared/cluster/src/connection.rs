@@ -118,7 +118,8 @@ impl Connection {
     }
 
     async fn region_of_nodes(&self) -> Option<String> {
-        let client = once(&self.client, Box::pin(self.existing_credentials())).await.ok()?;
+        let open = self.remembering_probes(self.existing_credentials());
+        let client = once(&self.client, Box::pin(open)).await.ok()?;
         let nodes = client.nodes().await.ok()?;
         nodes.iter().find_map(|node| {
             Some(region_of_zone(node.provider_id.strip_prefix("aws:///")?.split('/').next()?))
@@ -127,6 +128,13 @@ impl Connection {
 
     /// The Kubernetes API.
     pub async fn client(&self) -> Result<&Client, Fault> {
-        once(&self.client, Box::pin(self.choose_credentials())).await
+        once(&self.client, Box::pin(self.remembering_probes(self.choose_credentials()))).await
+    }
+
+    async fn remembering_probes(
+        &self,
+        client: impl Future<Output = Result<Client, Fault>>,
+    ) -> Result<Client, Fault> {
+        Ok(client.await?.with_probe_history(self.located.probes.clone()))
     }
 }

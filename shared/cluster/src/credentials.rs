@@ -23,11 +23,10 @@ fn is_explicit(flags: &Overrides) -> bool {
     texts.iter().any(|flag| flag.is_some()) || paths.iter().any(|flag| flag.is_some())
 }
 
-/// Exported kOps contexts go stale: their credentials expire, or their address dies. A server that denies
-/// a request or is busy shows neither, and must not turn its caller into an administrator.
-fn shows_staleness(fault: &Fault) -> bool {
-    let answered = fault.cause.contains("(HTTP ");
-    fault.kind == FaultKind::Credentials || fault.kind == FaultKind::Transient && !answered
+/// The client, if its address answers and its credentials are known there.
+async fn usable(client: Result<Client, Fault>) -> Result<Client, Fault> {
+    let client = client?;
+    client.why_unusable().await.map_or(Ok(client), Err)
 }
 
 impl Connection {
@@ -47,24 +46,25 @@ impl Connection {
                 self.mint("kubectl has no context for it").await
             };
         };
-        let stale = match self.answering(self.existing_credentials().await).await {
-            Err(fault) if shows_staleness(&fault) => fault,
-            other => return other,
+        // Exported kOps contexts go stale: their credentials expire, or their address dies. A server that
+        // denies a request or is busy shows neither, and must not turn its caller into an administrator.
+        let stale = match self.existing_credentials().await {
+            Err(fault) if !matches!(fault.kind, FaultKind::Credentials | FaultKind::Transient) => {
+                return Err(fault);
+            }
+            client => match usable(client).await {
+                Ok(client) => return Ok(client),
+                Err(fault) => fault,
+            },
         };
         let minted = self.mint(&format!("context {context} does not work: {}", stale.cause)).await;
-        self.answering(minted).await.map_err(|fault| match fault.cause == stale.cause {
+        usable(minted).await.map_err(|fault| match fault.cause == stale.cause {
             true => stale,
             false => Fault {
                 cause: format!("{}; with a minted certificate instead, {fault}", stale.cause),
                 ..stale
             },
         })
-    }
-
-    async fn answering(&self, client: Result<Client, Fault>) -> Result<Client, Fault> {
-        let client = client?;
-        client.ping().await?;
-        Ok(client)
     }
 
     /// The context that flags ask for, or that is the cluster's own.

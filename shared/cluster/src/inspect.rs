@@ -66,17 +66,12 @@ impl Connection {
 
     async fn read_api(&self, skipped: &mut Vec<Skipped>) -> Result<KubeView, Fault> {
         let client = self.client().await?;
-        let workloads = async {
-            client.workloads().await.or_else(|fault| match fault.kind {
-                FaultKind::Denied => {
-                    skipped.push(Skipped::new("critical workloads without pods", fault));
-                    Ok(Default::default())
-                }
-                _ => Err(fault),
-            })
-        };
-        let (nodes, pods, (empty_workloads, system_images)) =
+        let workloads = async { Ok(client.readable_workloads().await) };
+        let (nodes, pods, (empty_workloads, system_images, unread)) =
             futures::try_join!(client.nodes(), client.pods_for_validation(), workloads)?;
+        if let Some(fault) = unread.first() {
+            skipped.push(Skipped::new("critical workloads without pods", fault));
+        }
         Ok(KubeView { nodes, pods, empty_workloads, system_images, ..KubeView::default() })
     }
 }

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, env, path::PathBuf, sync::Arc, time::Duration};
 
-use kops_kube::{Kubeconfig, Overrides};
+use kops_kube::{Kubeconfig, Overrides, ProbeHistory};
 use kops_model::{Fault, FaultKind, variable, yaml};
 
 /// What the command line says about the cluster.
@@ -41,6 +41,8 @@ pub struct Located {
     /// A broken kubeconfig matters only if it turns out to be needed.
     pub(crate) kubeconfig: Result<Kubeconfig, Fault>,
     pub(crate) named_by_context: bool,
+    /// Kept here so that it outlives a connection that is opened again after an outage.
+    pub(crate) probes: ProbeHistory,
 }
 
 impl Located {
@@ -87,7 +89,14 @@ impl Request {
         };
         tracing::info!("Cluster: {name}");
         let store = self.store()?;
-        Ok(Located { name, store, request: self, kubeconfig, named_by_context })
+        Ok(Located {
+            name,
+            store,
+            request: self,
+            kubeconfig,
+            named_by_context,
+            probes: ProbeHistory::default(),
+        })
     }
 
     /// The state store's URL, if anything names one.

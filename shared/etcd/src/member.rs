@@ -35,7 +35,7 @@ pub enum Down {
     PodUnready(String),
     /// Its API server was not asked.
     NotAsked,
-    /// Its API server gave this answer.
+    /// Its API server gave this answer, or could not be asked and nothing may stand in.
     ProbeFailed(String),
 }
 
@@ -48,7 +48,9 @@ impl fmt::Display for Down {
             Self::PodMissing(app) => write!(f, "its {app} pod is missing"),
             Self::PodUnready(app) => write!(f, "its {app} pod is not ready"),
             Self::NotAsked => f.write_str("its API server has not been asked yet"),
-            Self::ProbeFailed(answer) => write!(f, "its API server is not ready: {answer}"),
+            Self::ProbeFailed(answer) => {
+                write!(f, "its API server is not ready or cannot be checked: {answer}")
+            }
         }
     }
 }
@@ -107,8 +109,8 @@ pub async fn probe_all(
     candidates.into_iter().map(|(node, _)| node).zip(answers).collect()
 }
 
-/// Why the members on `instance` do not serve, or `None` if they do. Where the pod proxy is closed to
-/// us, the pods' readiness decides.
+/// Why the members on `instance` do not serve, or `None` if they do. Where the probe found that it is
+/// closed to us, the pods' readiness decides.
 pub fn why_down(snapshot: &Snapshot, group: &Group, instance: &Instance) -> Option<Down> {
     if !is_live(instance) {
         return Some(Down::NoInstance);

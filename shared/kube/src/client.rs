@@ -6,6 +6,7 @@ use base64::{Engine, engine::general_purpose::STANDARD};
 use bytes::Bytes;
 use http::{Method, header};
 use http_body_util::BodyExt;
+use jiff::{Timestamp, fmt::rfc2822::DateTimeParser};
 use kops_model::{Fault, FaultKind, variable};
 use kube::{
     client::Body,
@@ -18,7 +19,7 @@ use tokio::{
 };
 
 use crate::{
-    Kubeconfig, Minting, Overrides,
+    Kubeconfig, Minting, Overrides, ProbeHistory,
     failure::{Failure, Refusal},
     session::Session,
     wire::Interner,
@@ -33,7 +34,7 @@ pub(crate) const LARGEST_OBJECT: usize = 16 << 20;
 
 /// A connection to one cluster's API. Clones share credentials and connections.
 #[derive(Clone)]
-pub struct Client(Arc<Shared>);
+pub struct Client(Arc<Shared>, pub(crate) ProbeHistory);
 
 struct Shared {
     server: String,
@@ -124,6 +125,8 @@ impl Exchange<'_> {
 pub(crate) struct Answer<'a> {
     exchange: Exchange<'a>,
     pub status: http::StatusCode,
+    /// The time on the server's clock.
+    pub date: Option<Timestamp>,
     body: Body,
 }
 
@@ -232,12 +235,8 @@ impl Client {
         let mut session = Session::new(config, minting);
         session.transport().await?;
         let patience = flags.request_timeout.filter(|limit| !limit.is_zero()).unwrap_or(PATIENCE);
-        Ok(Self(Arc::new(Shared {
-            server,
-            patience,
-            session: session.into(),
-            interner: Interner::default(),
-        })))
+        let shared = Shared { server, patience, session: session.into(), interner: Interner::default() };
+        Ok(Self(Arc::new(shared), ProbeHistory::default()))
     }
 
     /// The API's URL.
@@ -247,8 +246,24 @@ impl Client {
 
     /// Proves with one request that the API answers and knows us.
     pub async fn ping(&self) -> Result<(), Fault> {
+        Ok(self.greet().await?)
+    }
+
+    /// Why this address or these credentials are of no use, if one request shows that: nothing answers,
+    /// or the server does not know who we are. A server that is busy, or that knows us and denies the
+    /// request, shows neither.
+    pub async fn why_unusable(&self) -> Option<Fault> {
+        let Failure { fault, refusal } = self.greet().await.err()?;
+        let Some(refusal) = refusal else { return Some(fault) };
+        // With anonymous auth on, a caller without credentials gets 403 in place of 401. So does one
+        // whose certificate is dropped by a load balancer that terminates TLS.
+        let is_anonymous = self.0.session.lock().await.is_anonymous() || refusal.is_for_anonymous();
+        (refusal.code == 401 || refusal.code == 403 && is_anonymous).then_some(fault)
+    }
+
+    async fn greet(&self) -> Result<(), Failure> {
         // Unlike `/version`, discovery is closed to anonymous callers.
-        Ok(self.send(&self.call("reach the Kubernetes API", "/api")).await?)
+        self.send(&self.call("reach the Kubernetes API", "/api")).await
     }
 
     /// How long a request may go without progress.
@@ -303,7 +318,9 @@ impl Client {
         if head.status == http::StatusCode::UNAUTHORIZED {
             exchange.discard(true);
         }
-        let answer = Answer { exchange, status: head.status, body };
+        let date = head.headers.get(header::DATE).map(|date| date.as_bytes());
+        let date = date.and_then(|date| DateTimeParser::new().parse_timestamp(date).ok());
+        let answer = Answer { exchange, status: head.status, date, body };
         if head.status.is_success() {
             return Ok(answer);
         }

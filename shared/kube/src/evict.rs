@@ -69,7 +69,7 @@ fn judge(Failure { fault, refusal }: Failure) -> Result<Eviction, Fault> {
     let Some(refusal) = refusal else { return Err(fault) };
     let says = |words: &str| refusal.message.contains(words);
     // What a proxy on the way says is no news of the pod.
-    let from_api_server = refusal.kind == "Status";
+    let from_api_server = refusal.is_from_api_server();
     if is_from_admission(&refusal) {
         return Ok(Eviction::Refused(one_line(&refusal.message)));
     }

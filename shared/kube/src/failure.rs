@@ -50,6 +50,16 @@ impl Refusal {
         self.code == 403 && self.message.contains("forbidden: User \"") && self.message.contains("\" cannot ")
     }
 
+    /// Whether the API server took us for the anonymous user.
+    pub fn is_for_anonymous(&self) -> bool {
+        self.message.contains("User \"system:anonymous\"")
+    }
+
+    /// Whether the API server itself spoke, and not a proxy before it or a pod behind it.
+    pub fn is_from_api_server(&self) -> bool {
+        self.kind == "Status"
+    }
+
     /// The message of its cause with this reason.
     pub fn cause(&self, reason: &str) -> Option<&str> {
         self.details.causes.iter().find(|cause| cause.reason == reason).map(|cause| cause.message.as_str())
@@ -139,6 +149,17 @@ pub fn unless_absent<T>(read: Result<T, Failure>) -> Result<Option<T>, Fault> {
     match read {
         Err(failure) if failure.code() == Some(404) => Ok(None),
         read => Ok(Some(read?)),
+    }
+}
+
+/// Like [`unless_absent`], for an object of a kind that every cluster serves. A 404 from a proxy on the
+/// way says nothing of such an object.
+pub fn unless_deleted<T>(read: Result<T, Failure>) -> Result<Option<T>, Fault> {
+    match read {
+        Err(failure) if !failure.refusal.as_deref().is_some_and(Refusal::is_from_api_server) => {
+            Err(failure.fault)
+        }
+        read => unless_absent(read),
     }
 }
 

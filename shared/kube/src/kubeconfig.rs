@@ -10,7 +10,7 @@ use std::{
 use kops_model::{Fault, FaultKind, closest, variable, yaml};
 use kube::config::{self, AuthInfo, Cluster, Context, NamedAuthInfo, NamedCluster, NamedContext};
 
-const CONNECT: Duration = Duration::from_secs(5);
+use crate::connect::CONNECT_LIMIT;
 
 /// kubectl's flags.
 #[derive(Default, Clone, Debug)]
@@ -255,7 +255,7 @@ impl Overrides {
             config.root_cert = Some(Vec::new());
         }
         config.default_retry = false;
-        config.connect_timeout = Some(CONNECT);
+        config.connect_timeout = Some(CONNECT_LIMIT);
         Ok(config)
     }
 }

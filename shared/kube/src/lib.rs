@@ -5,6 +5,7 @@
 //! Every request has a deadline, and every error is a [`kops_model::Fault`].
 
 mod client;
+mod connect;
 mod download;
 mod evict;
 mod exec;
@@ -13,6 +14,7 @@ mod kubeconfig;
 mod list;
 mod mint;
 mod mirror;
+mod probe;
 mod read;
 mod session;
 mod split;
@@ -20,9 +22,11 @@ mod suspects;
 #[cfg(test)]
 mod tests;
 mod wire;
+mod workloads;
 mod write;
 
 pub use client::Client;
 pub use kubeconfig::{Kubeconfig, Overrides};
 pub use mint::Minting;
 pub use mirror::Mirror;
+pub use probe::ProbeHistory;

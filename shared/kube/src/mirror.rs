@@ -83,10 +83,8 @@ impl State {
         let listing = healths.iter().any(|health| matches!(health, Health::Listing));
         (broken || !listing).then(|| {
             let (nodes, pods) = (self.nodes.read()?, self.pods.read()?);
-            let budgets = match self.budgets.read() {
-                Err(fault) if fault.kind == FaultKind::Denied => None,
-                budgets => Some(budgets?),
-            };
+            // Budgets are optional, since the API server enforces them whether or not we see them.
+            let budgets = self.budgets.read().ok();
             Ok(KubeView { nodes, pods, budgets, ..KubeView::default() })
         })
     }
@@ -109,9 +107,9 @@ impl Mirror {
         Self { client, state, viewed: AtomicU64::new(0), resync, _tasks: tasks }
     }
 
-    /// The Nodes, pods and budgets. Budgets are absent if we may not list them.
+    /// The Nodes, pods and budgets. Budgets are absent while they cannot be read.
     ///
-    /// Waits for lists that are under way, which fail when they stall. Fails while a cache is broken.
+    /// Waits for lists that are under way, which fail when they stall. Fails while Nodes or pods cannot be read.
     pub async fn view(&self) -> Result<KubeView, Fault> {
         let mut changes = self.state.subscribe();
         loop {

@@ -1,30 +1,21 @@
 //! Reads. Each is repeated after a transient fault, and fails with the last one.
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
 
-use futures::future::try_join_all;
 use http::Method;
-use kops_model::{
-    Fault, NodeName, Probe,
-    budget::Budget,
-    node::Node,
-    pod::{EmptyWorkload, Pod, SystemImage},
-};
+use kops_model::{Fault, NodeName, budget::Budget, node::Node, pod::Pod};
 use serde_json::{Value, json};
 
 use crate::{
     Client,
     client::Call,
-    failure::unless_absent,
+    failure::{unless_absent, unless_deleted},
     list::Reading,
-    wire::{Resource, WireBudget, WireNode, WirePod, WireWorkload},
+    wire::{Resource, WireBudget, WireNode, WirePod},
 };
 
 const CONTROL_PLANE: &str = "k8s-app in (kube-apiserver,kube-controller-manager,kube-scheduler,\
     etcd-manager-main,etcd-manager-events,etcd-manager-cilium,etcd-manager-leases)";
-/// The port of the sidecar that passes health checks to its own API server.
-const HEALTH_PORT: u16 = 3990;
-const PROBE_LIMIT: Duration = Duration::from_secs(5);
 
 impl Client {
     /// The request that lists every `R`.
@@ -46,6 +37,15 @@ impl Client {
     pub async fn list_json<T>(&self, path: &str, keep: impl Fn(Value) -> Option<T>) -> Result<Vec<T>, Fault> {
         let list = self.list(&self.call(format_args!("list {path}"), path), Reading::Consistent, keep).await;
         Ok(unless_absent(list)?.unwrap_or_default().0)
+    }
+
+    /// The same as [`Self::list_json`], for a list that the API must serve: a 404 is a fault.
+    pub async fn list_served_json<T>(
+        &self,
+        path: &str,
+        keep: impl Fn(Value) -> Option<T>,
+    ) -> Result<Vec<T>, Fault> {
+        Ok(self.list(&self.call(format_args!("list {path}"), path), Reading::Consistent, keep).await?.0)
     }
 
     /// The samples of the metric `name`, as the API server that answers prints them. The rest of the
@@ -101,55 +101,17 @@ impl Client {
         self.all::<WireBudget>(self.listing::<WireBudget>()).await
     }
 
-    /// The critical workloads that want pods and have none, and the images of those in `kube-system`,
-    /// from the server's cache.
-    pub async fn workloads(&self) -> Result<(Vec<EmptyWorkload>, Vec<SystemImage>), Fault> {
-        let lists = ["DaemonSet", "Deployment", "StatefulSet"].map(|kind| async move {
-            let call = self.call(format!("list {kind}s"), format!("/apis/apps/v1/{}s", kind.to_lowercase()));
-            let keep = |item: WireWorkload| {
-                let (images, empty) = (item.system_images(kind), item.if_empty(kind));
-                (empty.is_some() || !images.is_empty()).then_some((empty, images))
-            };
-            self.list(&call, Reading::Cached("0"), keep).await
-        });
-        let (mut empty, mut images) = (Vec::new(), Vec::new());
-        for found in try_join_all(lists).await?.into_iter().flat_map(|(found, _)| found) {
-            empty.extend(found.0);
-            images.extend(found.1);
-        }
-        empty.sort_by(|a: &EmptyWorkload, b| a.workload.cmp(&b.workload));
-        Ok((empty, images))
-    }
-
-    /// Asks the API server on `node`, whose pod is `pod_name`, whether it is ready. One request.
-    pub async fn probe(&self, node: &NodeName, pod_name: &str) -> Probe {
-        let path = format!("/api/v1/namespaces/kube-system/pods/{pod_name}:{HEALTH_PORT}/proxy/readyz");
-        let call = self.call(format_args!("probe the API server on {node}"), path).within(PROBE_LIMIT);
-        let failure = match self.open(&call).await {
-            Ok(answer) if answer.status != http::StatusCode::OK => {
-                return Probe::Failed(format!("HTTP {}", answer.status));
-            }
-            Ok(answer) => match answer.whole().await {
-                Ok(_) => return Probe::Passed,
-                Err(failure) => failure,
-            },
-            Err(failure) => failure,
-        };
-        let lines = failure.refusal.iter().flat_map(|refusal| refusal.message.lines());
-        let failing: Vec<_> = lines.filter_map(|line| line.strip_prefix("[-]")?.split(' ').next()).collect();
-        match failure.code() {
-            Some(400 | 403 | 404) => Probe::Closed(failure.fault.cause),
-            _ if failing.is_empty() => Probe::Failed(failure.fault.cause),
-            _ => Probe::Failed(format!("failing checks: {}", failing.join(", "))),
-        }
-    }
-
     /// When `node` last renewed its Lease, if it has one.
     pub async fn heartbeat(&self, node: &NodeName) -> Result<Option<String>, Fault> {
-        let path = format!("/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases/{node}");
-        let call = self.call(format_args!("read the Lease of Node {node}"), path);
-        let lease = unless_absent(self.retrying(|| self.fetch::<Value>(&call)).await)?;
+        let call = self.node_lease(node);
+        let lease = unless_deleted(self.retrying(|| self.fetch::<Value>(&call)).await)?;
         Ok(lease.and_then(|lease| lease["spec"]["renewTime"].as_str().map(Into::into)))
+    }
+
+    /// The request that reads the Lease of `node`.
+    pub(crate) fn node_lease(&self, node: &NodeName) -> Call {
+        let path = format!("/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases/{node}");
+        self.call(format_args!("read the Lease of Node {node}"), path)
     }
 
     /// Whether we may do `verb` to `resource`, which may name a subresource: `pods/eviction`.

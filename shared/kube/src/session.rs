@@ -7,7 +7,7 @@ use kube::config::AuthInfo;
 use rustls::pki_types::{CertificateDer, pem::PemObject};
 use secrecy::ExposeSecret;
 
-use crate::{Minting, exec};
+use crate::{Minting, connect, exec};
 
 /// Credentials are renewed this long before they expire, or halfway there if that is later.
 const MARGIN: SignedDuration = SignedDuration::from_secs(60);
@@ -63,7 +63,7 @@ impl Session {
         }
         let mut config = self.base.clone();
         config.auth_info = self.grant.as_ref().map(|grant| grant.user.clone()).unwrap_or_default();
-        let pool = kube::Client::try_from(config).map_err(|error| self.fault(error.to_string()))?;
+        let pool = connect::pool(config).map_err(|error| self.fault(error.to_string()))?;
         self.generation += 1;
         Ok((self.pool.insert(pool).clone(), self.generation))
     }
@@ -74,6 +74,17 @@ impl Session {
             self.pool = None;
             self.grant.take_if(|_| refused);
         }
+    }
+
+    /// Whether the requests say nothing of who we are.
+    pub fn is_anonymous(&self) -> bool {
+        self.grant.as_ref().is_some_and(|Grant { user, .. }| {
+            user.token.is_none()
+                && user.client_certificate.is_none()
+                && user.client_certificate_data.is_none()
+                && user.username.is_none()
+                && user.auth_provider.is_none()
+        })
     }
 
     /// Forgets the current connections.

@@ -6,7 +6,7 @@
 use std::{collections::BTreeSet, sync::Arc};
 
 use futures::{StreamExt, TryStreamExt, future::try_join, stream};
-use kops_model::{Fault, FaultKind, pod::Pod};
+use kops_model::{Fault, FaultKind, NodeName, pod::Pod};
 use serde::Deserialize;
 use serde_json::Value;
 
@@ -19,6 +19,7 @@ use crate::{
 
 const TABLE: &str = "application/json;as=Table;g=meta.k8s.io;v=v1";
 const NOT_SUCCEEDED: &str = "status.phase!=Succeeded";
+const RUNNING: &str = "status.phase=Running";
 /// The server goes through every pod for each name, so beyond this one full list is cheaper.
 const MOST_SUSPECTS: usize = 48;
 const AT_ONCE: usize = 8;
@@ -75,6 +76,20 @@ impl Client {
     /// The same as [`Self::pods_for_validation`], from one streamed list of all pods.
     pub async fn pods_for_validation_in_full(&self) -> Result<Vec<Arc<Pod>>, Fault> {
         self.beside_control_plane(self.failing(NOT_SUCCEEDED.into(), "0")).await
+    }
+
+    /// The running pods on `nodes`, from the server's cache.
+    pub async fn running_pods_on(&self, nodes: &BTreeSet<NodeName>) -> Result<Vec<Arc<Pod>>, Fault> {
+        let read = async |fields: String| {
+            let call = self.listing::<WirePod>().with("fieldSelector", &fields);
+            let keep = |pod: WirePod| nodes.contains(pod.node()?).then(|| pod.convert(self.interner()));
+            Ok(self.list(&call, Reading::Cached("0"), keep).await?.0)
+        };
+        if nodes.len() > MOST_SUSPECTS {
+            return read(RUNNING.into()).await;
+        }
+        let reads = nodes.iter().map(|node| read(format!("{RUNNING},spec.nodeName={node}")));
+        stream::iter(reads.collect::<Vec<_>>()).buffer_unordered(AT_ONCE).try_concat().await
     }
 
     async fn beside_control_plane(

@@ -1,12 +1,14 @@
 //! The client against a scripted server on loopback.
 
+mod probes;
+
 use std::{
     sync::{Arc, Mutex},
     time::Duration,
 };
 
 use kops_model::{
-    FaultKind, Probe,
+    FaultKind,
     pod::{Eviction, Pod},
 };
 use serde_json::json;
@@ -83,17 +85,6 @@ async fn silence_is_a_transient_fault() {
 }
 
 #[tokio::test]
-async fn a_probe_names_the_failing_checks() {
-    let answers = [(200, "ok"), (500, "[+]ping ok\n[-]etcd failed: reason withheld\n"), (403, "no")];
-    let (client, _) = serve(move |_, earlier| (answers[earlier].0, answers[earlier].1.into())).await;
-    for expected in
-        [Probe::Passed, Probe::Failed("failing checks: etcd".into()), Probe::Closed("no (HTTP 403)".into())]
-    {
-        assert_eq!(client.probe(&"n".into(), "p").await, expected);
-    }
-}
-
-#[tokio::test]
 async fn without_a_table_validation_reads_the_full_list() {
     let (client, _) = serve(|path, _| {
         let pod = |name, class| json!({"metadata": {"name": name}, "spec": {"priorityClassName": class}});
@@ -158,4 +149,32 @@ async fn reads_can_run_in_tasks_of_their_own() {
         client.node(&node).await
     });
     assert!(task.await.unwrap().unwrap().is_some());
+}
+
+#[tokio::test]
+async fn budgets_that_cannot_be_read_are_absent_and_stop_nothing() {
+    let (client, _) = serve(|path, _| match path {
+        _ if path.contains("budgets") => (500, String::new()),
+        _ if path.contains("watch") => (0, String::new()),
+        _ => list("a", ""),
+    })
+    .await;
+    let view = Mirror::start(client).view().await.unwrap();
+    assert!(view.budgets.is_none() && view.nodes.len() == 1);
+}
+
+#[tokio::test]
+async fn a_404_from_a_proxy_is_not_an_absent_lease_or_an_empty_list() {
+    let (client, _) = serve(|_, _| (404, "no such route".into())).await;
+    client.lease().await.unwrap_err();
+    client.heartbeat(&"n".into()).await.unwrap_err();
+    client.list_served_json("/api/v1/nodes", Some).await.unwrap_err();
+}
+
+#[tokio::test]
+async fn only_a_server_that_does_not_know_us_makes_credentials_unusable() {
+    for (code, is_unusable) in [(200, false), (401, true), (403, true), (429, false), (503, false)] {
+        let (anonymous, _) = serve(move |_, _| (code, String::new())).await;
+        assert_eq!(anonymous.why_unusable().await.is_some(), is_unusable, "{code}");
+    }
 }

@@ -13,7 +13,7 @@ use kops_model::{
 use serde::Deserialize;
 use serde_json::json;
 
-use crate::{Client, failure::unless_absent, wire::Meta};
+use crate::{Client, failure::unless_deleted, wire::Meta};
 
 const EVENT_LIMIT: Duration = Duration::from_secs(3);
 const LEASE_LIMIT: Duration = Duration::from_secs(5);
@@ -79,7 +79,7 @@ impl Client {
     /// The Lease, if it exists.
     pub async fn lease(&self) -> Result<Option<Lease>, Fault> {
         let call = self.call(lease_step("read"), format!("{}/{}", leases(), lease::NAME)).within(LEASE_LIMIT);
-        Ok(unless_absent(self.fetch::<WireLease>(&call).await)?.map(Into::into))
+        Ok(unless_deleted(self.fetch::<WireLease>(&call).await)?.map(Into::into))
     }
 
     /// Creates the Lease, or updates it if `new` has a version. Fails with a conflict if another was first.

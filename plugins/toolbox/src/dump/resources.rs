@@ -104,7 +104,7 @@ impl Collector<'_> {
             }
             None::<()>
         };
-        match Box::pin(self.client.list_json(&resource.path, take)).await {
+        match Box::pin(self.client.list_served_json(&resource.path, take)).await {
             Ok(_) if resource.namespaced => {
                 let namespaces = self.namespaces.get_or_init(|| Box::pin(self.read_namespaces())).await;
                 lists.into_inner().finish(namespaces);

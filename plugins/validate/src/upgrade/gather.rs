@@ -209,11 +209,14 @@ async fn from_api(client: &Client, version: Option<Version>, spec: &Value) -> (E
     let (nodes, pods, proxies, templates, samples, pools, volumes, named) = join!(
         client.nodes(),
         client.control_plane_pods(),
-        client.list_json("/api/v1/namespaces/kube-system/pods?labelSelector=k8s-app%3Dkube-proxy", proxy),
+        client.list_served_json(
+            "/api/v1/namespaces/kube-system/pods?labelSelector=k8s-app%3Dkube-proxy",
+            proxy
+        ),
         templates(client, version.as_ref().map_or(u64::MAX, Version::minor)),
         client.metric(Request::METRIC),
         pools,
-        client.list_json("/api/v1/persistentvolumes", nfs),
+        client.list_served_json("/api/v1/persistentvolumes", nfs),
         join_all(NAMED.map(|(_, path)| client.get_json(path))),
     );
 
@@ -245,7 +248,7 @@ async fn templates(client: &Client, minor: u64) -> Result<Vec<Template>, Fault> 
     ];
     let lists = kinds.map(|(kind, api)| async move {
         let path = format!("/apis/{api}/{}s", kind.to_lowercase());
-        client.list_json(&path, |object| Some(Template::of(kind, &object))).await
+        client.list_served_json(&path, |object| Some(Template::of(kind, &object))).await
     });
     Ok(try_join_all(lists).await?.into_iter().flatten().collect())
 }

@@ -217,11 +217,18 @@ impl Meta {
 }
 
 impl WirePod {
-    /// Whether it is critical, has not succeeded, and is not running with every container ready.
+    /// Whether it is critical, has not succeeded, and is being deleted or not running with every container ready.
     pub fn may_fail_validation(&self) -> bool {
         let Status { phase, container_statuses, .. } = &self.status;
-        let well = *phase == Phase::Running && container_statuses.iter().all(|container| container.ready);
+        let well = *phase == Phase::Running
+            && container_statuses.iter().all(|container| container.ready)
+            && self.metadata.deletion_timestamp.is_none();
         Critical::from_class(&self.spec.priority_class_name).is_some() && *phase != Phase::Succeeded && !well
+    }
+
+    /// The Node that it is bound to.
+    pub fn node(&self) -> Option<&NodeName> {
+        self.spec.node_name.as_ref()
     }
 }
 

@@ -1,4 +1,4 @@
-//! Deployments, DaemonSets and StatefulSets, read for critical ones that have no pods, and for images.
+//! Deployments, DaemonSets and the like, read for their images and for how many pods they have.
 
 use kops_model::{
     node::Condition,
@@ -39,7 +39,10 @@ struct PodSpec {
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 struct Status {
+    observed_generation: i64,
     replicas: u32,
+    ready_replicas: u32,
+    number_ready: u32,
     desired_number_scheduled: u32,
     current_number_scheduled: u32,
     conditions: Vec<Condition>,
@@ -56,6 +59,17 @@ impl WireWorkload {
         let from_kops = is_from_kops(|key| labels.get(key).map(String::as_str));
         let images = self.spec.template.spec.containers.iter().map(|it| it.image.clone());
         images.map(|image| SystemImage { workload: workload.clone(), image, from_kops }).collect()
+    }
+
+    /// Whether it has all the ready pods that it wants, or as a Job has completed.
+    pub fn is_whole(&self, kind: &str) -> bool {
+        let Self { metadata, spec, status } = self;
+        let is_current = status.observed_generation >= metadata.generation;
+        match kind {
+            "Job" => status.conditions.iter().any(|it| it.kind == "Complete" && it.status == "True"),
+            "DaemonSet" => is_current && status.number_ready >= status.desired_number_scheduled,
+            _ => is_current && status.ready_replicas >= spec.replicas.unwrap_or(1),
+        }
     }
 
     /// The finding, if it is critical, wants pods and has none.
@@ -79,6 +93,23 @@ mod tests {
     use serde_json::{Value, json};
 
     use super::*;
+
+    #[test]
+    fn a_workload_is_whole_only_on_a_current_status_with_every_pod_ready() {
+        let is_whole = |kind: &str, status: Value| {
+            let object = json!({"metadata": {"generation": 2}, "spec": {"replicas": 2}, "status": status});
+            serde_json::from_value::<WireWorkload>(object).unwrap().is_whole(kind)
+        };
+        assert!(is_whole("Deployment", json!({"observedGeneration": 2, "readyReplicas": 2})));
+        assert!(!is_whole("Deployment", json!({"observedGeneration": 2, "replicas": 2, "readyReplicas": 1})));
+        assert!(!is_whole("Deployment", json!({"observedGeneration": 1, "readyReplicas": 2})));
+        let daemons =
+            |ready| json!({"observedGeneration": 2, "desiredNumberScheduled": 3, "numberReady": ready});
+        assert!(is_whole("DaemonSet", daemons(3)) && !is_whole("DaemonSet", daemons(2)));
+        assert!(!is_whole("DaemonSet", json!({})));
+        assert!(is_whole("Job", json!({"conditions": [{"type": "Complete", "status": "True"}]})));
+        assert!(!is_whole("Job", json!({"conditions": [{"type": "Failed", "status": "True"}]})));
+    }
 
     #[test]
     fn only_a_critical_workload_that_wants_pods_and_has_none_is_empty() {

@@ -68,7 +68,7 @@ impl Node {
 pub(super) async fn find(dump: &Dump<'_>) -> (Vec<Target>, Option<Endpoint>) {
     let (nodes, hosts) = futures::join!(
         source(dump, "registered", async {
-            dump.connection.client().await?.list_json("/api/v1/nodes", Node::read).await
+            dump.connection.client().await?.list_served_json("/api/v1/nodes", Node::read).await
         }),
         source(dump, "instances", async { dump.connection.aws().await?.hosts().await }),
     );

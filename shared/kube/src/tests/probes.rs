@@ -1,0 +1,140 @@
+//! What a probe makes of each answer, and of the answers before it.
+
+use std::sync::{Arc, Mutex};
+
+use jiff::{SignedDuration, Timestamp};
+use kops_model::Probe;
+use serde_json::json;
+
+use super::serve;
+use crate::Client;
+
+const NO_ROUTE: &str = "error trying to reach service: dial tcp 10.0.0.1:3990: connect: no route to host";
+
+/// What the API says of one control-plane node.
+struct Node {
+    probe: (u16, String),
+    pod_is_ready: bool,
+    readiness_path: Option<&'static str>,
+    /// `None` if we may not read the Lease.
+    renewed: Option<Timestamp>,
+}
+
+struct Scene(Client, Arc<Mutex<Node>>);
+
+fn status(code: u16, message: &str) -> (u16, String) {
+    (code, json!({"kind": "Status", "message": message}).to_string())
+}
+
+fn ago(seconds: i64) -> Option<Timestamp> {
+    Some(Timestamp::now() - SignedDuration::from_secs(seconds))
+}
+
+impl Scene {
+    async fn new(probe: (u16, String)) -> Self {
+        let node = Node { probe, pod_is_ready: true, readiness_path: Some("/healthz"), renewed: ago(5) };
+        let node = Arc::new(Mutex::new(node));
+        let served = node.clone();
+        let (client, _) = serve(move |path, _| {
+            let node = served.lock().unwrap();
+            if path.contains("/proxy/") {
+                return node.probe.clone();
+            }
+            if path.contains("/leases/") {
+                let lease = |at| (200, json!({"spec": {"renewTime": at}}).to_string());
+                return node.renewed.map_or(status(403, "no Leases"), lease);
+            }
+            let probe = json!({"httpGet": {"path": node.readiness_path}});
+            let ready = json!({"type": "Ready", "status": if node.pod_is_ready { "True" } else { "False" }});
+            let containers = json!([{"name": "kube-apiserver", "readinessProbe": probe}]);
+            let pod = json!({"spec": {"containers": containers}, "status": {"conditions": [ready]}});
+            (200, json!({"items": [pod]}).to_string())
+        })
+        .await;
+        Self(client, node)
+    }
+
+    async fn after(&self, change: impl FnOnce(&mut Node)) -> Probe {
+        change(&mut self.1.lock().unwrap());
+        self.0.probe(&"n".into(), "p").await
+    }
+}
+
+#[track_caller]
+fn fails(probe: Probe, words: &str) {
+    assert!(matches!(&probe, Probe::Failed(why) if why.contains(words)), "{probe:?}");
+}
+
+#[track_caller]
+fn stands_in(probe: Probe, words: &str) {
+    assert!(matches!(&probe, Probe::Closed(why) if why.contains(words)), "{probe:?}");
+}
+
+#[tokio::test]
+async fn nothing_stands_in_for_a_server_that_says_it_is_not_ready() {
+    let scene = Scene::new((500, "[+]ping ok\n[-]etcd failed: reason withheld\n".into())).await;
+    assert_eq!(scene.after(|_| {}).await, Probe::Failed("failing checks: etcd".into()));
+    fails(scene.after(|node| node.probe = (502, "internal error".into())).await, "HTTP 502");
+}
+
+#[tokio::test]
+async fn a_proxy_that_fails_is_like_a_closed_port() {
+    let scene = Scene::new(status(500, "error dialing backend")).await;
+    stands_in(scene.after(|_| {}).await, "HTTP 500");
+    fails(scene.after(|node| node.readiness_path = None).await, "HTTP 500");
+}
+
+#[tokio::test]
+async fn a_probe_that_was_answered_and_is_now_refused_fails() {
+    for code in [400, 401, 403, 404] {
+        let scene = Scene::new((200, "ok".into())).await;
+        assert_eq!(scene.after(|_| {}).await, Probe::Passed);
+        fails(scene.after(|node| node.probe = status(code, "no")).await, &format!("HTTP {code}"));
+        assert_eq!(scene.after(|node| node.probe = (200, "ok".into())).await, Probe::Passed);
+    }
+}
+
+#[tokio::test]
+async fn a_denial_fails_for_a_new_node_once_any_other_was_probed() {
+    let scene = Scene::new((200, "ok".into())).await;
+    scene.0.probe(&"other".into(), "p").await;
+    fails(scene.after(|node| node.probe = status(403, "no")).await, "allowed before");
+}
+
+#[tokio::test]
+async fn the_rights_of_kops_are_enough_unless_more_can_be_seen() {
+    let scene = Scene::new(status(403, "no")).await;
+    stands_in(scene.after(|node| node.renewed = None).await, "has a readiness probe");
+    stands_in(scene.after(|node| node.readiness_path = None).await, "has no readiness probe");
+    fails(scene.after(|node| node.renewed = ago(35)).await, "last renewed");
+    fails(scene.after(|node| (node.renewed, node.pod_is_ready) = (None, false)).await, "not Ready");
+}
+
+#[tokio::test]
+async fn a_closed_port_needs_a_readiness_probe_and_a_fresh_lease() {
+    let scene = Scene::new(status(503, NO_ROUTE)).await;
+    stands_in(scene.after(|_| {}).await, "port 3990 of n was not reached");
+    fails(scene.after(|node| node.renewed = ago(35)).await, "last renewed");
+    fails(scene.after(|node| node.renewed = None).await, "could not read the Lease");
+    fails(scene.after(|node| (node.renewed, node.readiness_path) = (ago(1), None)).await, "open port 3990");
+    fails(scene.after(|node| node.readiness_path = Some("/livez")).await, "open port 3990");
+}
+
+#[tokio::test]
+async fn a_server_that_stops_answering_must_renew_its_lease_to_count_again() {
+    let scene = Scene::new((200, "ok".into())).await;
+    scene.after(|_| {}).await;
+    fails(scene.after(|node| node.probe = status(503, NO_ROUTE)).await, "has not renewed");
+    fails(scene.after(|_| {}).await, "has not renewed");
+    stands_in(scene.after(|node| node.renewed = ago(0)).await, "Lease is fresh");
+    // Behind a load balancer the answers alternate, since each server reaches its own port.
+    assert_eq!(scene.after(|node| node.probe = (200, "ok".into())).await, Probe::Passed);
+    stands_in(scene.after(|node| node.probe = status(503, NO_ROUTE)).await, "Lease is fresh");
+}
+
+#[tokio::test]
+async fn a_port_that_drops_packets_gets_the_whole_limit_only_once() {
+    let scene = Scene::new((0, String::new())).await;
+    stands_in(scene.after(|_| {}).await, "no answer in 5s");
+    stands_in(scene.after(|node| node.renewed = ago(0)).await, "no answer in 400ms");
+}
