@@ -2,6 +2,7 @@
 
 mod connection;
 mod credentials;
+mod follow_up;
 mod inspect;
 mod live;
 mod locate;

@@ -9,19 +9,39 @@ mod machines;
 mod pods;
 mod report;
 pub mod skew;
+mod usable;
 mod warnings;
 
-use std::net::IpAddr;
+use std::{collections::BTreeSet, net::IpAddr};
 
-use kops_model::{Snapshot, spec::Cluster};
+use kops_model::{NodeName, Snapshot, pod::Workload, spec::Cluster};
+pub use pods::owners_of_dead_pods;
 pub use report::{Failure, NodeStatus, Report, Warning};
+pub use usable::nodes_that_may_be_dedicated;
 
-/// Judges a cluster. Up to `max_unready` workers may be unready or unjoined without failing it.
+/// What further reads found out about a snapshot's oddities.
+#[derive(Debug, Clone, Default)]
+#[non_exhaustive]
+pub struct FollowUp {
+    /// Those of the [`owners_of_dead_pods`] that were seen to have all their pods.
+    pub whole_workloads: BTreeSet<Workload>,
+    /// Those of the [`nodes_that_may_be_dedicated`] whose pods could not be added to the snapshot. They
+    /// prove no failure, and the caller must not call the cluster healthy.
+    pub unread_nodes: BTreeSet<NodeName>,
+}
+
+/// Judges a cluster. Up to `max_unready` workers may be unready, unusable or unjoined without failing it.
 pub fn check(snapshot: &Snapshot, max_unready: usize) -> Report {
+    check_with(snapshot, &FollowUp::default(), max_unready)
+}
+
+/// The same as [`check`], with what further reads have found.
+pub fn check_with(snapshot: &Snapshot, follow_up: &FollowUp, max_unready: usize) -> Report {
     let mut report = Report::default();
-    let tolerated = machines::tolerated(snapshot, max_unready, &mut report);
-    machines::check(snapshot, &tolerated, &mut report);
-    pods::check(snapshot, &tolerated, &mut report);
+    let unusable = usable::check(snapshot, follow_up, &mut report);
+    let tolerated = machines::tolerated(snapshot, &unusable, max_unready, &mut report);
+    machines::check(snapshot, &unusable, &tolerated, &mut report);
+    pods::check(snapshot, follow_up, &tolerated, &mut report);
     control_plane::check(snapshot, &mut report);
     warnings::check(snapshot, &mut report);
     let span = skew::check(snapshot, &mut report);

@@ -4,17 +4,20 @@ use std::collections::BTreeSet;
 
 use kops_model::{Group, Instance, InstanceId, Role, Snapshot, Standing, duration, fleet::Power};
 
-use crate::{Failure, NodeStatus, Report};
+use crate::{Failure, NodeStatus, Report, usable::Unusable};
 
 /// The workers whose failures `--max-unready-nodes` forgives: all that are down, or none if too many are.
 pub(crate) fn tolerated<'a>(
     snapshot: &'a Snapshot,
+    unusable: &Unusable,
     most: usize,
     report: &mut Report,
 ) -> BTreeSet<&'a InstanceId> {
     let workers = snapshot.groups.iter().filter(|group| group.role() == Role::Node).flat_map(Group::attached);
-    let down: Vec<_> =
-        workers.filter(|worker| !worker.node.as_ref().is_some_and(|node| node.is_ready())).collect();
+    let is_up = |worker: &Instance| {
+        worker.node.as_ref().is_some_and(|node| node.is_ready()) && !unusable.contains_key(&worker.id)
+    };
+    let down: Vec<_> = workers.filter(|worker| !is_up(worker)).collect();
     if snapshot.kube.is_none() || down.is_empty() || down.len() > most {
         return BTreeSet::new();
     }
@@ -26,7 +29,12 @@ pub(crate) fn tolerated<'a>(
     down.into_iter().map(|instance| &instance.id).collect()
 }
 
-pub(crate) fn check(snapshot: &Snapshot, tolerated: &BTreeSet<&InstanceId>, report: &mut Report) {
+pub(crate) fn check(
+    snapshot: &Snapshot,
+    unusable: &Unusable,
+    tolerated: &BTreeSet<&InstanceId>,
+    report: &mut Report,
+) {
     for group in &snapshot.groups {
         if snapshot.cloud_seen && !group.spec.is_karpenter() {
             report.failures.extend(size_failure(snapshot, group).map(|failure| failure.of(group)));
@@ -44,7 +52,9 @@ pub(crate) fn check(snapshot: &Snapshot, tolerated: &BTreeSet<&InstanceId>, repo
                 warm: instance.standing == Standing::Warm,
             }));
             if instance.standing != Standing::Warm && !tolerated.contains(&instance.id) {
-                report.failures.extend(instance_failure(snapshot, group, instance).map(|f| f.of(group)));
+                let failure =
+                    instance_failure(snapshot, group, instance).or(unusable.get(&instance.id).cloned());
+                report.failures.extend(failure.map(|failure| failure.of(group)));
             }
         }
     }

@@ -3,26 +3,75 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use kops_model::{
-    InstanceId, Snapshot, Standing,
-    pod::{Critical, Phase},
+    InstanceId, NodeName, Snapshot, Standing,
+    pod::{Critical, Phase, Pod, Workload},
 };
 
-use crate::{Failure, Report};
+use crate::{Failure, FollowUp, Report};
 
-pub(crate) fn check(snapshot: &Snapshot, tolerated: &BTreeSet<&InstanceId>, report: &mut Report) {
+/// The workloads that have a dead record of a critical pod. It is no failure if they are whole again.
+pub fn owners_of_dead_pods(snapshot: &Snapshot) -> BTreeSet<Workload> {
+    let nodes = existing_nodes(snapshot);
+    let critical = snapshot.pods().filter(|pod| pod.traits.critical.is_some());
+    let dead = critical.filter(|pod| is_dead(pod, &nodes) && problem(pod, &nodes).is_some());
+    dead.filter_map(|pod| pod.traits.owner.clone()).collect()
+}
+
+/// The Nodes that may still have a machine. One that is down and has no instance has outlived its own.
+fn existing_nodes(snapshot: &Snapshot) -> BTreeSet<&NodeName> {
+    let joined = snapshot.instances().filter_map(|(_, instance)| instance.node.as_ref());
+    let strays = snapshot.strays.iter().filter(|node| node.is_ready());
+    joined.chain(strays).map(|node| &node.name).collect()
+}
+
+fn has_lost_its_node(pod: &Pod, nodes: &BTreeSet<&NodeName>) -> bool {
+    pod.node.as_ref().is_some_and(|node| !nodes.contains(node))
+}
+
+/// Whether the pod will never run again. Kubernetes keeps such a record until it is collected.
+fn is_dead(pod: &Pod, nodes: &BTreeSet<&NodeName>) -> bool {
+    pod.phase == Phase::Failed || has_lost_its_node(pod, nodes)
+}
+
+fn problem(pod: &Pod, nodes: &BTreeSet<&NodeName>) -> Option<String> {
+    match pod.phase {
+        Phase::Succeeded => None,
+        Phase::Pending => Some("is pending".into()),
+        Phase::Unknown => Some("is unknown phase".into()),
+        _ if !pod.unready_containers.is_empty() => {
+            Some(format!("is not ready ({})", pod.unready_containers.join(",")))
+        }
+        // A pod that its kubelet rejected has no containers to be unready.
+        Phase::Failed => Some("has failed".into()),
+        Phase::Running if pod.terminating && has_lost_its_node(pod, nodes) => {
+            Some("is terminating on a node that is gone".into())
+        }
+        Phase::Running => None,
+    }
+}
+
+pub(crate) fn check(
+    snapshot: &Snapshot,
+    follow_up: &FollowUp,
+    tolerated: &BTreeSet<&InstanceId>,
+    report: &mut Report,
+) {
+    let nodes = existing_nodes(snapshot);
     let hosts: BTreeMap<_, _> = snapshot
         .instances()
         .filter_map(|(group, instance)| Some((&instance.node.as_ref()?.name, (group, instance))))
         .collect();
     for pod in snapshot.pods() {
         let Some(critical) = pod.traits.critical else { continue };
-        let problem = match pod.phase {
-            Phase::Succeeded => continue,
-            Phase::Pending => "is pending".to_owned(),
-            Phase::Unknown => "is unknown phase".to_owned(),
-            Phase::Running | Phase::Failed if pod.unready_containers.is_empty() => continue,
-            Phase::Running | Phase::Failed => format!("is not ready ({})", pod.unready_containers.join(",")),
+        let Some(problem) = problem(pod, &nodes) else { continue };
+        let is_replaced = match &pod.traits.owner {
+            Some(owner) => is_dead(pod, &nodes) && follow_up.whole_workloads.contains(owner),
+            // A static pod is only wanted for as long as its Node exists.
+            None => pod.traits.mirror && has_lost_its_node(pod, &nodes),
         };
+        if is_replaced {
+            continue;
+        }
         let host = pod.node.as_ref().and_then(|node| hosts.get(node));
         // Nothing is expected to run on a warm or leaving instance, except what was wrongly put there.
         let excused = host.is_some_and(|(_, instance)| {

@@ -1,3 +1,6 @@
+mod dead_pods;
+mod usable;
+
 use std::sync::Arc;
 
 use kops_model::{
@@ -125,7 +128,7 @@ fn etcd_fails_when_its_api_server_says_so_or_its_group_is_scaled_to_zero() {
 #[test]
 fn warnings_leave_the_verdict_alone() {
     let mut cluster = cluster().outdated();
-    cluster.node("nodes-0").unschedulable = true;
+    cluster.node("cp0-0").unschedulable = true;
     let pressure = Condition { kind: "DiskPressure".into(), status: "True".into(), ..Condition::default() };
     cluster.node("nodes-1").conditions.push(pressure);
     cluster.add_instance("nodes", "old");

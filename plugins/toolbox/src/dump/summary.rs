@@ -48,7 +48,8 @@ pub(super) async fn collect(dump: &Dump<'_>) {
 }
 
 async fn validate(dump: &Dump<'_>) -> Result<Vec<String>, Fault> {
-    let inspection = dump.connection.inspect().await?;
+    let mut inspection = dump.connection.inspect().await?;
+    let follow_up = dump.connection.follow_up(&mut inspection).await;
     let snapshot = &inspection.snapshot;
     let mut counts = BTreeMap::<_, usize>::new();
     for node in snapshot.kube.iter().flat_map(|kube| &kube.nodes) {
@@ -74,7 +75,7 @@ async fn validate(dump: &Dump<'_>) -> Result<Vec<String>, Fault> {
         .map(|version| format!("Kubernetes in the spec: {version}"));
     dump.summary.borrow_mut().versions = Some(in_spec.chain(nodes).collect());
 
-    let report = kops_health::check(snapshot, 0);
+    let report = kops_health::check_with(snapshot, &follow_up, 0);
     let mut lines: Vec<_> = report
         .failures
         .iter()
@@ -82,6 +83,8 @@ async fn validate(dump: &Dump<'_>) -> Result<Vec<String>, Fault> {
         .collect();
     lines.extend(inspection.errors.iter().map(|fault| format!("**Unknown**: we {fault}")));
     lines.extend(lines.is_empty().then(|| "The cluster is healthy.".to_owned()));
+    let skipped = inspection.skipped.iter().chain(&report.skipped);
+    lines.extend(skipped.map(|it| format!("Skipped {}: {}", it.check, it.reason)));
     lines.extend(
         report
             .warnings
@@ -108,7 +111,7 @@ async fn ranked<R: Ord>(
         }
         None::<()>
     };
-    dump.connection.client().await?.list_json(path, take).await?;
+    dump.connection.client().await?.list_served_json(path, take).await?;
     let mut lines: Vec<_> = best.into_inner().into_iter().map(|(_, line)| line).collect();
     if let Some(last) = lines.get_mut(LINES) {
         *last = "and more".into();

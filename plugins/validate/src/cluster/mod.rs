@@ -76,12 +76,13 @@ impl Verdict {
 }
 
 async fn look(connection: &Connection, flags: &Flags) -> Verdict {
-    let inspection = match connection.inspect().await {
+    let mut inspection = match connection.inspect().await {
         Ok(inspection) => inspection,
         Err(fault) => return Verdict::Unknown(fault.to_string()),
     };
+    let follow_up = connection.follow_up(&mut inspection).await;
     let (snapshot, errors) = (inspection.snapshot, inspection.errors);
-    let mut report = kops_health::check(&snapshot, flags.max_unready_nodes);
+    let mut report = kops_health::check_with(&snapshot, &follow_up, flags.max_unready_nodes);
     report.failures.extend(
         inspection.placeholder.map(|address| kops_health::dns_failure(&snapshot.specs.cluster, address)),
     );
