@@ -1,11 +1,14 @@
 //! The operator's side of a roll: the terminal, the prompt, signals and hooks.
 
-use std::cell::RefCell;
+use std::{
+    cell::RefCell,
+    io::{self, BufRead, Read},
+};
 
 use jiff::Timestamp;
 use kops_cli::{
     Stop,
-    output::Format,
+    output::{self, Format},
     progress::{self, Progress},
     terminal,
 };
@@ -38,7 +41,7 @@ impl Operator for Console<'_> {
     }
 
     fn emit(&self, event: Event) {
-        progress::stream(self.flags.output, &event);
+        output::stream(self.flags.output, &event);
         self.progress.borrow_mut().show(&event);
     }
 
@@ -59,14 +62,24 @@ impl Operator for Console<'_> {
         let _no_bars = terminal::hide_bars();
         loop {
             match self.flags.output {
-                Format::Table => _ = kops_cli::output::print(PROMPT),
+                Format::Table => _ = output::print(PROMPT),
                 Format::Json | Format::Yaml => terminal::say(PROMPT),
             }
-            let line = tokio::task::spawn_blocking(|| std::io::stdin().lines().next()).await;
-            if let Some(answer) = answer(line.ok().flatten().and_then(Result::ok).as_deref()) {
+            let line = tokio::task::spawn_blocking(|| read_line(io::stdin().lock())).await;
+            if let Some(answer) = answer(line.ok().flatten().as_deref()) {
                 return answer;
             }
         }
+    }
+}
+
+/// The next line. One that is too long for an answer counts as the end of input, since it may have no end.
+fn read_line(input: impl BufRead) -> Option<String> {
+    const LONGEST: usize = 1024;
+    let mut line = String::new();
+    match Read::take(input, LONGEST as u64).read_line(&mut line) {
+        Ok(1..LONGEST) => Some(line),
+        _ => None,
     }
 }
 
@@ -91,5 +104,8 @@ mod tests {
         assert_eq!(answer(Some("No")), Some(Answer::No));
         assert_eq!(answer(None), Some(Answer::No));
         assert_eq!(answer(Some("stop")), None);
+        assert_eq!(answer(read_line(&b"\n"[..]).as_deref()), Some(Answer::Yes));
+        assert_eq!(answer(read_line(&b""[..]).as_deref()), Some(Answer::No));
+        assert_eq!(answer(read_line(io::BufReader::new(io::repeat(b' '))).as_deref()), Some(Answer::No));
     }
 }

@@ -1,21 +1,26 @@
 //! Runs the operator's commands. Names reach them through the environment, never in the command's text.
 
-use std::{process::Stdio, time::Duration};
+use std::{collections::VecDeque, process::Stdio, sync::Mutex, time::Duration};
 
-use kops_cli::terminal;
+use kops_cli::{child::Child, terminal};
 use kops_model::duration::show;
 use kops_roll::{event::Subject, world::Hook};
 use tokio::{
-    io::{AsyncBufReadExt, AsyncRead, BufReader},
+    io::{AsyncRead, AsyncReadExt},
     process::Command,
-    time::timeout,
+    task::JoinHandle,
+    time::{Instant, timeout, timeout_at},
 };
 
-/// How long output is still read once the hook has exited. A daemon that it left may hold the pipe for ever.
+/// How long the roll waits for output once the hook has exited. A daemon that it left may hold the pipe for ever.
 const LAST_OUTPUT: Duration = Duration::from_millis(200);
+/// How many pipes that daemons hold are still read. Without a limit a long roll would run out of files.
+const MOST_HELD_PIPES: usize = 64;
+/// The rest of a longer line is left out.
+const LONGEST_LINE: usize = 16 << 10;
 
 /// Runs `command` in a shell, with its output on our stderr. If it outlasts `limit` or the future is
-/// dropped, it is killed together with what it started.
+/// dropped, it is stopped together with what it started.
 pub(crate) async fn run(
     command: &str,
     hook: Hook,
@@ -28,12 +33,7 @@ pub(crate) async fn run(
     for variable in kops_cli::trace::FILE_VARIABLES {
         shell.env_remove(variable);
     }
-    shell
-        .args([flag, command])
-        .stdin(Stdio::null())
-        .stdout(Stdio::piped())
-        .stderr(Stdio::piped())
-        .kill_on_drop(true);
+    shell.args([flag, command]).stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
     shell.envs([
         ("KOPS_HOOK", hook.name()),
         ("KOPS_CLUSTER_NAME", cluster),
@@ -41,43 +41,95 @@ pub(crate) async fn run(
         ("KOPS_INSTANCE_ID", subject.instance.as_str()),
         ("KOPS_NODE_NAME", subject.node.as_ref().map_or("", |node| node.as_str())),
     ]);
-    #[cfg(unix)]
-    shell.process_group(0);
-    let mut child = shell.spawn().map_err(|error| format!("could not start {program}: {error}"))?;
-    let mut group = Group(child.id());
-    let relays =
-        [tokio::spawn(relay(hook, child.stdout.take())), tokio::spawn(relay(hook, child.stderr.take()))];
-    let status = timeout(if limit.is_zero() { Duration::MAX } else { limit }, child.wait())
-        .await
-        .map_err(|_| format!("it was still running after {}", show(limit)))?;
-    group.0 = None;
-    for relay in relays {
-        _ = timeout(LAST_OUTPUT, relay).await;
-    }
-    match status.map_err(|error| error.to_string())? {
-        status if status.success() => Ok(()),
-        status => Err(status.to_string()),
-    }
-}
-
-async fn relay(hook: Hook, pipe: Option<impl AsyncRead + Unpin>) {
-    let Some(pipe) = pipe else { return };
-    let mut lines = BufReader::new(pipe).split(b'\n');
-    while let Ok(Some(line)) = lines.next_segment().await {
-        terminal::log(&format!("{}: {}", hook.name(), String::from_utf8_lossy(&line).trim_end()));
-    }
-}
-
-/// A hook's process group, killed on drop while it is set.
-struct Group(Option<u32>);
-
-#[cfg(unix)]
-impl Drop for Group {
-    fn drop(&mut self) {
-        use rustix::process::{Pid, Signal, kill_process_group};
-        if let Some(leader) = self.0.and_then(|id| Pid::from_raw(id.try_into().ok()?)) {
-            _ = kill_process_group(leader, Signal::KILL);
+    let mut child =
+        Child::spawn(&mut shell).map_err(|error| format!("could not start {program}: {error}"))?;
+    let (stdout, stderr) = child.take_pipes();
+    let relays = [tokio::spawn(relay(hook, stdout)), tokio::spawn(relay(hook, stderr))];
+    let result = match timeout(if limit.is_zero() { Duration::MAX } else { limit }, child.wait()).await {
+        Ok(Ok(status)) if status.success() => Ok(()),
+        Ok(Ok(status)) => Err(status.to_string()),
+        Ok(Err(error)) => Err(error.to_string()),
+        Err(_) => {
+            child.stop().await;
+            Err(format!("it was still running after {}", show(limit)))
         }
+    };
+    let deadline = Instant::now() + LAST_OUTPUT;
+    for mut relay in relays {
+        if timeout_at(deadline, &mut relay).await.is_err() {
+            keep_reading(relay);
+        }
+    }
+    result
+}
+
+/// Leaves `relay` running, and closes the oldest pipe if too many are held.
+fn keep_reading(relay: JoinHandle<()>) {
+    static HELD: Mutex<VecDeque<JoinHandle<()>>> = Mutex::new(VecDeque::new());
+    let Ok(mut held) = HELD.lock() else { return };
+    held.retain(|relay| !relay.is_finished());
+    held.push_back(relay);
+    if held.len() > MOST_HELD_PIPES
+        && let Some(oldest) = held.pop_front()
+    {
+        oldest.abort();
+    }
+}
+
+/// Logs what comes through `pipe`. It never waits for our stderr, so neither does the hook.
+async fn relay(hook: Hook, pipe: Option<impl AsyncRead + Unpin>) {
+    let Some(mut pipe) = pipe else { return };
+    let (prefix, mut lines, mut buffer) = (format!("{}: ", hook.name()), Lines::default(), vec![0; 16 << 10]);
+    while let Ok(count @ 1..) = pipe.read(&mut buffer).await {
+        terminal::log_details(&prefix, lines.feed(&buffer[..count]));
+        // A pipe that is never empty must leave the thread to the watches and the signals too.
+        tokio::task::yield_now().await;
+    }
+    terminal::log_details(&prefix, lines.rest());
+}
+
+/// Splits bytes into lines of limited length.
+#[derive(Default)]
+struct Lines {
+    current: Vec<u8>,
+    /// Set from where a line was cut to its end.
+    skipping: bool,
+}
+
+impl Lines {
+    /// The lines that `bytes` complete.
+    fn feed(&mut self, bytes: &[u8]) -> Vec<String> {
+        let mut lines = Vec::new();
+        if self.skipping && !bytes.contains(&b'\n') {
+            return lines;
+        }
+        for part in bytes.split_inclusive(|byte| *byte == b'\n') {
+            let ends_line = part.ends_with(b"\n");
+            if self.skipping {
+                self.skipping = !ends_line;
+                continue;
+            }
+            self.current.extend_from_slice(part);
+            if self.current.len() > LONGEST_LINE {
+                self.current.truncate(LONGEST_LINE);
+                self.skipping = !ends_line;
+                lines.push(self.take() + " [the rest of this line was dropped]");
+            } else if ends_line {
+                lines.push(self.take());
+            }
+        }
+        lines
+    }
+
+    /// A last line that has no newline.
+    fn rest(mut self) -> Option<String> {
+        if self.current.is_empty() { None } else { Some(self.take()) }
+    }
+
+    fn take(&mut self) -> String {
+        let line = String::from_utf8_lossy(&self.current).trim_end().to_owned();
+        self.current.clear();
+        line
     }
 }
 
@@ -105,5 +157,25 @@ mod tests {
             Err("it was still running after 50ms".into())
         );
         assert_eq!(hook("sleep 0.1", Duration::ZERO).await, Ok(()));
+    }
+
+    #[test]
+    fn lines_are_joined_across_reads_and_an_endless_one_is_cut() {
+        let mut lines = Lines::default();
+        assert_eq!(lines.feed(b"one\r\n\nt\xc3"), ["one", ""]);
+        assert_eq!(lines.feed(b"\xa9\n"), ["t\u{e9}"]);
+        let cut: Vec<_> = (0..100).flat_map(|_| lines.feed(&[b'x'; 10_000])).collect();
+        assert_eq!(cut, ["x".repeat(LONGEST_LINE) + " [the rest of this line was dropped]"]);
+        assert_eq!(lines.feed(b"xx\nnext\nlast"), ["next"]);
+        assert_eq!(lines.rest(), Some("last".into()));
+    }
+
+    #[tokio::test]
+    async fn only_the_newest_pipes_of_daemons_stay_open() {
+        let relays: Vec<_> = (0..=MOST_HELD_PIPES).map(|_| tokio::spawn(std::future::pending())).collect();
+        let handles: Vec<_> = relays.iter().map(JoinHandle::abort_handle).collect();
+        relays.into_iter().for_each(keep_reading);
+        tokio::time::sleep(Duration::from_millis(10)).await;
+        assert!(handles[0].is_finished() && !handles[MOST_HELD_PIPES].is_finished());
     }
 }

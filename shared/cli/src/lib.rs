@@ -1,9 +1,11 @@
 //! What every plugin shares: flags, parsing, output, progress, signals and exit codes.
 
+pub mod child;
 mod completion;
 pub mod flags;
 pub mod input;
 mod klog;
+mod outbox;
 pub mod output;
 mod parse;
 pub mod progress;

@@ -2,7 +2,9 @@
 
 use std::{fmt::Display, process::ExitCode};
 
-use crate::{Stop, terminal, trace};
+use tokio::runtime::Runtime;
+
+use crate::{Stop, child, outbox, terminal, trace};
 
 /// How a command ended. The numbers are a contract.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -39,20 +41,37 @@ impl<E: std::error::Error> From<E> for Error {
     }
 }
 
-/// Sets up logging, tracing and signals, and runs `work` to its end.
+/// Sets up output, logging, tracing and signals, and runs `work` to its end.
 pub fn start(verbosity: u8, work: impl AsyncFnOnce(Stop) -> Result<Exit, Error>) -> ExitCode {
-    let run = || {
-        trace::begin(verbosity)?;
-        let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build()?;
-        let result = runtime.block_on(Box::pin(async { work(Stop::listen()?).await }));
-        // A name lookup or a read of stdin cannot be cancelled, and must not keep the process alive.
-        runtime.shutdown_background();
-        result
+    let (runtime, stop) = match set_up(verbosity) {
+        Ok(ready) => ready,
+        Err(error) => return end(Err(error), || false),
     };
-    let exit = run().unwrap_or_else(|error| {
+    let result = runtime.block_on(Box::pin(async {
+        let result = work(stop.clone()).await;
+        child::finish_all().await;
+        result
+    }));
+    // The runtime listens for signals, so it must outlast the wait for a slow reader.
+    let code = end(result, || stop.is_requested());
+    // A name lookup or a read of stdin cannot be cancelled, and must not keep the process alive.
+    runtime.shutdown_background();
+    code
+}
+
+fn set_up(verbosity: u8) -> Result<(Runtime, Stop), Error> {
+    outbox::open()?;
+    trace::begin(verbosity)?;
+    let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build()?;
+    let stop = runtime.block_on(async { Stop::listen() })?;
+    Ok((runtime, stop))
+}
+
+fn end(result: Result<Exit, Error>, is_stopped: impl Fn() -> bool) -> ExitCode {
+    let exit = result.unwrap_or_else(|error| {
         terminal::say(&format!("Error: {}", error.message));
         error.exit
     });
     trace::finish(exit);
-    ExitCode::from(exit as u8)
+    ExitCode::from(outbox::close(exit, is_stopped) as u8)
 }

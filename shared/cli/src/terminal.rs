@@ -3,23 +3,28 @@
 use std::{
     borrow::Cow,
     collections::BTreeSet,
-    io::{IsTerminal, Write},
+    io::IsTerminal,
     sync::{LazyLock, Mutex},
     time::Duration,
 };
 
 use indicatif::{MultiProgress, ProgressBar, ProgressDrawTarget, ProgressFinish, ProgressStyle};
 
+use crate::outbox::{self, Canvas, Kind};
+
 static BARS: LazyLock<MultiProgress> = LazyLock::new(|| MultiProgress::with_draw_target(screen()));
 
 /// With fewer columns, names and counts leave no room on a bar for what the roll is waiting for.
 const NARROWEST: u16 = 60;
 
+const FRAMES_PER_SECOND: u8 = 20;
+
 fn screen() -> ProgressDrawTarget {
-    match console::Term::stderr().size_checked() {
-        Some((_, columns)) if columns < NARROWEST => ProgressDrawTarget::hidden(),
-        _ => ProgressDrawTarget::stderr(),
+    let is_narrow = console::Term::stderr().size_checked().is_some_and(|(_, columns)| columns < NARROWEST);
+    if is_narrow || ProgressDrawTarget::stderr().is_hidden() {
+        return ProgressDrawTarget::hidden();
     }
+    ProgressDrawTarget::term_like_with_hz(Box::new(Canvas::default()), FRAMES_PER_SECOND)
 }
 
 /// `text` with each control character but newline and tab made visible. Names and messages come from
@@ -30,8 +35,15 @@ pub fn printable(text: &str) -> Cow<'_, str> {
     if !text.contains(unsafe_char) {
         return text.into();
     }
-    let escape = |c: char| if unsafe_char(c) { c.escape_default().to_string() } else { c.to_string() };
-    text.chars().map(escape).collect()
+    let mut shown = String::with_capacity(text.len());
+    for c in text.chars() {
+        if unsafe_char(c) {
+            shown.extend(c.escape_default());
+        } else {
+            shown.push(c);
+        }
+    }
+    shown.into()
 }
 
 /// [`printable`], on one line and with no tabs.
@@ -39,14 +51,18 @@ pub fn one_line(text: &str) -> String {
     printable(text.trim_end()).replace(['\n', '\t'], " ")
 }
 
-/// Runs `write` with the progress bars out of the way.
+/// Runs `write` with the progress bars out of the way. Unlike the functions below, a write of the caller's
+/// own can block.
 pub fn aside<T>(write: impl FnOnce() -> T) -> T {
-    BARS.suspend(write)
+    BARS.suspend(|| {
+        outbox::catch_up(Duration::from_secs(1));
+        write()
+    })
 }
 
 /// Writes a line. With stderr closed there is nobody to tell, so a failure is ignored.
 pub fn say(text: &str) {
-    _ = aside(|| writeln!(std::io::stderr(), "{}", printable(text)));
+    outbox::send(Kind::Message, format!("{}\n", printable(text)));
 }
 
 /// Writes a line unless the same one has been written before.
@@ -59,8 +75,26 @@ pub fn say_once(text: &str) {
 
 /// Writes a line that starts with the time, in UTC.
 pub fn log(text: &str) {
+    outbox::send(Kind::Progress, format!("{} {}\n", time_of_day(), printable(text)));
+}
+
+/// [`log`], for lines that may come in floods, such as a hook's. They are the first that a slow reader
+/// loses, and they never push out other lines.
+pub fn log_details(prefix: &str, lines: impl IntoIterator<Item = impl AsRef<str>>) {
+    const BATCH_BYTES: usize = 4096;
+    let (start, mut batch) = (format!("{} {prefix}", time_of_day()), String::new());
+    for line in lines {
+        batch.extend([&start, &*printable(line.as_ref()), "\n"]);
+        if batch.len() >= BATCH_BYTES {
+            outbox::send(Kind::Detail, std::mem::take(&mut batch));
+        }
+    }
+    outbox::send(Kind::Detail, batch);
+}
+
+fn time_of_day() -> String {
     let format = if std::io::stderr().is_terminal() { "%H:%M:%S" } else { "%Y-%m-%dT%H:%M:%SZ" };
-    say(&format!("{} {text}", jiff::Timestamp::now().strftime(format)));
+    jiff::Timestamp::now().strftime(format).to_string()
 }
 
 /// [`log`], for progress that a bar shows where there are bars.
@@ -83,7 +117,7 @@ pub fn hide_bars() -> impl Drop {
     impl Drop for Hidden {
         fn drop(&mut self) {
             if self.were_drawn {
-                BARS.set_draw_target(ProgressDrawTarget::stderr());
+                BARS.set_draw_target(screen());
             }
         }
     }

@@ -2,6 +2,10 @@
 
 mod clouds;
 mod network;
+#[cfg(target_os = "linux")]
+mod process;
+#[cfg(target_os = "linux")]
+mod pty;
 mod terminal;
 mod trace_reader;
 mod traces;

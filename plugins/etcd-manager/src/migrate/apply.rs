@@ -58,12 +58,12 @@ fn explain(check: &Check) -> String {
 pub(super) async fn run(flags: &Flags, sources: &Sources, plan: &Plan, stop: Stop) -> Result<Exit, Error> {
     match flags.output {
         Format::Table => output::print(&preview::render(plan, true))?,
-        format => progress::stream(format, &progress::Planned { plan }),
+        format => output::stream(format, &progress::Planned { plan }),
     }
     let (progress, unproven, replaced, proven) = Default::default();
     let summary =
         Migration { flags, sources, plan, stop, progress, unproven, replaced, proven }.migrate().await;
-    progress::stream(flags.output, &Event::Finished(summary.clone()));
+    output::stream(flags.output, &Event::Finished(summary.clone()));
     if plan.has_work() {
         progress::closing(&summary, "Migration completed").iter().for_each(|line| terminal::say(line));
     }
@@ -201,7 +201,7 @@ impl Operator for Migration<'_> {
         }
         // A migration may take several rolls, and has one `finished` of its own.
         if !matches!(event, Event::Finished(_)) {
-            progress::stream(self.flags.output, &event);
+            output::stream(self.flags.output, &event);
         }
         self.progress.borrow_mut().iter_mut().for_each(|progress| progress.show(&event));
     }

@@ -7,7 +7,13 @@ mod file;
 mod otlp;
 mod recorder;
 
-use std::{env, io, path::PathBuf, sync::OnceLock, thread, time::Duration};
+use std::{
+    env, io,
+    path::PathBuf,
+    sync::{OnceLock, mpsc},
+    thread,
+    time::Duration,
+};
 
 use tracing::{Level, Metadata};
 use tracing_subscriber::{filter::filter_fn, prelude::*};
@@ -15,6 +21,9 @@ use tracing_subscriber::{filter::filter_fn, prelude::*};
 pub use self::file::FILE_VARIABLES;
 use self::{file::TraceFile, recorder::Recorder};
 use crate::{Error, Exit, terminal};
+
+/// How long the end of the trace may take to write.
+const LAST_WRITE: Duration = Duration::from_secs(3);
 
 static RECORDER: OnceLock<Recorder> = OnceLock::new();
 
@@ -50,9 +59,17 @@ pub(crate) fn flush() {
     RECORDER.get().into_iter().for_each(Recorder::flush);
 }
 
-/// Ends the trace, with the spans that are still open.
+/// Ends the trace, with the spans that are still open. The file may be a pipe that nobody reads.
 pub(crate) fn finish(exit: Exit) {
-    RECORDER.get().into_iter().for_each(|recorder| recorder.finish(exit));
+    let Some(recorder) = RECORDER.get() else { return };
+    let (done, finished) = mpsc::channel();
+    _ = thread::Builder::new().spawn(move || {
+        recorder.finish(exit);
+        _ = done.send(());
+    });
+    if finished.recv_timeout(LAST_WRITE).is_err() {
+        terminal::say("Warning: the trace is incomplete, since it could not be written in time");
+    }
 }
 
 /// The libraries below our crates would record headers and credentials.
@@ -65,7 +82,7 @@ struct Line;
 
 impl io::Write for Line {
     fn write(&mut self, line: &[u8]) -> io::Result<usize> {
-        terminal::log(&terminal::one_line(&without_logins(&String::from_utf8_lossy(line))));
+        terminal::log_details("", [terminal::one_line(&without_logins(&String::from_utf8_lossy(line)))]);
         Ok(line.len())
     }
 

@@ -21,13 +21,20 @@ use super::{
 };
 use crate::{Exit, terminal};
 
+/// With this many spans waiting for the file, its reader has stopped reading.
+const MOST_WAITING: usize = 50_000;
+
 /// One trace. Clones share it.
 #[derive(Clone)]
-pub struct Recorder(Arc<Mutex<State>>);
+pub struct Recorder {
+    state: Arc<Mutex<State>>,
+    /// It has a lock of its own, so that a write that blocks holds up no span.
+    file: Arc<Mutex<TraceFile>>,
+}
 
 struct State {
-    /// Gone once the trace has ended or a write has failed.
-    file: Option<TraceFile>,
+    /// False once the trace has ended or could not be written.
+    recording: bool,
     began: Instant,
     /// The parent of each span that has no other.
     root: Span,
@@ -50,19 +57,19 @@ impl State {
     }
 
     fn close(&mut self, span: Span) {
-        if self.file.is_some() {
-            self.closed.push(Span { end: self.now(), ..span });
+        if !self.recording {
+            return;
+        }
+        self.closed.push(Span { end: self.now(), ..span });
+        if self.closed.len() >= MOST_WAITING {
+            self.give_up("nothing reads it");
         }
     }
 
     /// A roll must not stop half way for the sake of its trace.
-    fn flush(&mut self) {
-        if let Some(file) = self.file.as_mut().filter(|_| !self.closed.is_empty())
-            && let Err(error) = file.write(mem::take(&mut self.closed))
-        {
-            self.file = None;
-            terminal::say(&format!("Warning: the trace ends here, since it could not be written: {error}"));
-        }
+    fn give_up(&mut self, why: impl fmt::Display) {
+        (self.recording, self.closed) = (false, Vec::new());
+        terminal::say(&format!("Warning: the trace ends here, since it could not be written: {why}"));
     }
 }
 
@@ -76,15 +83,22 @@ impl Recorder {
             ..Span::default()
         };
         let (open, closed) = Default::default();
-        Self(Arc::new(Mutex::new(State { file: Some(file), began: Instant::now(), root, open, closed })))
+        let state = State { recording: true, began: Instant::now(), root, open, closed };
+        Self { state: Arc::new(Mutex::new(state)), file: Arc::new(Mutex::new(file)) }
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     pub fn flush(&self) {
-        self.state().flush();
+        let mut file = self.file.lock().unwrap_or_else(PoisonError::into_inner);
+        let spans = mem::take(&mut self.state().closed);
+        if !spans.is_empty()
+            && let Err(error) = file.write(spans)
+        {
+            self.state().give_up(error);
+        }
     }
 
     /// Ends every span. The root gets the exit code and not the message, which may quote a user's file.
@@ -96,9 +110,11 @@ impl Recorder {
         }
         let (end, mut root) = (state.now(), mem::take(&mut state.root));
         root.status = (exit != Exit::Yes).then(|| Status::error(format!("exit code {}", exit as u8)));
-        state.closed.push(Span { end, ..root });
-        state.flush();
-        state.file = None;
+        if mem::take(&mut state.recording) {
+            state.closed.push(Span { end, ..root });
+        }
+        drop(state);
+        self.flush();
     }
 }
 
