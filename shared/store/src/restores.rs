@@ -1,6 +1,6 @@
 //! Reads the commands that wait for etcd-manager's next leader.
 
-use futures::future::{join_all, try_join_all};
+use futures::future::join_all;
 use kops_etcd::restore::QueuedRestore;
 use kops_model::{
     Fault,
@@ -51,21 +51,18 @@ impl Store {
         let folders = store.list("control").await?.into_iter().filter(|name| name.ends_with('/'));
         let each =
             folders.map(|folder| store.restore_at(&etcd.name, format!("control/{folder}_command.json")));
-        Ok(try_join_all(each).await?.into_iter().flatten().collect())
+        Ok(join_all(each).await.into_iter().flatten().collect())
     }
 
-    async fn restore_at(&self, etcd: &str, path: String) -> Result<Option<QueuedRestore>, Fault> {
+    async fn restore_at(&self, etcd: &str, path: String) -> Option<QueuedRestore> {
         let backup = match self.read(&path).await {
             Ok(None) => None,
             Ok(Some(bytes)) => match serde_json::from_slice::<Command>(&bytes) {
                 Ok(command) => command.restore_backup.map(|restore| restore.backup),
                 Err(error) => Some(format!("(unknown: the command cannot be parsed: {error})")),
             },
-            Err(fault) => match self.size(&path).await {
-                Ok(None) => None,
-                _ => Some(format!("(unknown: {fault})")),
-            },
+            Err(fault) => Some(format!("(unknown: {fault})")),
         };
-        Ok(backup.map(|backup| QueuedRestore::new(etcd, backup, self.url_of(&path))))
+        backup.map(|backup| QueuedRestore::new(etcd, backup, self.url_of(&path)))
     }
 }

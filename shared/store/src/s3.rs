@@ -1,6 +1,9 @@
 //! One bucket, on S3 or on a service that speaks its protocol.
 
+mod acl;
 mod put;
+#[cfg(test)]
+mod tests;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
@@ -72,7 +75,7 @@ impl Bucket {
         Ok(Self { name: name.to_owned(), session, on_aws, guess: Mutex::new((region, client)) })
     }
 
-    /// The object `key`, which faults call `url`. Only `NoSuchKey` means that there is none.
+    /// The object `key`, which faults call `url`. `None` only if S3 shows that there is none.
     pub(crate) async fn object(&self, key: &str, url: &str) -> Result<Option<Object>, Fault> {
         let step = &format!("read {url} (s3:GetObject)");
         let call = |client: Client| async move {
@@ -90,6 +93,13 @@ impl Bucket {
         };
         match self.in_its_region(call).await {
             Err(failure) if failure.code() == "NoSuchKey" => Ok(None),
+            // S3 admits that a key is missing only to those who may list the whole bucket. With the right to
+            // list only a prefix, a listing has to tell.
+            Err(failure) if failure.code() == "AccessDenied" => match self.size(key, url).await {
+                Ok(None) => Ok(None),
+                Err(fault) if fault.kind == FaultKind::Transient => Err(fault),
+                Ok(Some(_)) | Err(_) => Err(failure.into()),
+            },
             result => Ok(Some(result?)),
         }
     }
@@ -97,16 +107,19 @@ impl Bucket {
     pub(crate) async fn size(&self, key: &str, url: &str) -> Result<Option<u64>, Fault> {
         let step = &format!("list {url} (s3:ListBucket)");
         let call = |client: Client| async move {
-            self.session
-                .read(step, || client.list_objects_v2().bucket(&self.name).prefix(key).max_keys(1).send())
-                .await
+            let request = &client.list_objects_v2().bucket(&self.name).prefix(key).max_keys(1);
+            let page = |token| async move {
+                let page = request.clone().set_continuation_token(token).send().await?;
+                // The key sorts before all others that begin with it. A page can be empty and not the last.
+                let found = page.contents.unwrap_or_default();
+                let next = if found.is_empty() { page.next_continuation_token } else { None };
+                Ok::<_, Failure>((found, next))
+            };
+            self.session.read_pages(step, page).await
         };
-        let page = self.in_its_region(call).await?;
-        Ok(page
-            .contents()
-            .iter()
-            .find(|object| object.key() == Some(key))
-            .and_then(|object| object.size()?.try_into().ok()))
+        let found = self.in_its_region(call).await?;
+        let object = found.iter().find(|object| object.key() == Some(key));
+        Ok(object.map(|object| object.size().unwrap_or_default().try_into().unwrap_or_default()))
     }
 
     pub(crate) fn is(&self, other: &Self) -> bool {

@@ -11,6 +11,12 @@ use crate::Store;
 /// How many files are read at once.
 const WIDTH: usize = 32;
 
+/// Whether `name` is of a kind that editors, file managers and people leave in folders.
+fn has_stray_name(name: &str) -> bool {
+    let endings = ["~", ".bak", ".orig", ".swp", ".tmp", ".md", ".txt", "$folder$"];
+    name.starts_with(['.', '#']) || name == "README" || endings.iter().any(|ending| name.ends_with(ending))
+}
+
 impl Store {
     /// Reads a cluster and its instance groups. `NotFound` if it is absent or has no groups.
     pub async fn specs(&self, cluster: &str) -> Result<Specs, Fault> {
@@ -40,16 +46,39 @@ impl Store {
         let folder = &format!("{cluster}/instancegroup");
         let mut names = self.list(folder).await?;
         names.retain(|name| !name.ends_with('/'));
-        let read = |name: String| async move {
-            let path = format!("{folder}/{name}");
-            // A group that was deleted since the listing is no longer part of the cluster.
-            let Some(bytes) = self.read(&path).await? else { return Ok::<_, Fault>(None) };
-            let mut group = InstanceGroup::parse(&bytes, &name).map_err(|error| self.broken(&path, error))?;
+        let each = Vec::from_iter(names.iter().map(|name| self.group(folder, name, &names)));
+        let groups: Vec<_> = stream::iter(each).buffered(WIDTH).try_collect().await?;
+        let mut groups: Vec<_> = groups.into_iter().flatten().collect();
+        for group in &mut groups {
             group.labels.insert("kops.k8s.io/cluster".into(), cluster.into());
-            Ok(Some(group))
+        }
+        Ok(groups)
+    }
+
+    /// The group in the file `name`, one of `names`. `None` if the file is gone, or plainly is no group's.
+    /// Any other file that cannot be used is a fault, since a group left out would go unchecked.
+    async fn group(
+        &self,
+        folder: &str,
+        name: &str,
+        names: &[String],
+    ) -> Result<Option<InstanceGroup>, Fault> {
+        let path = format!("{folder}/{name}");
+        let bytes = match self.read(&path).await {
+            Ok(Some(bytes)) => bytes,
+            Ok(None) => return Ok(None),
+            Err(fault) if fault.kind == FaultKind::Denied && has_stray_name(name) => return Ok(None),
+            Err(fault) => return Err(fault),
         };
-        let groups: Vec<_> = stream::iter(names).map(read).buffered(WIDTH).try_collect().await?;
-        Ok(groups.into_iter().flatten().collect())
+        let is_copy_of = |other: &String| name.contains(other) && InstanceGroup::parse(&bytes, other).is_ok();
+        match InstanceGroup::parse(&bytes, name) {
+            Ok(group) => Ok(Some(group)),
+            Err(error) if has_stray_name(name) || names.iter().any(is_copy_of) => {
+                tracing::info!("Ignoring {}, which is no instance group: {error}", self.url_of(&path));
+                Ok(None)
+            }
+            Err(error) => Err(self.broken(&path, error)),
+        }
     }
 
     async fn not_found(&self, cluster: &str) -> String {
@@ -74,7 +103,7 @@ impl Store {
             children.iter().filter_map(|name| name.strip_suffix('/')).map(str::to_owned).collect();
         let probe = |name: String| async move {
             match self.read(&format!("{name}/config")).await {
-                Err(fault) if fault.kind == FaultKind::Denied => Ok(None),
+                Err(fault) if matches!(fault.kind, FaultKind::Denied | FaultKind::Rejected) => Ok(None),
                 config => config.map(|config| config.map(|_| name)),
             }
         };

@@ -213,3 +213,20 @@ async fn a_command_is_a_queued_restore_unless_it_plainly_is_none() {
         assert_eq!(found, Vec::from_iter(backup.map(|backup| ("main", backup, &url))), "{text}");
     }
 }
+
+#[tokio::test]
+async fn stray_files_among_the_groups_are_passed_over_and_a_damaged_group_is_not() {
+    let named = format!("{GROUP}metadata:\n  name: a\n");
+    let mut files = vec![
+        ("c/config", CONFIG),
+        ("c/instancegroup/a", &named),
+        ("c/instancegroup/a-before-upgrade", &named),
+        ("c/instancegroup/.DS_Store", "\0"),
+        ("c/instancegroup/README.md", "# Groups"),
+    ];
+    let (_root, tidy) = store(&files).await;
+    assert_eq!(tidy.specs("c").await.unwrap().groups.len(), 1);
+    files.push(("c/instancegroup/a-large", ""));
+    let (_root, damaged) = store(&files).await;
+    assert!(damaged.specs("c").await.unwrap_err().step.ends_with("instancegroup/a-large"));
+}
