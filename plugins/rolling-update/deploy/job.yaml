@@ -41,6 +41,7 @@ spec:
           args: [--yes]
           env:
             - {name: KOPS_CLUSTER_NAME, value: CLUSTER_NAME}
+            # If the store has a prefix, add it here and not in iam-policy.json, which allows any.
             - {name: KOPS_STATE_STORE, value: "s3://STATE_BUCKET"}
             # By these two the roll knows its own node, which goes last in its group, and its own pod.
             - name: KOPS_ROLL_NODE_NAME

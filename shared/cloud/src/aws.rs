@@ -3,9 +3,9 @@
 use std::sync::{Arc, Mutex, OnceLock};
 
 use aws_config::SdkConfig;
-use kops_model::{Fault, variable};
+use kops_model::{Fault, spec::Specs, variable};
 
-use crate::{Session, ec2::Ec2, fleet::Memory};
+use crate::{Session, ec2::Ec2, fleet::Memory, owned::Owned};
 
 /// The tag whose value is the name of the cluster that a resource belongs to.
 pub(crate) const CLUSTER_TAG: &str = "KubernetesCluster";
@@ -19,6 +19,7 @@ pub struct Aws(pub(crate) Arc<Clients>);
 #[derive(Debug)]
 pub(crate) struct Clients {
     pub(crate) cluster: String,
+    pub(crate) owned: Owned,
     pub(crate) session: Session,
     pub(crate) ec2: Ec2,
     pub(crate) scaling: aws_sdk_autoscaling::Client,
@@ -31,6 +32,16 @@ pub(crate) struct Clients {
 impl Aws {
     /// Clients for `cluster` in `region`, which act as `KOPS_AWS_ROLE_ARN` if that is set. Makes no call.
     pub async fn new(session: &Session, cluster: &str, region: &str) -> Result<Self, Fault> {
+        Self::open(session, cluster, region, Owned::by_name(cluster)).await
+    }
+
+    /// Like [`Aws::new`]. The specs say which scaling groups are the cluster's, so that no other one with
+    /// its tag can fail a reading.
+    pub async fn for_specs(session: &Session, specs: &Specs, region: &str) -> Result<Self, Fault> {
+        Self::open(session, &specs.cluster.name, region, Owned::by_specs(specs)).await
+    }
+
+    async fn open(session: &Session, cluster: &str, region: &str, owned: Owned) -> Result<Self, Fault> {
         let session = match variable::text("KOPS_AWS_ROLE_ARN") {
             Some(arn) => session.assuming(&arn, region).await,
             None => session.clone(),
@@ -43,6 +54,7 @@ impl Aws {
             memory: Mutex::default(),
             elb: OnceLock::new(),
             elbv2: OnceLock::new(),
+            owned,
             session,
             config,
         })))

@@ -69,6 +69,13 @@ impl<T> Default for Set<T> {
     }
 }
 
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub(crate) struct Tag {
+    pub(crate) key: String,
+    pub(crate) value: String,
+}
+
 /// One page of a listing. The list is required, so that a strange answer is not taken for an empty one.
 #[derive(Debug, Deserialize)]
 #[serde(rename_all = "camelCase")]

@@ -6,7 +6,7 @@ use std::{
 };
 
 use aws_sdk_autoscaling::types::{AutoScalingGroup, Filter, Instance, LaunchTemplateSpecification};
-use futures::{future::try_join_all, try_join};
+use futures::{StreamExt, TryStreamExt, stream, try_join};
 use kops_model::{
     Fault, FaultKind,
     fleet::{Balancer, Fleet, Launch, Member, Pool},
@@ -17,6 +17,9 @@ use crate::{
     Aws, Failure,
     aws::{CLUSTER_TAG, GROUP_TAG},
     ec2::Query,
+    karpenter,
+    machines::Unreadable,
+    tagged::AT_ONCE,
     weights,
 };
 
@@ -24,8 +27,17 @@ use crate::{
 #[derive(Debug, Default)]
 pub(crate) struct Memory {
     templates: Vec<Template>,
-    hooks: BTreeMap<String, Vec<String>>,
+    karpenter_templates: karpenter::Templates,
+    /// `None` for a group whose hooks could not be read.
+    hooks: BTreeMap<String, Option<Vec<String>>>,
     warm_pools: BTreeMap<String, Vec<Member>>,
+}
+
+/// Whether a reading looks every launch template up, or trusts what the last one found.
+#[derive(Clone, Copy)]
+enum Lookup {
+    Afresh,
+    Reusing,
 }
 
 /// The groups for which a reading makes the calls that cost one or more for each group.
@@ -46,11 +58,11 @@ impl Watched<'_> {
 
 #[derive(Debug, Clone, Deserialize)]
 #[serde(rename_all = "camelCase")]
-struct Template {
-    launch_template_id: String,
-    launch_template_name: String,
+pub(crate) struct Template {
+    pub(crate) launch_template_id: String,
+    pub(crate) launch_template_name: String,
     default_version_number: u64,
-    latest_version_number: u64,
+    pub(crate) latest_version_number: u64,
 }
 
 /// The template called `key`: an id, or a name where Auto Scaling gave no id.
@@ -161,29 +173,49 @@ fn resolve(pool: &mut Pool, templates: &[Template]) {
 impl Aws {
     /// Reads the cluster's scaling groups and machines.
     pub async fn fleet(&self) -> Result<Fleet, Fault> {
-        self.read_fleet(Vec::new(), Watched::All).await
+        self.read_fleet(Lookup::Afresh, Watched::All).await
     }
 
     /// Like [`Aws::fleet`], with the template versions that were last resolved. For polling.
     pub async fn fleet_reusing_templates(&self) -> Result<Fleet, Fault> {
-        let known = self.memory().templates.clone();
-        self.read_fleet(known, Watched::All).await
+        self.read_fleet(Lookup::Reusing, Watched::All).await
     }
 
     /// Like [`Aws::fleet_reusing_templates`], but reads warm pools and hooks only for the scaling groups
     /// named in `pools`. The other groups keep those of the last reading.
     pub async fn fleet_watching(&self, pools: &BTreeSet<String>) -> Result<Fleet, Fault> {
-        let known = self.memory().templates.clone();
-        self.read_fleet(known, Watched::Only(pools)).await
+        self.read_fleet(Lookup::Reusing, Watched::Only(pools)).await
     }
 
     fn memory(&self) -> MutexGuard<'_, Memory> {
         self.0.memory.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    async fn read_fleet(&self, known: Vec<Template>, watched: Watched<'_>) -> Result<Fleet, Fault> {
-        let (pools, machines) = try_join!(self.pools(known, watched), self.machines())?;
-        Ok(Fleet { pools, machines })
+    async fn read_fleet(&self, lookup: Lookup, watched: Watched<'_>) -> Result<Fleet, Fault> {
+        let (known, mut karpenter_templates) = match lookup {
+            Lookup::Afresh => Default::default(),
+            Lookup::Reusing => {
+                let memory = self.memory();
+                (memory.templates.clone(), memory.karpenter_templates.clone())
+            }
+        };
+        let (mut pools, listing) = try_join!(self.pools(known, watched), self.machines())?;
+        // Left out, one of ours would pass for terminated.
+        if let Some(instance) = listing.unreadable.iter().find(|instance| self.is_ours(instance, &pools)) {
+            let step = format!("list the instances of {} (ec2:DescribeInstances)", self.0.cluster);
+            let cause = format!("the instance {:?} lacks its id, state or launch time", instance.id.as_str());
+            return Err(Fault::new(FaultKind::Transient, step, cause));
+        }
+        pools.extend(self.karpenter_pools(listing.karpenter, &mut karpenter_templates).await?);
+        self.memory().karpenter_templates = karpenter_templates;
+        Ok(Fleet { pools, machines: listing.machines })
+    }
+
+    fn is_ours(&self, instance: &Unreadable, pools: &[Pool]) -> bool {
+        match pools.iter().find(|pool| pool.members.iter().any(|member| member.id == instance.id)) {
+            Some(pool) => self.0.owned.has_pool(&pool.name),
+            None => instance.group.as_ref().is_some_and(|group| self.0.owned.has_group(group)),
+        }
     }
 
     /// What `keep` makes of each scaling group that has the cluster's tag.
@@ -204,9 +236,14 @@ impl Aws {
 
     async fn pools(&self, known: Vec<Template>, watched: Watched<'_>) -> Result<Vec<Pool>, Fault> {
         let drafts = self.list_pools(|group| Draft::new(group, &self.0.cluster)).await?;
-        let completed = try_join_all(drafts.iter().map(|draft| self.complete(draft, watched)));
+        let (drafts, others): (Vec<_>, Vec<_>) =
+            drafts.into_iter().partition(|draft| self.0.owned.has_pool(&draft.pool.name));
+        let each = Vec::from_iter(drafts.iter().map(|draft| self.complete(draft, watched)));
+        let completed = stream::iter(each).buffer_unordered(AT_ONCE).try_collect::<Vec<_>>();
         let (templates, mut pools) = try_join!(self.templates(&drafts, known), completed)?;
         pools.iter_mut().for_each(|pool| resolve(pool, &templates));
+        // The others stay as they were listed, so that their members are not taken for detached ones of ours.
+        pools.extend(others.into_iter().map(|draft| draft.pool));
         pools.sort_by(|a, b| a.name.cmp(&b.name));
         self.memory().templates = templates;
         Ok(pools)
@@ -246,7 +283,7 @@ impl Aws {
             pool.members.extend(warm);
         }
         if pool.members.iter().any(|member| member.lifecycle == "Terminating:Wait") {
-            pool.termination_hooks = self.termination_hooks(&pool.name).await;
+            pool.termination_hooks = self.termination_hooks(&pool.name, watched).await;
         }
         Ok(pool)
     }
@@ -262,22 +299,27 @@ impl Aws {
     }
 
     /// The names only explain a wait, so a failure to read them is no failure to read the fleet.
-    async fn termination_hooks(&self, pool: &str) -> Vec<String> {
-        if let Some(hooks) = self.memory().hooks.get(pool) {
-            return hooks.clone();
+    async fn termination_hooks(&self, pool: &str, watched: Watched<'_>) -> Vec<String> {
+        match self.memory().hooks.get(pool) {
+            Some(Some(names)) => return names.clone(),
+            Some(None) if !watched.includes(pool) => return Vec::new(),
+            _ => {}
         }
         let request = self.0.scaling.describe_lifecycle_hooks().auto_scaling_group_name(pool);
         let step = format!("list the hooks of {pool} (autoscaling:DescribeLifecycleHooks)");
-        let hooks = match self.0.session.read(&step, || request.clone().send()).await {
-            Ok(answer) => answer.lifecycle_hooks.unwrap_or_default(),
-            Err(failure) if failure.kind == FaultKind::Denied => Vec::new(),
-            Err(_) => return Vec::new(),
+        let names = match self.0.session.read_optional(&step, || request.clone().send()).await {
+            Ok(answer) => {
+                let hooks = answer.lifecycle_hooks().iter();
+                let on_termination = hooks.filter(|hook| {
+                    hook.lifecycle_transition() == Some("autoscaling:EC2_INSTANCE_TERMINATING")
+                });
+                Some(on_termination.filter_map(|hook| hook.lifecycle_hook_name.clone()).collect())
+            }
+            Err(failure) if failure.kind == FaultKind::Denied => Some(Vec::new()),
+            Err(_) => None,
         };
-        let names = hooks
-            .into_iter()
-            .filter(|hook| hook.lifecycle_transition() == Some("autoscaling:EC2_INSTANCE_TERMINATING"))
-            .filter_map(|hook| hook.lifecycle_hook_name);
-        self.memory().hooks.entry(pool.to_owned()).or_insert(names.collect()).clone()
+        self.memory().hooks.insert(pool.to_owned(), names.clone());
+        names.unwrap_or_default()
     }
 }
 

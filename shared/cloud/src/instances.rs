@@ -3,78 +3,17 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use base64::{Engine, prelude::BASE64_STANDARD};
-use jiff::Timestamp;
-use kops_model::{
-    Fault, FaultKind, InstanceId,
-    fleet::{DETACHED_TAG, Machine, Power},
-};
+use kops_model::{Fault, FaultKind, InstanceId, fleet::DETACHED_TAG};
 use serde::Deserialize;
 
 use crate::{
     Aws, Failure,
-    aws::{CLUSTER_TAG, GROUP_TAG},
-    ec2::{Query, Set},
+    aws::CLUSTER_TAG,
+    ec2::{Query, Set, Tag},
     failure::done,
 };
 
 const CONSOLE_LINES: usize = 15;
-
-#[derive(Deserialize)]
-#[serde(rename_all = "camelCase")]
-struct Reservation {
-    #[serde(default)]
-    instances_set: Set<Live>,
-}
-
-/// An instance unless it has terminated. It is reduced as it is parsed, so its tags are not kept.
-#[derive(Deserialize)]
-#[serde(from = "Instance")]
-struct Live(Option<Machine>);
-
-#[derive(Deserialize)]
-#[serde(rename_all = "camelCase")]
-struct Instance {
-    instance_id: String,
-    instance_state: State,
-    launch_time: Timestamp,
-    #[serde(default)]
-    tag_set: Set<Tag>,
-}
-
-#[derive(Deserialize)]
-struct State {
-    name: String,
-}
-
-#[derive(Deserialize)]
-struct Tag {
-    key: String,
-    #[serde(default)]
-    value: String,
-}
-
-impl From<Instance> for Live {
-    fn from(instance: Instance) -> Self {
-        let tags = &instance.tag_set.item;
-        let tag = |key| tags.iter().find(|tag| tag.key == key).map(|tag| tag.value.as_str());
-        let power = match instance.instance_state.name.as_str() {
-            "terminated" => return Self(None),
-            "running" => Power::Running,
-            "stopping" | "stopped" => Power::Stopped,
-            "shutting-down" => Power::ShuttingDown,
-            // A state that we do not know counts as neither working nor gone.
-            _ => Power::Pending,
-        };
-        Self(Some(Machine {
-            id: instance.instance_id.into(),
-            power,
-            launched: instance.launch_time,
-            group: tag(GROUP_TAG).map(Into::into),
-            detached_from: tag(DETACHED_TAG).map(Into::into),
-            karpenter: tags.iter().any(|tag| tag.key.starts_with("karpenter.sh/")),
-        }))
-    }
-}
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -148,19 +87,6 @@ fn tagging(action: &'static str, id: &InstanceId) -> Query {
 impl Aws {
     pub(crate) fn in_cluster(&self, action: &'static str) -> Query {
         Query::new(action).filter(&format!("tag:{CLUSTER_TAG}"), &[&self.0.cluster])
-    }
-
-    /// Asks for the cluster's instances that have not terminated.
-    pub(crate) fn live_instances(&self) -> Query {
-        let states = ["pending", "running", "stopping", "stopped", "shutting-down"];
-        self.in_cluster("DescribeInstances").filter("instance-state-name", &states).with("MaxResults", "1000")
-    }
-
-    pub(crate) async fn machines(&self) -> Result<Vec<Machine>, Fault> {
-        let query = self.live_instances();
-        let purpose = format!("list the instances of {}", self.0.cluster);
-        let found: Vec<Reservation> = self.0.ec2.list(&purpose, &query).await?;
-        Ok(found.into_iter().flat_map(|found| found.instances_set.item).filter_map(|live| live.0).collect())
     }
 
     /// The instances that have attached a volume of each of the cluster's etcd clusters.
@@ -249,28 +175,6 @@ impl Aws {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::ec2::{Page, parse};
-
-    #[test]
-    fn an_instance_is_read_from_its_own_fields_and_tags() {
-        let text = "<AResponse><reservationSet><item><instancesSet><item><instanceId>i-1</instanceId>
-            <instanceState><code>64</code><name>stopping</name></instanceState>
-            <launchTime>2026-01-02T03:04:05.000Z</launchTime>
-            <networkInterfaceSet><item><tagSet/><instanceId>other</instanceId></item></networkInterfaceSet>
-            <tagSet><item><key>kops.k8s.io/instancegroup</key><value>a</value></item>
-            <item><key>karpenter.sh/nodepool</key><value/></item></tagSet>
-            </item></instancesSet></item></reservationSet></AResponse>";
-        let page: Page<Reservation> = parse("A", text).unwrap();
-        let expected = Machine {
-            id: "i-1".into(),
-            power: Power::Stopped,
-            launched: "2026-01-02T03:04:05Z".parse().unwrap(),
-            group: Some("a".into()),
-            detached_from: None,
-            karpenter: true,
-        };
-        assert_eq!(page.list.item[0].instances_set.item[0].0, Some(expected));
-    }
 
     #[test]
     fn a_holder_has_a_volume_of_every_etcd_cluster() {

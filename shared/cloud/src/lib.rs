@@ -18,10 +18,15 @@ mod hosts;
 mod identity;
 mod instances;
 mod inventory;
+mod karpenter;
+mod machines;
+mod owned;
 mod patience;
 mod pools;
 mod session;
 mod tagged;
+#[cfg(test)]
+mod tests;
 mod transport;
 mod user_data;
 mod weights;

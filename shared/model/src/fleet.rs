@@ -12,7 +12,7 @@ pub const DETACHED_TAG: &str = "kops.k8s.io/detached-from-asg";
 /// One reading of the cloud. Its two lists come from different services, so either may lag the other.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Fleet {
-    /// The cluster's scaling groups, less those being deleted.
+    /// The scaling groups with the cluster's tag, less those being deleted, and any [`Pool::of_karpenter`].
     pub pools: Vec<Pool>,
     /// The cluster's machines, less those that have terminated.
     pub machines: Vec<Machine>,
@@ -31,7 +31,7 @@ pub struct Pool {
     pub min: usize,
     /// Its greatest size.
     pub max: usize,
-    /// Its desired capacity.
+    /// Its desired capacity, in instances even where its sizes are in weighted units.
     pub target: usize,
     /// What its next instance would be launched from, with version aliases resolved.
     pub launch: Option<Launch>,
@@ -43,6 +43,23 @@ pub struct Pool {
     pub members: Vec<Member>,
     /// The lifecycle hooks that run on termination. Read only while one of them holds a member.
     pub termination_hooks: Vec<String>,
+}
+
+/// No Auto Scaling group can have a colon in its name.
+const KARPENTER_PREFIX: &str = "karpenter:";
+
+impl Pool {
+    /// The record of a Karpenter group that launches from a template of kOps'. It is no scaling group, and
+    /// only says what the members were launched from and what the next one would be.
+    pub fn of_karpenter(group: GroupName, launch: Launch, members: Vec<Member>) -> Self {
+        let name = format!("{KARPENTER_PREFIX}{group}");
+        Self { name, group: Some(group), launch: Some(launch), members, ..Self::default() }
+    }
+
+    /// Whether it was made by [`Pool::of_karpenter`].
+    pub fn is_karpenter(&self) -> bool {
+        self.name.starts_with(KARPENTER_PREFIX)
+    }
 }
 
 /// What an instance is launched from.

@@ -49,8 +49,13 @@ impl Snapshot {
 
 fn groups_in_cloud(specs: &Specs, fleet: &Fleet, nodes: &[Arc<Node>]) -> Vec<Group> {
     let machines: BTreeMap<_, _> = fleet.machines.iter().map(|machine| (&machine.id, machine)).collect();
+    let (karpenter, scaling): (Vec<_>, Vec<_>) = fleet.pools.iter().partition(|pool| pool.is_karpenter());
     let pooled: BTreeSet<_> =
-        fleet.pools.iter().flat_map(|pool| &pool.members).map(|member| &member.id).collect();
+        scaling.iter().flat_map(|pool| &pool.members).map(|member| &member.id).collect();
+    let templated: BTreeMap<_, _> = karpenter
+        .into_iter()
+        .flat_map(|pool| pool.members.iter().map(move |member| (&member.id, (pool, member))))
+        .collect();
     let nodes = nodes_by_instance(nodes);
     let group = |spec: InstanceGroup| {
         let pool_name = spec.pool_name(&specs.cluster.name);
@@ -68,8 +73,10 @@ fn groups_in_cloud(specs: &Specs, fleet: &Fleet, nodes: &[Arc<Node>]) -> Vec<Gro
                 && !pooled.contains(&machine.id)
                 && (spec.is_karpenter() || pool.is_some() && machine.detached_from.is_some())
         });
+        let template_of =
+            |machine: &Machine| if spec.is_karpenter() { templated.get(&machine.id).copied() } else { None };
         let instances = members
-            .chain(outside.map(|machine| (machine, None)))
+            .chain(outside.map(|machine| (machine, template_of(machine))))
             .map(|(machine, member)| instance(machine, member, nodes.get(&machine.id).cloned()))
             .collect();
         Group { pool: pool.map(|pool| Pool { members: Vec::new(), ..pool.clone() }), spec, instances }

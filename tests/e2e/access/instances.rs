@@ -3,8 +3,8 @@
 use std::collections::BTreeSet;
 
 use kops_lab::{
-    Object,
-    aws::{Launch as Source, Version},
+    Object, Role,
+    aws::{GroupSetup, Launch as Source, Version},
 };
 use serde_json::Value;
 
@@ -97,4 +97,43 @@ fn warm_detached_and_karpenter_instances_are_found_on_pages_of_any_size() {
         "ListObjectsV2",
     ];
     assert_eq!(Vec::from_iter(paged), lists);
+}
+
+#[test]
+fn a_karpenter_instance_is_outdated_by_a_newer_version_of_kops_template() {
+    let account = Account::new();
+    account.store_group("burst", "role: Node, manager: Karpenter");
+    account.aws.with(|world| {
+        let template = world.add_karpenter_template(CLUSTER, "burst");
+        world.add_karpenter_instance(CLUSTER, "burst");
+        // From kOps 1.34 Karpenter launches from its own templates, whatever became of kOps'.
+        let own = world.add_karpenter_instance(CLUSTER, "burst");
+        world.instance(&own).tags.insert("karpenter.k8s.aws/ec2nodeclass".into(), "burst".into());
+        world.outdate(&template);
+        world.add_karpenter_instance(CLUSTER, "burst");
+    });
+    let plan = account.preview("").run().exits(0).json();
+    assert_eq!(reasons(&plan, "burst"), ["", "", "launch template version 1, now 2"]);
+}
+
+#[test]
+fn a_group_with_weights_wants_instances_and_not_units() {
+    let account = Account::new();
+    let asg = account.add_group("heavy", 2);
+    account.aws.with(|world| world.set_weight(&asg, 4));
+    let plan = account.preview("").run().exits(0).json();
+    assert_eq!(plan["groups"].each().find(|it| it["name"] == "heavy").unwrap()["target"], 2, "{plan}");
+}
+
+#[test]
+fn another_team_s_group_with_the_cluster_s_tag_and_no_template_stops_nothing() {
+    let account = Account::new();
+    account.aws.with(|world| {
+        let theirs = world.add_group(GroupSetup::new("elsewhere", "batch", Role::Node, 1));
+        world.group(&theirs).tags.insert("KubernetesCluster".into(), CLUSTER.into());
+        world.add_warm(&theirs);
+        world.templates.remove(&theirs);
+        world.faults.denied.insert("autoscaling:DescribeWarmPool".into());
+    });
+    assert_eq!(reasons(&account.preview("").run().exits(0).json(), "nodes"), ["", ""]);
 }

@@ -1,10 +1,14 @@
 //! How the plugins find a cluster, get into it, and refuse what they cannot use.
 
 pub mod account;
+mod addresses;
 mod aws;
 mod completion;
+mod evictions;
+mod identity;
 mod instances;
 pub mod kubernetes;
+mod link;
 mod naming;
 mod refusals;
 
