@@ -63,12 +63,15 @@ impl Script<'_> {
         }
     }
 
-    /// Health starts once a Node's own pods run: its daemon, and on the control plane etcd and the rest.
+    /// Health starts once a Node can take pods, and its own run: its daemon, and on the control plane etcd
+    /// and the rest.
     fn await_replacements(&self, group: &str, old: &[String], count: usize) {
         let is_healthy = |node: &&String| {
             let mut pods = self.lab.pods_on(node);
             pods.retain(|pod| !moves(pod));
-            !pods.is_empty() && pods.iter().all(Object::is_ready)
+            !pods.is_empty()
+                && pods.iter().all(Object::is_ready)
+                && self.lab.node(node).is_some_and(|node| takes_pods(&node))
         };
         poll("a replacement", || {
             let nodes = self.lab.ready_nodes(group);
@@ -103,6 +106,11 @@ impl Script<'_> {
         let (status, answer) = self.lab.aws().call(query);
         assert_eq!(status, 200, "{query}: {answer}");
     }
+}
+
+/// A new Node is Ready before the controllers have lifted its taints. Only its role's stays.
+fn takes_pods(node: &Value) -> bool {
+    node["spec"]["taints"].each().all(|taint| taint["key"].text().starts_with("node-role.kubernetes.io/"))
 }
 
 /// Whether a drain moves this pod. The others belong to their node.

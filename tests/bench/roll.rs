@@ -106,7 +106,8 @@ fn reference_cluster() -> Lab {
         node_grace: seconds(50),
         ..quick
     };
-    let builder = Lab::builder().control_plane(CONTROL_PLANE.len()).timing(timing).outdated();
+    // The figures of kOps that we compare with were taken on a tidy cluster.
+    let builder = Lab::builder().tidy().control_plane(CONTROL_PLANE.len()).timing(timing).outdated();
     let lab = WORKERS.iter().fold(builder, |lab, group| lab.workers(group, GROUP_SIZE)).start();
     for app in ["web", "api"] {
         lab.deploy(app, 6, Budget::MaxUnavailable(1));

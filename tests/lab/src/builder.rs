@@ -17,7 +17,7 @@ use crate::process::{Scratch, Slot};
 use crate::recorder::{Termination, Witness};
 use crate::servers::Servers;
 use crate::{Fleet, Front, Lab, Machine, Object, Power, Recorder, Role, Store};
-use crate::{etcd, frozen, kubeconfig, or_panic, tools, workloads};
+use crate::{etcd, frozen, handler, kubeconfig, or_panic, tools, workloads};
 
 /// How long things take. Change a few with `Timing { boot, ..Timing::default() }`.
 #[derive(Clone, Copy, Debug)]
@@ -54,6 +54,16 @@ impl Default for Timing {
     }
 }
 
+/// The ways in which a lab is like a cluster that kOps builds. See [`Builder::tidy`].
+#[derive(Clone, Copy)]
+pub(crate) struct Habits {
+    pub group_labels: bool,
+    pub startup_taints: Duration,
+    termination_hooks: bool,
+    lone_add_ons: bool,
+    slow_detaches: bool,
+}
+
 /// A lab to be. It begins as one control-plane node, with no workers and nothing outdated.
 pub struct Builder {
     control_plane: usize,
@@ -67,6 +77,7 @@ pub struct Builder {
     etcd_manifests: bool,
     frozen_pods: Option<usize>,
     timing: Timing,
+    habits: Habits,
     machines: Option<Machines>,
 }
 
@@ -83,6 +94,13 @@ impl Builder {
             etcd_manifests: false,
             frozen_pods: None,
             timing: Timing::default(),
+            habits: Habits {
+                group_labels: false,
+                startup_taints: Duration::from_millis(500),
+                termination_hooks: true,
+                lone_add_ons: true,
+                slow_detaches: true,
+            },
             machines: None,
         }
     }
@@ -140,6 +158,36 @@ impl Builder {
         self
     }
 
+    /// Does away with what a lab otherwise shares with a cluster that kOps builds:
+    /// - Every group has a termination hook of 300 s. A handler completes it once it has drained the Node.
+    /// - No Node has the label `kops.k8s.io/instancegroup`.
+    /// - New Nodes have start-up taints for a moment.
+    /// - `coredns-autoscaler` and `ebs-csi-controller` have one replica each. The latter runs on the control
+    ///   plane, tolerates everything and has a budget of `maxUnavailable: 1`.
+    /// - A detach takes a while: see [`World::detach_delay`](aws::World::detach_delay).
+    pub fn tidy(mut self) -> Self {
+        self.habits = Habits {
+            group_labels: true,
+            startup_taints: Duration::ZERO,
+            termination_hooks: false,
+            lone_add_ons: false,
+            slow_detaches: false,
+        };
+        self
+    }
+
+    /// Labels each Node with `kops.k8s.io/instancegroup`, through `nodeLabels` in its group's spec.
+    pub fn group_labels(mut self) -> Self {
+        self.habits.group_labels = true;
+        self
+    }
+
+    /// How long a new Node keeps its start-up taints. 500 ms by default; with zero it has none.
+    pub fn startup_taints(mut self, time: Duration) -> Self {
+        self.habits.startup_taints = time;
+        self
+    }
+
     /// Keeps the state store in a folder instead of the simulated S3.
     pub fn local_store(mut self) -> Self {
         self.local_store = true;
@@ -172,7 +220,7 @@ impl Builder {
     /// Waits for a slot, starts the lab and returns once it is healthy. Panics if it cannot.
     ///
     /// In `kube-system` run the critical DaemonSet `kube-proxy`, and `coredns` with 2 replicas and a
-    /// budget of 50%. Both have their name as the label `app`.
+    /// budget of 50%. All add-ons have their name as the label `app`.
     pub fn start(self) -> Lab {
         or_panic(self.try_start().context("could not start"))
     }
@@ -189,7 +237,7 @@ impl Builder {
 
         let aws = runtime.block_on(Aws::start(Lab::REGION))?;
         let gate = Gate::new();
-        let fleet = Fleet::new(self.timing, gate.clone());
+        let fleet = Fleet::new(self.timing, self.habits, gate.clone());
         let groups = self.fill_cloud(&aws, &fleet);
         let mut machines = self.machines.clone().unwrap_or_else(|| {
             let aws = aws.clone();
@@ -201,7 +249,7 @@ impl Builder {
 
         let folder = self.local_store.then(|| scratch.path().join("state"));
         let store = Store { cluster: Lab::CLUSTER.into(), aws, folder };
-        store.fill(&groups, &ca, front.port());
+        store.fill(&groups, &ca, front.port(), self.habits.group_labels);
         if self.etcd_manifests {
             store.fill_etcd(&groups);
             machines = etcd::booting(machines, store.clone(), fleet.clone());
@@ -217,7 +265,7 @@ impl Builder {
             Some(pods) => {
                 let joined: Vec<_> =
                     fleet.hosts().into_iter().filter(|it| it.joined).map(|it| it.machine).collect();
-                runtime.block_on(frozen::write(&mut servers, &joined, pods))?;
+                runtime.block_on(frozen::write(&mut servers, &joined, pods, self.habits.group_labels))?;
                 None
             }
             None => Some(runtime.block_on(self.bring_to_life(&mut servers, &fleet, &store, machines))?),
@@ -232,11 +280,17 @@ impl Builder {
         let mut groups: Vec<_> = control_plane.chain(self.groups.iter().cloned()).collect();
         aws.with(|world| {
             world.timing = self.timing.aws;
+            if !self.habits.slow_detaches {
+                world.detach_delay = Duration::ZERO;
+            }
             for group in &mut groups {
                 for (name, delay) in self.target_groups.iter().filter(|(name, _)| *name == group.name) {
                     group.target_groups.push(world.add_target_group(name, *delay));
                 }
                 let asg = world.add_group(group.clone());
+                if !self.habits.termination_hooks {
+                    world.group(&asg).termination_hook = None;
+                }
                 let absent = self.never_joined.iter().filter(|name| **name == group.name).count();
                 world.members(&asg).iter().take(absent).for_each(|id| fleet.bar_instance(id, true));
                 if self.outdated {
@@ -270,6 +324,7 @@ impl Builder {
             tokio::spawn(Kubelet::run(host.machine.id.clone(), lab.clone()));
         }
         tokio::spawn(follow_machines(machines, self.machines.is_some(), lab.clone()));
+        tokio::spawn(handler::run(store.aws.clone(), lab.clone()));
 
         let roles: Vec<_> = hosts.iter().filter(|host| host.joined).map(|host| host.machine.role).collect();
         let is_open = |node: &Value| {
@@ -278,20 +333,22 @@ impl Builder {
         };
         // Pods that came sooner would crowd onto the first Node to open.
         servers.wait_for("the Nodes", async || lab.nodes.matching(is_open).len() >= roles.len()).await?;
-        for add_on in workloads::add_ons(roles.contains(&Role::Node)) {
+        let has_workers = roles.contains(&Role::Node);
+        let mut add_ons = workloads::add_ons(has_workers);
+        let per_node = roles.iter().map(|&role| objects::static_apps(role).len() + 1);
+        let mut expected = per_node.sum::<usize>() + workloads::DNS_REPLICAS;
+        if self.habits.lone_add_ons && roles.contains(&Role::ControlPlane) {
+            add_ons.extend(workloads::lone_add_ons(has_workers));
+            expected += workloads::LONE_ADD_ONS;
+        }
+        for add_on in add_ons {
             lab.client.apply(&add_on).await?;
         }
-        let per_node = roles.iter().map(|&role| objects::static_apps(role).len() + 1);
-        let expected = per_node.sum::<usize>() + workloads::DNS_REPLICAS;
-        let budget =
-            format!("/apis/policy/v1/namespaces/kube-system/poddisruptionbudgets/{}", workloads::DNS);
+        let is_open = |budget: &Value| budget["status"]["disruptionsAllowed"] == 1;
         let is_healthy = async || {
             lab.pods.matching(Value::is_ready).len() >= expected
-                && lab
-                    .client
-                    .get(&budget)
-                    .await
-                    .is_ok_and(|budget| budget["status"]["disruptionsAllowed"] == 1)
+                && (lab.client.list("/apis/policy/v1/poddisruptionbudgets").await)
+                    .is_ok_and(|all| all.iter().all(is_open))
         };
         servers.wait_for("the add-ons", is_healthy).await?;
         Ok(lab.recorder)

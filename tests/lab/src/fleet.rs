@@ -6,8 +6,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
+use serde_json::Value;
 use tokio::sync::Notify;
 
+use crate::builder::Habits;
 use crate::front::Gate;
 use crate::{Locked, Machine, Power, Role, Timing};
 
@@ -26,6 +28,7 @@ pub struct Fleet {
     state: Arc<Mutex<State>>,
     gate: Gate,
     pub(crate) timing: Timing,
+    pub(crate) habits: Habits,
 }
 
 #[derive(Default)]
@@ -35,8 +38,17 @@ struct State {
     early_faults: BTreeMap<String, Faults>,
     barred_groups: BTreeSet<String>,
     image_volume_fault: Option<EtcdFault>,
+    image: Image,
     /// What each instance loaded at boot, by instance and etcd cluster.
     manifests: BTreeMap<(String, String), String>,
+}
+
+/// What is wrong with the machines that are launched after the lab began.
+#[derive(Clone, Default)]
+pub(crate) struct Image {
+    pub stuck_taint: Option<Value>,
+    /// Why an app's containers wait, by the label `app`.
+    pub failing_apps: BTreeMap<String, String>,
 }
 
 #[derive(Clone, Default)]
@@ -103,6 +115,21 @@ impl Fleet {
         self.change(|state| set_member(&mut state.barred_groups, group, barred));
     }
 
+    /// Makes new Nodes register with a taint that nothing lifts, as when a driver's agent fails on their
+    /// image: `json!({"key": "example.com/not-ready", "effect": "NoExecute"})`. `None` lifts it again.
+    pub fn set_stuck_taint_of_new_nodes(&self, taint: Option<Value>) {
+        self.change_image(|image| image.stuck_taint = taint);
+    }
+
+    /// Makes the pods labelled `app=<app>` wait with a reason, such as `CrashLoopBackOff`, on every Node
+    /// that the lab did not start with. `None` mends them.
+    pub fn set_failure_on_new_nodes(&self, app: &str, reason: Option<&str>) {
+        self.change_image(|image| match reason {
+            Some(reason) => _ = image.failing_apps.insert(app.into(), reason.into()),
+            None => _ = image.failing_apps.remove(app),
+        });
+    }
+
     /// Breaks the etcd member on a control-plane node, or with `None` mends it.
     pub fn set_etcd_fault(&self, node: &str, fault: Option<EtcdFault>) {
         self.fault(node, |faults| faults.etcd = fault);
@@ -141,8 +168,18 @@ impl Fleet {
         members.into_iter().filter(|(_, serves)| !serves).map(|(group, _)| group).collect()
     }
 
-    pub(crate) fn new(timing: Timing, gate: Gate) -> Self {
-        Self { state: Arc::default(), gate, timing }
+    pub(crate) fn new(timing: Timing, habits: Habits, gate: Gate) -> Self {
+        Self { state: Arc::default(), gate, timing, habits }
+    }
+
+    pub(crate) fn image_of(&self, machine: &Machine) -> Image {
+        if machine.seeded { Image::default() } else { self.state.locked().image.clone() }
+    }
+
+    fn change_image(&self, edit: impl FnOnce(&mut Image)) {
+        let mut state = self.state.locked();
+        edit(&mut state.image);
+        state.hosts.values().for_each(|host| host.bell.notify_one());
     }
 
     pub(crate) fn host(&self, id: &str) -> Option<Host> {

@@ -27,11 +27,16 @@ const ORIGINALS: usize = 7;
 const BATCH: usize = 128;
 
 /// Every machine gets a Node, its static pods and a critical daemon pod. Workers are filled to `pods_each`.
-pub(crate) async fn write(servers: &mut Servers, machines: &[Machine], pods_each: usize) -> Result<()> {
+pub(crate) async fn write(
+    servers: &mut Servers,
+    machines: &[Machine],
+    pods_each: usize,
+    group_labels: bool,
+) -> Result<()> {
     let client = &servers.admin.clone();
     (stream::iter(machines).map(Ok))
         .try_for_each_concurrent(WRITERS, |machine| async move {
-            let node = write_node(client, machine).await?;
+            let node = write_node(client, machine, group_labels).await?;
             for app in objects::static_apps(machine.role) {
                 let pod = objects::static_pod(app, &node);
                 write_pod(client, machine, &pod).await?;
@@ -77,8 +82,8 @@ fn daemon(machine: &Machine) -> Value {
     daemon
 }
 
-async fn write_node(client: &Client, machine: &Machine) -> Result<Value> {
-    let node = objects::node(machine, objects::node_ready(Some(true)));
+async fn write_node(client: &Client, machine: &Machine, group_label: bool) -> Result<Value> {
+    let node = objects::node(machine, objects::node_ready(Some(true)), group_label);
     let created = client.post(NODES, &node).await?;
     // Admission taints a new Node as not ready, and no controller is here to lift that.
     client

@@ -30,7 +30,9 @@ pub(crate) struct Surroundings {
 pub(crate) struct Kubelet {
     id: String,
     lab: Surroundings,
-    registered: bool,
+    registered: Option<Instant>,
+    /// The taints that its Node registered with, and that have yet to be lifted.
+    taints: Vec<Value>,
     lease_due: Instant,
     /// When the next delay runs out.
     alarm: Instant,
@@ -52,9 +54,9 @@ impl Kubelet {
     /// Runs the kubelet of a machine, and removes its Node once the machine is gone.
     pub async fn run(id: String, lab: Surroundings) {
         let now = Instant::now();
-        let (pods, written, volumes) = Default::default();
+        let (taints, pods, written, volumes) = Default::default();
         let mut kubelet =
-            Self { id, lab, registered: false, lease_due: now, alarm: now, pods, written, volumes };
+            Self { id, lab, registered: None, taints, lease_due: now, alarm: now, pods, written, volumes };
         while let Some(host) = kubelet.lab.fleet.host(&kubelet.id).filter(|host| !host.is_gone()) {
             kubelet.alarm = Instant::now() + Duration::from_secs(60);
             if host.joined && !host.faults.dead && kubelet.report(&host).await.is_err() {
@@ -71,10 +73,8 @@ impl Kubelet {
     }
 
     async fn report(&mut self, host: &Host) -> Result<()> {
-        if !self.registered {
-            let node = objects::node(&host.machine, objects::node_ready(Some(!host.faults.unready)));
-            self.create(NODES, &node).await?;
-            self.registered = true;
+        if self.registered.is_none() {
+            self.register(host).await?;
         }
         // Like a real kubelet, it does not register again if its Node is deleted.
         let Some(node) = self.lab.nodes.matching(|node| node.name() == self.id).pop() else { return Ok(()) };
@@ -87,6 +87,39 @@ impl Kubelet {
         for pod in &pods {
             self.report_pod(host, pod).await?;
         }
+        self.lift_taints(host, &node).await
+    }
+
+    async fn register(&mut self, host: &Host) -> Result<()> {
+        let habits = self.lab.fleet.habits;
+        self.taints = Vec::from_iter(self.lab.fleet.image_of(&host.machine).stuck_taint);
+        if !host.machine.seeded && !habits.startup_taints.is_zero() {
+            self.taints.extend(objects::startup_taints());
+        }
+        let ready = objects::node_ready(Some(!host.faults.unready));
+        let mut node = objects::node(&host.machine, ready, habits.group_labels);
+        node["spec"]["taints"] = node["spec"]["taints"].each().chain(&self.taints).cloned().collect();
+        self.create(NODES, &node).await?;
+        self.registered = Some(Instant::now());
+        Ok(())
+    }
+
+    /// Does the work of the cloud controller and of the agents that own the start-up taints.
+    async fn lift_taints(&mut self, host: &Host, node: &Value) -> Result<()> {
+        let stuck = self.lab.fleet.image_of(&host.machine).stuck_taint;
+        let (kept, lifted): (Vec<_>, Vec<_>) =
+            self.taints.iter().cloned().partition(|taint| Some(taint) == stuck.as_ref());
+        let due = self.registered.map(|at| at + self.lab.fleet.habits.startup_taints);
+        if lifted.is_empty() || !due.is_some_and(|due| self.has_passed(due)) {
+            return Ok(());
+        }
+        let is_lifted = |taint: &Value| lifted.iter().any(|it| it["key"] == taint["key"]);
+        let left: Vec<_> = node["spec"]["taints"].each().filter(|taint| !is_lifted(taint)).collect();
+        // The list is replaced whole, so the version keeps another's new taint from being lost.
+        let version = &node["metadata"]["resourceVersion"];
+        let patch = json!({"metadata": {"resourceVersion": version}, "spec": {"taints": left}});
+        self.lab.client.patch(&format!("{NODES}/{}", self.id), &patch).await?;
+        self.taints = kept;
         Ok(())
     }
 
@@ -171,10 +204,13 @@ impl Kubelet {
         let started = clock.arrived + millis(pod, annotation::START_MS).unwrap_or(timing.pod_start);
         let is_api_server = note(pod, MIRROR_ANNOTATION).is_some()
             && pod["metadata"]["labels"]["k8s-app"] == "kube-apiserver";
-        let containers = match note(pod, annotation::WAITING) {
-            Some(reason) => Containers::Waiting(reason),
-            None if !self.has_passed(started) => Containers::Waiting("ContainerCreating"),
-            None => Containers::Running {
+        let image = self.lab.fleet.image_of(&host.machine);
+        let failure = image.failing_apps.get(pod["metadata"]["labels"]["app"].text());
+        let containers = match (note(pod, annotation::WAITING), failure) {
+            (Some(reason), _) => Containers::Waiting(reason),
+            _ if !self.has_passed(started) => Containers::Waiting("ContainerCreating"),
+            (_, Some(reason)) => Containers::Waiting(reason),
+            _ => Containers::Running {
                 ready: !host.faults.unready
                     && note(pod, annotation::UNREADY).is_none()
                     && (!is_api_server || host.api_server_looks_ready()),

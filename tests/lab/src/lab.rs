@@ -15,7 +15,7 @@ use tokio::runtime::Runtime;
 
 use crate::aws::Aws;
 use crate::client::{JSON, pods_on_path};
-use crate::objects::{self, GROUP_LABEL, NODES};
+use crate::objects::{self, NODES};
 use crate::pki::Authority;
 use crate::process::{Scratch, Slot};
 use crate::servers::Servers;
@@ -158,7 +158,8 @@ impl Lab {
 
     /// Sorted names of a group's Ready Nodes.
     pub fn ready_nodes(&self, group: &str) -> Vec<String> {
-        let nodes = self.list(&format!("{NODES}?labelSelector={GROUP_LABEL}%3D{group}"));
+        let mut nodes = self.list(NODES);
+        nodes.retain(|node| self.fleet.host(node.name()).is_some_and(|host| host.machine.group == group));
         nodes.iter().filter(|node| node.is_ready()).map(|node| node.name().into()).collect()
     }
 
@@ -175,7 +176,7 @@ impl Lab {
             let id = world.add_warm(&asg);
             Machine::from(&world.instances[&id])
         });
-        self.post(NODES, objects::node(&machine, objects::node_ready(None)));
+        self.post(NODES, objects::node(&machine, objects::node_ready(None), self.fleet.habits.group_labels));
         machine.id
     }
 

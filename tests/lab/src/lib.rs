@@ -4,6 +4,8 @@
 //! simulated. A [`Front`] before the API server plays outages, and a [`Recorder`] watches for harm.
 //! The lab shares no code with the plugins, so that it cannot share their mistakes.
 //!
+//! By default it is as untidy as a cluster that kOps builds: see [`Builder::tidy`].
+//!
 //! The API blocks, so tests are plain `#[test]` functions. It panics on failure, as an assertion does.
 //! A Node is named after its instance: one string stands for both.
 //!
@@ -31,6 +33,7 @@ mod etcd;
 mod fleet;
 mod front;
 mod frozen;
+mod handler;
 mod kubeconfig;
 mod kubelet;
 mod lab;
@@ -53,7 +56,7 @@ pub use aws::Role;
 pub use builder::{Builder, Timing};
 pub use client::Object;
 pub use fleet::{EtcdFault, Fleet};
-pub use front::{ApiRequest, ApiState, Front};
+pub use front::{ApiRequest, ApiState, Front, Reply};
 pub use lab::Lab;
 pub use machine::{Machine, Power};
 pub use moto::Moto;

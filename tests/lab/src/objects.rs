@@ -19,19 +19,38 @@ fn now() -> String {
     format!("{:.0}", Timestamp::now())
 }
 
-pub(crate) fn node(machine: &Machine, ready: Value) -> Value {
-    let Machine { id, zone, .. } = machine;
-    let role = match machine.role {
+/// The taints that the cloud controller and the network plugin lift once they have set a new Node up.
+pub(crate) fn startup_taints() -> [Value; 2] {
+    [
+        json!({"key": "node.cloudprovider.kubernetes.io/uninitialized", "value": "true", "effect": "NoSchedule"}),
+        json!({"key": "node.cilium.io/agent-not-ready", "effect": "NoSchedule"}),
+    ]
+}
+
+pub(crate) fn needs_eviction(pod: &Value) -> bool {
+    !pod.is_finished()
+        && pod["metadata"]["annotations"][MIRROR_ANNOTATION].is_null()
+        && !pod["metadata"]["ownerReferences"].each().any(|owner| owner["kind"] == "DaemonSet")
+}
+
+/// The key of a role's label, and of its taint if it has one.
+pub(crate) fn role_label(role: Role) -> &'static str {
+    match role {
         Role::ControlPlane => CONTROL_PLANE_LABEL,
         Role::ApiServer => "node-role.kubernetes.io/api-server",
         Role::Node | Role::Bastion => "node-role.kubernetes.io/node",
-    };
+    }
+}
+
+pub(crate) fn node(machine: &Machine, ready: Value, group_label: bool) -> Value {
+    let Machine { id, zone, .. } = machine;
+    let role = role_label(machine.role);
     let capacity = json!({"cpu": "2", "memory": "3931572Ki", "pods": "110", "ephemeral-storage": "128Gi"});
     let calm = |kind: &str| json!({"type": kind, "status": "False", "lastTransitionTime": now()});
     let mut node = json!({
         "apiVersion": "v1", "kind": "Node",
         "metadata": {"name": id, "labels": {
-            GROUP_LABEL: machine.group, role: "",
+            role: "",
             "kubernetes.io/hostname": id, "kubernetes.io/os": "linux", "kubernetes.io/arch": "amd64",
             "node.kubernetes.io/instance-type": "t3.medium",
             "topology.kubernetes.io/zone": zone,
@@ -50,6 +69,9 @@ pub(crate) fn node(machine: &Machine, ready: Value) -> Value {
             },
         },
     });
+    if group_label {
+        node["metadata"]["labels"][GROUP_LABEL] = json!(machine.group);
+    }
     if machine.role != Role::Node {
         node["spec"]["taints"] = json!([{"key": role, "effect": "NoSchedule"}]);
     }

@@ -79,14 +79,18 @@ impl Store {
         self.write(path, &or_panic(serde_yaml::to_string(document).map_err(Into::into)));
     }
 
-    pub(crate) fn fill(&self, groups: &[GroupSetup], ca: &Authority, api_port: u16) {
+    pub(crate) fn fill(&self, groups: &[GroupSetup], ca: &Authority, api_port: u16, group_labels: bool) {
         let config = self.config(groups, api_port);
         self.write_yaml("config", &config);
         self.write_yaml("cluster-completed.spec", &config);
         self.write("kops-version.txt", KOPS_VERSION);
         self.write_yaml("pki/private/kubernetes-ca/keyset.yaml", &keyset(ca));
         for group in groups {
-            self.write_yaml(&format!("instancegroup/{}", group.name), &instance_group(group));
+            let mut document = instance_group(group);
+            if group_labels {
+                document["spec"]["nodeLabels"] = json!({GROUP_LABEL: group.name});
+            }
+            self.write_yaml(&format!("instancegroup/{}", group.name), &document);
         }
     }
 
@@ -128,7 +132,7 @@ fn instance_group(group: &GroupSetup) -> Value {
         "spec": {
             "role": role, "minSize": group.size, "maxSize": group.size, "machineType": "t3.medium",
             "image": "099720109477/ubuntu/images/hvm-ssd-gp3/ubuntu-noble-24.04-amd64-server-20251001",
-            "nodeLabels": {GROUP_LABEL: group.name}, "subnets": [group.zone],
+            "subnets": [group.zone],
         },
     })
 }

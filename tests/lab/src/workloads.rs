@@ -54,7 +54,7 @@ pub(crate) fn deployment(namespace: &str, name: &str, replicas: usize) -> Value 
 }
 
 pub(crate) const DAEMON: &str = "kube-proxy";
-pub(crate) const DNS: &str = "coredns";
+const DNS: &str = "coredns";
 pub(crate) const DNS_REPLICAS: usize = 2;
 
 pub(crate) fn add_ons(has_workers: bool) -> Vec<Value> {
@@ -71,4 +71,22 @@ pub(crate) fn add_ons(has_workers: bool) -> Vec<Value> {
         pod["spec"]["tolerations"] = json!([{"key": CONTROL_PLANE_LABEL, "operator": "Exists"}]);
     }
     Budget::MaxUnavailablePercent(50).covering(&dns).into_iter().chain([daemon, dns]).collect()
+}
+
+pub(crate) const LONE_ADD_ONS: usize = 2;
+
+/// Two of kOps' add-ons that have one replica. The disk controller tolerates even a cordon, so after an
+/// eviction it may come straight back.
+pub(crate) fn lone_add_ons(has_workers: bool) -> Vec<Value> {
+    let [mut scaler, mut disks] = ["coredns-autoscaler", "ebs-csi-controller"].map(|name| {
+        let mut add_on = deployment("kube-system", name, 1);
+        add_on["spec"]["template"]["spec"]["priorityClassName"] = json!("system-cluster-critical");
+        add_on
+    });
+    let tolerated = if has_workers { "CriticalAddonsOnly" } else { CONTROL_PLANE_LABEL };
+    scaler["spec"]["template"]["spec"]["tolerations"] = json!([{"key": tolerated, "operator": "Exists"}]);
+    let pod = &mut disks["spec"]["template"]["spec"];
+    pod["tolerations"] = json!([{"operator": "Exists"}]);
+    pod["nodeSelector"] = json!({CONTROL_PLANE_LABEL: ""});
+    Budget::MaxUnavailable(1).covering(&disks).into_iter().chain([scaler, disks]).collect()
 }

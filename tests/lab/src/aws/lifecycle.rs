@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant, SystemTime};
 
 use super::resources::split_target;
-use super::{Activity, EndedBy, Ending, Group, Instance, State, Target, TargetState, World};
+use super::{Activity, EndedBy, Ending, Group, Instance, State, Target, TargetState, Withdrawal, World};
 
 impl World {
     pub(super) fn advance(&mut self, now: Instant) {
@@ -30,6 +30,14 @@ impl World {
         self.set_lifecycle(id, "Terminating");
         self.log_departure(id, "Terminating");
         self.deregister_from_group(id);
+    }
+
+    /// Lets an instance that waits in `Terminating:Wait` shut down, as `CompleteLifecycleAction` does.
+    pub fn complete_termination_hook(&mut self, id: &str) {
+        if self.instance(id).lifecycle == "Terminating:Wait" {
+            self.shut_down(id);
+            self.set_lifecycle(id, "Terminated");
+        }
     }
 
     /// `DetachInstances` only starts an activity. The group launches a replacement meanwhile.
@@ -103,11 +111,24 @@ impl World {
         }
     }
 
-    fn withdraw(&mut self, key: &str, id: &str, state: TargetState) {
+    fn withdraw(&mut self, key: &str, target_key: &str, state: TargetState) {
         let Some(balancer) = self.balancers.get_mut(key) else { return };
-        if let Some(target) = balancer.targets.get_mut(id).filter(|t| t.state != TargetState::Draining) {
-            *target = Target { state, since: self.now };
-            balancer.lowest_healthy = balancer.lowest_healthy.min(balancer.healthy());
+        let Some(target) = balancer.targets.get_mut(target_key) else { return };
+        if target.state == TargetState::Draining {
+            return;
+        }
+        let before = std::mem::replace(target, Target { state, since: self.now });
+        balancer.lowest_healthy = balancer.lowest_healthy.min(balancer.healthy());
+        let id = split_target(target_key).0;
+        let ending = self.instances.get(id).and_then(|instance| instance.ended.as_ref());
+        if before.state == TargetState::Healthy && ending.is_none_or(|ending| ending.by != EndedBy::Cloud) {
+            self.withdrawals.push(Withdrawal {
+                at: self.now,
+                balancer: key.into(),
+                instance: id.into(),
+                healthy_left: self.healthy_instances(key),
+                wanted: self.wanted_in(key),
+            });
         }
     }
 

@@ -25,7 +25,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 pub use calls::{Call, Faults};
 pub use resources::{
     Activity, ApiBalancer, Balancer, BalancerKind, Bucket, EndedBy, Ending, Group, GroupSetup, Instance,
-    Launch, Object, Role, State, Tags, Target, TargetState, Template, Timing, Version, Volume,
+    Launch, Object, Role, State, Tags, Target, TargetState, Template, Timing, Version, Volume, Withdrawal,
 };
 pub use world::World;
 

@@ -73,6 +73,7 @@ pub struct Group {
     /// While set, launches fail, and a `Failed` activity carries this message.
     pub launch_error: Option<String>,
     /// A hook's name, and how long it keeps running, in `Terminating:Wait`, what Auto Scaling terminates.
+    /// By default it is kOps' `<group>-NTHLifecycleHook` of 300 s, which a lab's termination handler completes.
     pub termination_hook: Option<(String, Duration)>,
     /// The status of its latest instance refresh, such as `InProgress`. The refresh itself does nothing.
     pub refresh_status: Option<String>,
@@ -91,7 +92,7 @@ pub struct Group {
 }
 
 impl Group {
-    pub(super) fn balancers(&self) -> Vec<String> {
+    pub(crate) fn balancers(&self) -> Vec<String> {
         self.target_groups.iter().chain(&self.classic).cloned().collect()
     }
 }
@@ -372,6 +373,22 @@ pub struct Target {
     pub state: TargetState,
     /// When it entered that state.
     pub since: Instant,
+}
+
+/// A call took a healthy target out of a [`Balancer`].
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Withdrawal {
+    /// When the target stopped serving.
+    pub at: Instant,
+    /// The key in `World::balancers`.
+    pub balancer: String,
+    /// The target's instance.
+    pub instance: String,
+    /// How many instances were healthy targets just afterwards.
+    pub healthy_left: usize,
+    /// The desired size of the groups behind the balancer.
+    pub wanted: usize,
 }
 
 /// A target's health.

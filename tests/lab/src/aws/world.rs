@@ -5,16 +5,18 @@ use std::net::Ipv4Addr;
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
-use super::resources::target_key;
+use super::resources::{split_target, target_key};
 use super::{
     ApiBalancer, Balancer, BalancerKind, Bucket, Call, CallHook, EndHook, EndedBy, Faults, Group, GroupSetup,
     Instance, Launch, Object, Role, State, Tags, Target, TargetState, Template, Timing, Version, Volume,
+    Withdrawal,
 };
 
 pub(super) const ACCOUNT: &str = "123456789012";
 pub(super) const VPC: &str = "vpc-0a1b2c3d4e5f60718";
 pub(super) const SUBNET: &str = "subnet-0f1e2d3c4b5a69788";
 pub(super) const INSTANCE_TYPE: &str = "t3.medium";
+const HANDLER_HOOK: &str = "-NTHLifecycleHook";
 const DAY: Duration = Duration::from_secs(24 * 60 * 60);
 
 /// One AWS account. Its methods panic when given a group, instance or balancer that does not exist.
@@ -59,7 +61,7 @@ pub struct World {
     /// S3-compatible stores.
     pub wants_unquoted_if_match: bool,
     /// From `DetachInstances` until the instance's targets begin to drain. It is `Detaching` until they have
-    /// had their delay. With zero, a detach is over at once.
+    /// had their delay. 300 ms by default; with zero, a detach is over at once.
     pub detach_delay: Duration,
     /// What goes wrong.
     pub faults: Faults,
@@ -67,6 +69,8 @@ pub struct World {
     pub timing: Timing,
     /// Every call so far, failed ones too, oldest first.
     pub calls: Vec<Call>,
+    /// Every time so far that a call took a healthy target out of a load balancer, oldest first.
+    pub withdrawals: Vec<Withdrawal>,
     /// What each new instance weighs, by group.
     pub(super) weights: BTreeMap<String, usize>,
     /// The words reported for unhealthy targets, by balancer and target.
@@ -100,12 +104,13 @@ impl World {
             failing: BTreeSet::new(),
             hides_missing_keys: false,
             wants_unquoted_if_match: false,
-            detach_delay: Duration::ZERO,
+            detach_delay: Duration::from_millis(300),
             weights: BTreeMap::new(),
             raw_target_states: BTreeMap::new(),
             faults: Faults::default(),
             timing: Timing::default(),
             calls: Vec::new(),
+            withdrawals: Vec::new(),
             now: Instant::now(),
             end_hooks: Vec::new(),
             call_hooks: Vec::new(),
@@ -285,6 +290,27 @@ impl World {
         self.instances.values().filter(is_member).map(|i| i.id.clone()).collect()
     }
 
+    /// The instances that kOps' default hook holds.
+    pub(crate) fn awaiting_handler(&self) -> Vec<String> {
+        let is_held = |i: &&Instance| {
+            let hook = self.group_of(&i.id).and_then(|group| group.termination_hook.as_ref());
+            i.lifecycle == "Terminating:Wait" && hook.is_some_and(|(name, _)| name.ends_with(HANDLER_HOOK))
+        };
+        self.instances.values().filter(is_held).map(|i| i.id.clone()).collect()
+    }
+
+    /// How many instances are healthy targets of a balancer, on however many ports.
+    pub(crate) fn healthy_instances(&self, key: &str) -> usize {
+        let healthy = self.balancers[key].targets.iter().filter(|(_, it)| it.state == TargetState::Healthy);
+        healthy.map(|(target, _)| split_target(target).0).collect::<BTreeSet<_>>().len()
+    }
+
+    /// How many instances the groups behind a balancer should have.
+    pub(crate) fn wanted_in(&self, key: &str) -> usize {
+        let behind = self.groups.values().filter(|group| group.balancers().iter().any(|own| own == key));
+        behind.map(|group| group.desired.div_ceil(*self.weights.get(&group.name).unwrap_or(&1))).sum()
+    }
+
     /// The calls that asked for a change, whether or not they were carried out.
     pub fn writes(&self) -> Vec<Call> {
         self.calls.iter().filter(|call| call.is_write()).cloned().collect()
@@ -363,6 +389,7 @@ impl World {
         let mut tags = cluster_tags(&setup.cluster, &name);
         tags.insert("kops.k8s.io/instancegroup".into(), setup.name.clone());
         tags.extend(roles.iter().map(|role| (format!("k8s.io/role/{role}"), "1".into())));
+        let termination_hook = Some((format!("{}{HANDLER_HOOK}", setup.name), Duration::from_secs(300)));
         Group {
             name,
             cluster: setup.cluster,
@@ -375,7 +402,7 @@ impl World {
             launch: Launch::Template(Version::Latest),
             suspended: BTreeSet::new(),
             launch_error: None,
-            termination_hook: None,
+            termination_hook,
             refresh_status: None,
             status: None,
             warm_size: 0,

@@ -1,6 +1,8 @@
 //! Watches the cluster from outside, and writes down every harm done to it.
 
+mod capacity;
 mod limits;
+mod moves;
 mod witness;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -15,6 +17,7 @@ use crate::objects::{CONTROL_PLANE_LABEL, EXCLUDE_LABEL, NODES, PODS};
 use crate::{Locked, Object, or_panic};
 pub(crate) use witness::{Termination, Witness};
 
+const TIME_TO_SETTLE: Duration = Duration::from_secs(20);
 const TAINT: &str = "kops.k8s.io/scheduled-for-update";
 const ANNOTATIONS: [&str; 2] = ["kops-plugins/marks", "cluster-autoscaler.kubernetes.io/scale-down-disabled"];
 
@@ -83,9 +86,13 @@ struct Rules {
 /// - A healthy pod was removed, and left fewer than its budget requires.
 /// - A control-plane instance was terminated while another etcd member did not serve.
 /// - An instance was terminated with pods on it other than DaemonSet, mirror and finished pods, or while
-///   in a load balancer. Bastions, warm and never-joined instances and dead kubelets are exempt.
-/// - A cordon or termination took a group's ready, schedulable nodes, detached ones included, below its
-///   desired size minus the `maxUnavailable` in the store.
+///   in a load balancer. Bastions, warm and never-joined instances and dead kubelets are exempt, and so is
+///   a pod that came back after an eviction, if its budget can spare it.
+/// - A cordon or termination took a group's nodes that can take pods, detached ones included, below its
+///   desired size minus the `maxUnavailable` in the store. A taint that the spec lacks keeps pods away.
+/// - A call left a load balancer short of more than one healthy target, or `maxUnavailable` if that is more.
+/// - A pod was evicted from a cordoned node that was registered with a load balancer, or still draining.
+/// - An instance was terminated while a moved workload crashed, or could not pull its image, on a new node.
 /// - An instance was terminated that was not there when recording began.
 /// - On request, a worker was disrupted before the control plane was done.
 ///
@@ -99,6 +106,7 @@ impl Recorder {
     pub fn restart(&self) {
         self.catch_up();
         let originals = (self.0.machines)().into_iter().map(|machine| machine.id).collect();
+        *self.0.moves.locked() = moves::Moves::default();
         *self.0.record.locked() = Record { began: Some(Instant::now()), originals, ..Record::default() };
     }
 
@@ -115,7 +123,33 @@ impl Recorder {
 
     /// Each harm done so far, as a sentence.
     pub fn violations(&self) -> Vec<String> {
-        self.read(|record| record.violations.clone())
+        let (violations, began) = self.read(|record| (record.violations.clone(), record.began));
+        [violations, self.0.emptied_balancers(began)].concat()
+    }
+
+    /// Runs a recovery, such as a rerun or `abort`, and panics if it leaves less capacity than it found:
+    /// Nodes that take pods in any group, ready pods of any app, or healthy targets of any load balancer.
+    /// Pods and targets get some time to pass their checks.
+    #[track_caller]
+    pub fn assert_keeps_capacity<R>(&self, recovery: impl FnOnce() -> R) -> R {
+        let losses = |before: &BTreeMap<String, usize>, now: BTreeMap<String, usize>| -> Vec<String> {
+            let now = |what: &String| now.get(what).copied().unwrap_or(0);
+            let lost = before.iter().filter(|(what, count)| now(what) < **count);
+            lost.map(|(what, count)| format!("{what}: {count}, now {}", now(what))).collect()
+        };
+        self.catch_up();
+        let (nodes, others) = (self.0.usable_nodes(), self.0.ready_pods_and_targets());
+        let result = recovery();
+        self.catch_up();
+        let mut lost = losses(&nodes, self.0.usable_nodes());
+        let began = Instant::now();
+        while began.elapsed() < TIME_TO_SETTLE && !losses(&others, self.0.ready_pods_and_targets()).is_empty()
+        {
+            std::thread::sleep(Duration::from_millis(50));
+        }
+        lost.extend(losses(&others, self.0.ready_pods_and_targets()));
+        assert!(lost.is_empty(), "capacity was lost:\n{}", lost.join("\n"));
+        result
     }
 
     /// Panics, with the timeline, if there is a violation.
@@ -149,8 +183,10 @@ impl Recorder {
             );
         }
         self.0.store.aws.with(|world| {
-            let detached =
-                world.instances.values().filter(|it| it.lifecycle == "Detached" && it.ended.is_none());
+            let detached = world
+                .instances
+                .values()
+                .filter(|it| it.lifecycle.starts_with("Detach") && it.ended.is_none());
             found.extend(detached.map(|instance| format!("{} is detached and still runs", instance.id)));
         });
         found

@@ -11,12 +11,13 @@ use tokio::runtime::Handle;
 use tokio::sync::watch;
 
 use super::limits::{self, covers, is_healthy};
+use super::moves::Moves;
 use super::{Event, EventKind, Record, Rules, is_tainted};
 use crate::client::{Client, pods_on_path};
 use crate::machine::Machines;
 use crate::mirror::Mirror;
-use crate::objects::{GROUP_LABEL, MIRROR_ANNOTATION, NODES, PODS};
-use crate::{Fleet, Locked, Machine, Object, Power, Role, Store};
+use crate::objects::{EXCLUDE_LABEL, NODES, PODS, needs_eviction};
+use crate::{Fleet, Locked, Machine, Object, Power, Role, Store, handler};
 
 /// The end of an instance.
 pub(crate) struct Termination {
@@ -37,7 +38,8 @@ pub(crate) struct Witness {
     pub(super) rules: Mutex<Rules>,
     /// Terminations whose consistent reads are still under way.
     pub(super) open_audits: watch::Sender<usize>,
-    fleet: Fleet,
+    pub(super) fleet: Fleet,
+    pub(super) moves: Mutex<Moves>,
     budgets: Arc<Mirror>,
     workloads: [Arc<Mirror>; 2],
     ended: Mutex<BTreeSet<String>>,
@@ -60,6 +62,7 @@ impl Witness {
             rules: Mutex::default(),
             open_audits: watch::Sender::new(0),
             ended: Mutex::default(),
+            moves: Mutex::default(),
         });
         let listen = |mirror: &Mirror, judge: fn(&Self, &Value, &Value)| {
             let witness = Arc::downgrade(&witness);
@@ -96,6 +99,7 @@ impl Witness {
         for balancer in still_in_balancers {
             self.object(format!("{id} was terminated while in the load balancer {balancer}"));
         }
+        self.check_moved_workloads(id);
         self.open_audits.send_modify(|open| *open += 1);
         let (witness, ended) = (self.clone(), self.ended.locked().clone());
         self.runtime.spawn(async move {
@@ -110,14 +114,19 @@ impl Witness {
     async fn audit(&self, machine: &Machine, ended: &BTreeSet<String>) -> Result<()> {
         let (id, pods_path) = (&machine.id, pods_on_path(&machine.id));
         let (pods, nodes) = tokio::try_join!(self.client.list(&pods_path), self.client.list(NODES))?;
-        let stranded: Vec<_> = pods.iter().filter(|pod| needs_eviction(pod)).map(full_name).collect();
+        let (returned, stranded): (Vec<_>, Vec<_>) =
+            pods.iter().filter(|pod| needs_eviction(pod)).partition(|pod| self.moves.locked().came_back(pod));
+        // Evicting these again would be futile, so they may end with the node if their budgets allow.
+        returned.into_iter().filter(|pod| is_healthy(pod)).for_each(|pod| self.check_budgets(pod, Some(id)));
+        let stranded: Vec<_> = stranded.into_iter().map(full_name).collect();
         if !stranded.is_empty() {
             self.object(format!("{id} was terminated with pods on it: {}", stranded.join(", ")));
         }
         self.check_order(machine, "terminated");
-        if nodes.iter().any(|node| node.name() == id && is_in_service(node)) {
-            let left =
-                nodes.iter().filter(|node| serves_group(node, machine) && !ended.contains(node.name()));
+        if nodes.iter().any(|node| node.name() == id && self.takes_pods(node, machine)) {
+            let left = nodes
+                .iter()
+                .filter(|node| self.serves_group(node, &machine.group) && !ended.contains(node.name()));
             self.check_capacity(machine, "terminated", left.count());
         }
         Ok(())
@@ -140,6 +149,9 @@ impl Witness {
         if old.is_cordoned() {
             return self.note(id, EventKind::Uncordoned);
         }
+        if new["metadata"]["labels"][EXCLUDE_LABEL] == handler::NAME && !self.is_alive(id) {
+            return;
+        }
         self.note(id, EventKind::Cordoned);
         let draining = self
             .nodes
@@ -148,16 +160,17 @@ impl Witness {
         if let Some(host) = self.fleet.host(id).filter(|host| old.is_ready() && !host.faults.dead) {
             self.check_order(&host.machine, "cordoned");
             // Once it has ended, the count would take in what happened since the cordon.
-            if self.is_alive(id) {
-                let left = self
-                    .nodes
-                    .matching(|node| serves_group(node, &host.machine) && self.is_alive(node.name()));
+            if self.is_alive(id) && self.takes_pods(old, &host.machine) {
+                let left = self.nodes.matching(|node| {
+                    self.serves_group(node, &host.machine.group) && self.is_alive(node.name())
+                });
                 self.check_capacity(&host.machine, "cordoned", left.len());
             }
         }
     }
 
     fn pod_changed(&self, old: &Value, new: &Value) {
+        self.moves.locked().saw(new);
         if old.is_null() || old.is_terminating() {
             return;
         }
@@ -176,6 +189,9 @@ impl Witness {
             return;
         }
         self.note(old.node_name(), EventKind::PodLeaving(full_name(old)));
+        let node = old.node_name();
+        let neighbours = self.pods.matching(|pod| pod.node_name() == node);
+        self.moves.locked().removed(old, &neighbours);
         let leaving = self.pods.matching(|pod| pod.is_terminating() && needs_eviction(pod));
         let evicting = self.nodes.matching(|node| {
             node.is_cordoned()
@@ -184,11 +200,29 @@ impl Witness {
         });
         self.update(|record| record.most_evicting = record.most_evicting.max(evicting.len()));
         if is_healthy(old) {
-            self.check_budgets(old);
+            self.check_budgets(old, None);
+        }
+        if self.is_alive(node) && !self.nodes.matching(|it| it.name() == node && it.is_cordoned()).is_empty()
+        {
+            self.check_traffic_has_left(node, &full_name(old));
         }
     }
 
-    fn check_budgets(&self, removed: &Value) {
+    fn check_moved_workloads(&self, id: &str) {
+        let originals = self.record.locked().originals.clone();
+        let on_new_nodes =
+            self.pods.matching(|pod| !originals.contains(pod.node_name()) && !pod.is_terminating());
+        let failing = on_new_nodes.iter().find(|pod| self.moves.locked().fails_after_move(pod));
+        if let Some(pod) = failing {
+            self.object(format!(
+                "{id} was terminated while the moved pod {} failed on a new node",
+                full_name(pod)
+            ));
+        }
+    }
+
+    /// `ended_node` is a node whose pods no longer count, whatever they say.
+    fn check_budgets(&self, removed: &Value, ended_node: Option<&str>) {
         for budget in self.budgets.matching(|budget| covers(budget, removed.namespace(), removed)) {
             let pods =
                 self.pods.matching(|pod| covers(&budget, pod.namespace(), pod) && !pod.is_terminating());
@@ -198,32 +232,12 @@ impl Witness {
             let replicas = owners.filter_map(|owner| owner["spec"]["replicas"].as_u64()).reduce(|a, b| a + b);
             let required =
                 limits::pods_required(&budget, replicas.map_or(pods.len() + 1, |count| count as usize));
-            let healthy = pods.iter().filter(|pod| is_healthy(pod)).count();
+            let healthy =
+                pods.iter().filter(|pod| is_healthy(pod) && Some(pod.node_name()) != ended_node).count();
             if healthy < required {
                 let (budget, pod) = (full_name(&budget), removed.name());
                 self.object(format!("budget {budget} was broken: without {pod}, {healthy} of the required {required} pods are healthy"));
             }
-        }
-    }
-
-    fn check_capacity(&self, machine: &Machine, deed: &str, left: usize) {
-        let Machine { id, group, role, .. } = machine;
-        let desired = self.store.aws.with(|world| {
-            world.groups.values().find(|asg| asg.instance_group == *group).map_or(0, |asg| asg.desired)
-        });
-        let stored = |path: &str| self.store.document(path).unwrap_or_default();
-        let by_spec = limits::max_unavailable(
-            &stored("config"),
-            &stored(&format!("instancegroup/{group}")),
-            *role,
-            desired,
-        );
-        let floor = desired
-            .saturating_sub(self.rules.locked().unavailable.map_or(by_spec, |given| given.max(by_spec)));
-        if left < floor {
-            self.object(format!(
-                "{id} was {deed}, which left {group} with {left} of the required {floor} nodes in service"
-            ));
         }
     }
 
@@ -271,23 +285,9 @@ impl Witness {
         });
     }
 
-    fn object(&self, violation: String) {
+    pub(super) fn object(&self, violation: String) {
         self.update(|record| record.violations.push(violation));
     }
-}
-
-fn is_in_service(node: &Value) -> bool {
-    node.is_ready() && !node.is_cordoned()
-}
-
-fn serves_group(node: &Value, peer: &Machine) -> bool {
-    node["metadata"]["labels"][GROUP_LABEL] == *peer.group && is_in_service(node)
-}
-
-fn needs_eviction(pod: &Value) -> bool {
-    !pod.is_finished()
-        && pod["metadata"]["annotations"][MIRROR_ANNOTATION].is_null()
-        && !pod["metadata"]["ownerReferences"].each().any(|owner| owner["kind"] == "DaemonSet")
 }
 
 fn full_name(object: &Value) -> String {

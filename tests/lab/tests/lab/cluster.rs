@@ -13,7 +13,7 @@ fn a_lab_starts_healthy_and_replaces_a_terminated_instance() {
     let lab = Lab::builder().control_plane(3).workers("nodes", 2).group("bastions", Role::Bastion, 1).start();
     assert_eq!(kubectl(&lab, &["get", "nodes"]).matches(" Ready ").count(), 5);
     let pods = lab.list("/api/v1/pods");
-    assert_eq!(pods.iter().filter(|pod| pod.is_ready()).count(), 3 * 5 + 5 + 2);
+    assert_eq!(pods.iter().filter(|pod| pod.is_ready()).count(), 3 * 5 + 5 + 2 + 2);
     assert_says(&lab.store().read(&format!("instancegroup/{FIRST}")).unwrap(), "role: Master");
 
     let old = &lab.instances("nodes")[0];
@@ -66,7 +66,7 @@ fn broken_nodes_look_broken_until_they_are_mended() {
     let stuck = path(&lab.pods_on(dead)[0]);
     lab.delete(&stuck);
     lab.wait_until("all is broken", Lab::PATIENCE, || {
-        lab.ready_nodes("nodes").is_empty() && lab.pods_on(master).len() == 5
+        lab.ready_nodes("nodes").is_empty() && lab.pods_on(master).len() == 6
     });
     assert!(lab.get(&stuck).is_terminating());
 
@@ -76,6 +76,37 @@ fn broken_nodes_look_broken_until_they_are_mended() {
     lab.wait_until("all is mended", Lab::PATIENCE, || {
         lab.ready_nodes("nodes").len() == 3 && lab.find(&stuck).is_none()
     });
+}
+
+#[test]
+fn a_new_node_has_no_group_label_and_loses_its_start_up_taints_but_not_a_stuck_one() {
+    let lab = Lab::builder().workers("nodes", 1).startup_taints(Duration::from_secs(3)).start();
+    let (old, asg) = (lab.instances("nodes"), lab.asg("nodes"));
+    lab.fleet().set_stuck_taint_of_new_nodes(Some(json!({"key": "stuck", "effect": "NoExecute"})));
+    lab.aws().with(|world| world.group(&asg).desired = 2);
+    lab.wait_until("it has joined", Lab::PATIENCE, || lab.ready_nodes("nodes").len() == 2);
+    let new = lab.instances("nodes").into_iter().find(|id| !old.contains(id)).unwrap();
+    let taints = || lab.node(&new).unwrap()["spec"]["taints"].take();
+    assert_says(&taints().to_string(), "node.cilium.io/agent-not-ready");
+    assert!(lab.node(&new).unwrap()["metadata"]["labels"]["kops.k8s.io/instancegroup"].is_null());
+
+    lab.wait_until("one taint is left", Lab::PATIENCE, || taints().each().len() == 1);
+    assert_eq!(taints()[0]["key"], "stuck");
+    lab.fleet().set_stuck_taint_of_new_nodes(None);
+    lab.wait_until("none is left", Lab::PATIENCE, || taints().is_null());
+}
+
+#[test]
+fn the_termination_hook_lets_go_of_a_drained_node_and_holds_an_instance_that_has_none() {
+    let lab = Lab::builder().workers("nodes", 3).never_joined("nodes").start();
+    let [absent, joined, _] = &lab.instances("nodes")[..] else { panic!("three instances") };
+    for id in [absent, joined] {
+        let action = "Action=TerminateInstanceInAutoScalingGroup&ShouldDecrementDesiredCapacity=false";
+        assert_eq!(lab.aws().call(&format!("Version=2011-01-01&{action}&InstanceId={id}")).0, 200);
+    }
+    lab.wait_until("it is gone", Lab::PATIENCE, || lab.node(joined).is_none());
+    let held = lab.aws().with(|world| world.instance(absent).clone());
+    assert_eq!((held.lifecycle.as_str(), held.is_running()), ("Terminating:Wait", true));
 }
 
 #[test]

@@ -36,7 +36,7 @@ fn the_pod_proxy_tells_whether_a_member_serves() {
 
 #[test]
 fn a_lone_control_plane_is_down_while_it_is_replaced() {
-    let lab = Lab::builder().workers("nodes", 1).start();
+    let lab = Lab::builder().tidy().workers("nodes", 1).start();
     lab.fleet().bar_group(FIRST, true);
     terminate(&lab, &lab.instances(FIRST)[0]);
     assert_says(&kubectl(&lab, &["get", "--raw", "/readyz"]), "refused");

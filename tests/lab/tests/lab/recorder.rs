@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use kops_lab::{Budget, EtcdFault, EventKind, Lab, Object};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::{FIRST, SECOND, assert_says, evict, path, terminate};
 
@@ -17,7 +17,10 @@ fn a_careful_replacement_does_no_harm() {
     lab.deploy("web", 4, Budget::MaxUnavailable(1));
     let old = &lab.instances("nodes")[0];
     lab.aws().with(|world| world.detach(old));
-    lab.wait_until("the surge is Ready", Lab::PATIENCE, || lab.ready_nodes("nodes").len() == 3);
+    lab.wait_until("the surge can take pods", Lab::PATIENCE, || {
+        let nodes = lab.ready_nodes("nodes");
+        nodes.len() == 3 && nodes.iter().all(|node| lab.node(node).unwrap()["spec"]["taints"].is_null())
+    });
     cordon(&lab, old);
     let leftovers = [format!("{old} has a cordon"), format!("{old} is detached and still runs")];
     assert_eq!(lab.recorder().leftovers(), leftovers);
@@ -77,4 +80,45 @@ fn each_kind_of_harm_is_caught() {
     lab.fleet().set_etcd_fault(&lab.instances(FIRST)[0], Some(EtcdFault::Hidden));
     terminate(&lab, &lab.instances(SECOND)[0]);
     assert_says(&harm(), &format!("while the etcd member of {FIRST} was down"));
+}
+
+#[test]
+fn harm_to_traffic_and_to_moved_workloads_is_caught() {
+    let lab = Lab::builder().workers("nodes", 2).target_group("nodes", Lab::PATIENCE).start();
+    let (recorder, old) = (lab.recorder(), lab.instances("nodes"));
+    let harm = || recorder.violations().join("\n");
+    lab.deploy("web", 2, Budget::None);
+    lab.fleet().set_failure_on_new_nodes("web", Some("CrashLoopBackOff"));
+    lab.fleet().set_stuck_taint_of_new_nodes(Some(json!({"key": "stuck", "effect": "NoSchedule"})));
+    lab.aws().with(|world| world.detach(&old[0]));
+    assert_eq!(harm(), "");
+    lab.aws().with(|world| {
+        world.balancers.values_mut().for_each(|balancer| balancer.targets.retain(|id, _| old.contains(id)));
+        world.detach(&old[1]);
+    });
+    assert_says(&harm(), "had 0 of the required 1 healthy targets");
+
+    lab.wait_until("the surge is Ready", Lab::PATIENCE, || lab.ready_nodes("nodes").len() == 4);
+    old.iter().for_each(|node| cordon(&lab, node));
+    assert_says(&harm(), "which left nodes with 0 of the required 2");
+
+    lab.fleet().set_stuck_taint_of_new_nodes(None);
+    let pod = lab.pods("web").remove(0);
+    evict(&lab, &pod);
+    assert_says(&harm(), &format!("{} was evicted while {} was in", pod.name(), pod.node_name()));
+
+    let crashes = |pod: &Value| pod["status"].to_string().contains("CrashLoopBackOff");
+    lab.wait_until("its successor crashes", Lab::PATIENCE, || lab.pods("web").iter().any(crashes));
+    recorder.timeline();
+    // The recorder allows two seconds for noticing it.
+    std::thread::sleep(Duration::from_millis(2100));
+    terminate(&lab, pod.node_name());
+    assert_says(&harm(), "while the moved pod default/web-");
+}
+
+#[test]
+#[should_panic(expected = "nodes of nodes: 2, now 1")]
+fn a_recovery_that_loses_a_node_is_caught() {
+    let lab = Lab::builder().workers("nodes", 2).start();
+    lab.recorder().assert_keeps_capacity(|| cordon(&lab, &lab.instances("nodes")[0]));
 }

@@ -1,0 +1,64 @@
+//! Follows workloads as drains move them: which pods came back, and which fail where they landed.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use serde_json::Value;
+
+use crate::Object;
+use crate::objects::Containers;
+
+const FAILURES: [&str; 3] = ["CrashLoopBackOff", "ErrImagePull", "ImagePullBackOff"];
+/// Nobody can be blamed for missing a failure that is younger than this.
+const TIME_TO_NOTICE: Duration = Duration::from_secs(2);
+
+#[derive(Default)]
+pub(super) struct Moves {
+    /// By node and owner, the pods that were there when the first of them was removed.
+    residents: BTreeMap<(String, String), BTreeSet<String>>,
+    /// The owners that lost a healthy pod.
+    moved: BTreeSet<String>,
+    /// When each pod began to fail.
+    failing_since: BTreeMap<String, Instant>,
+}
+
+impl Moves {
+    pub fn removed(&mut self, pod: &Value, neighbours: &[Arc<Value>]) {
+        let Some(owner) = owner(pod) else { return };
+        let present = || neighbours.iter().map(|pod| uid(pod).to_owned()).collect();
+        self.residents.entry((pod.node_name().into(), owner.into())).or_insert_with(present);
+        if pod.is_ready() {
+            self.moved.insert(owner.into());
+        }
+    }
+
+    pub fn saw(&mut self, pod: &Value) {
+        if matches!(Containers::reported(pod), Some(Containers::Waiting(why)) if FAILURES.contains(&why)) {
+            self.failing_since.entry(uid(pod).into()).or_insert_with(Instant::now);
+        } else {
+            self.failing_since.remove(uid(pod));
+        }
+    }
+
+    /// Whether its owner put it on a node from which one of its pods had been removed.
+    pub fn came_back(&self, pod: &Value) -> bool {
+        let Some(owner) = owner(pod) else { return false };
+        let residents = self.residents.get(&(pod.node_name().into(), owner.into()));
+        residents.is_some_and(|residents| !residents.contains(uid(pod)))
+    }
+
+    /// Whether it belongs to a moved workload, and has been failing for long enough to be noticed.
+    pub fn fails_after_move(&self, pod: &Value) -> bool {
+        owner(pod).is_some_and(|owner| self.moved.contains(owner))
+            && self.failing_since.get(uid(pod)).is_some_and(|since| since.elapsed() > TIME_TO_NOTICE)
+    }
+}
+
+fn uid(pod: &Value) -> &str {
+    pod["metadata"]["uid"].text()
+}
+
+fn owner(pod: &Value) -> Option<&str> {
+    pod["metadata"]["ownerReferences"][0]["uid"].as_str()
+}
