@@ -137,6 +137,11 @@ impl Sources {
 }
 
 impl View {
+    /// The etcd-manager pods of `group`.
+    pub(crate) fn pods_of(&self, group: &GroupName) -> impl Iterator<Item = &LivePod> {
+        self.pods.iter().filter(move |((name, _), _)| name == group).map(|(_, pod)| pod)
+    }
+
     /// Why the member in `group` does not serve: `Some(None)` if it does, and `None` if that is unknown.
     pub(crate) fn why_down(&self, group: &GroupName) -> Option<Option<String>> {
         let down = match self.snapshot.group(group) {

@@ -2,7 +2,7 @@
 
 use jiff::Timestamp;
 use kops_cli::{Error, Exit, table};
-use kops_etcd::{manifest::Layout, member};
+use kops_etcd::{manifest::Layout, member, restore::QueuedRestore};
 use kops_model::{
     GroupName, NodeName, Skipped, duration,
     spec::{EtcdCluster, EtcdMember},
@@ -38,6 +38,14 @@ struct Etcd {
     last_backup_name: Option<String>,
     backup_stale: bool,
     pending_restore: bool,
+    queued_restores: Vec<Restore>,
+}
+
+#[derive(Serialize)]
+struct Restore {
+    backup: String,
+    /// The file that asks for it.
+    url: String,
 }
 
 #[derive(Serialize)]
@@ -58,7 +66,9 @@ struct Member {
 
 pub(crate) async fn run(flags: &Report) -> Result<Exit, Error> {
     let sources = Sources::open(&flags.cluster).await?;
-    let view = sources.look().await?;
+    let (view, restores) =
+        futures::join!(sources.look(), sources.store.queued_restores(&sources.specs.cluster));
+    let view = view?;
     let mut problems = Vec::new();
     let mut clusters: Vec<_> = sources
         .specs
@@ -66,12 +76,13 @@ pub(crate) async fn run(flags: &Report) -> Result<Exit, Error> {
         .spec
         .etcd_clusters
         .iter()
-        .map(|spec| etcd(&view, spec, &mut problems))
+        .map(|spec| etcd(&view, spec, restores.as_deref().unwrap_or_default(), &mut problems))
         .collect();
     clusters.sort_by(|a, b| a.name.cmp(&b.name));
     problems.sort();
     let mut skipped: Vec<_> = view.errors.iter().map(|fault| Skipped::new("members", fault)).collect();
     skipped.extend(view.skipped.iter().cloned());
+    skipped.extend(restores.err().map(|fault| Skipped::new("queued restores", fault)));
     let status =
         Status { healthy: problems.is_empty() && view.errors.is_empty(), clusters, problems, skipped };
     flags.output.print(&status, || render(&status, view.snapshot.taken))?;
@@ -82,7 +93,7 @@ pub(crate) async fn run(flags: &Report) -> Result<Exit, Error> {
     }
 }
 
-fn etcd(view: &View, spec: &EtcdCluster, problems: &mut Vec<String>) -> Etcd {
+fn etcd(view: &View, spec: &EtcdCluster, restores: &[QueuedRestore], problems: &mut Vec<String>) -> Etcd {
     let name = &spec.name;
     let mut members: Vec<_> =
         spec.etcd_members.iter().map(|member| self::member(view, name, member, problems)).collect();
@@ -91,6 +102,11 @@ fn etcd(view: &View, spec: &EtcdCluster, problems: &mut Vec<String>) -> Etcd {
     let stale = backups.why_stale(view.stored.backup_interval(name), view.snapshot.taken);
     problems.extend(stale.as_ref().map(|why| format!("etcd {name}: {why}")));
     let (quorum, serving) = (members.len() / 2 + 1, members.iter().filter(|member| member.healthy).count());
+    let queued_restores: Vec<_> = restores
+        .iter()
+        .filter(|restore| restore.etcd == *name)
+        .map(|restore| Restore { backup: restore.backup.clone(), url: restore.url.clone() })
+        .collect();
     Etcd {
         name: name.clone(),
         quorum,
@@ -100,7 +116,8 @@ fn etcd(view: &View, spec: &EtcdCluster, problems: &mut Vec<String>) -> Etcd {
         last_backup_name: backups.newest.map(|backup| backup.name),
         wanted_etcd_version: backups.wanted_version,
         backup_stale: stale.is_some(),
-        pending_restore: backups.pending_restore,
+        pending_restore: backups.pending_restore || !queued_restores.is_empty(),
+        queued_restores,
         members,
     }
 }
@@ -137,6 +154,20 @@ fn member(view: &View, etcd: &str, spec: &EtcdMember, problems: &mut Vec<String>
 
 fn or_unknown(value: Option<impl ToString>) -> String {
     value.map_or("unknown".into(), |value| value.to_string())
+}
+
+fn render_restores(status: &Status) -> String {
+    if !status.clusters.iter().any(|etcd| etcd.pending_restore) {
+        return String::new();
+    }
+    let rows = status.clusters.iter().flat_map(|etcd| {
+        etcd.queued_restores
+            .iter()
+            .map(|restore| vec![etcd.name.clone(), restore.backup.clone(), restore.url.clone()])
+    });
+    table::section("QUEUED RESTORES", &["ETCD", "BACKUP", "FILE"], rows)
+        + "\nA queued restore blocks any roll of the control plane, and `migrate`: etcd-manager's next leader runs \
+           it, and every change since that backup is lost. Deleting its file cancels it.\n"
 }
 
 fn render(status: &Status, now: Timestamp) -> String {
@@ -196,6 +227,7 @@ fn render(status: &Status, now: Timestamp) -> String {
         ),
         "\nOnly main is asked member by member; the others are inferred from their pods and that answer.\n"
             .into(),
+        render_restores(status),
         table::skipped(&status.skipped),
         if status.healthy {
             "\netcd is sound\n".into()

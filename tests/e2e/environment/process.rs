@@ -3,6 +3,7 @@
 use std::{
     fs,
     io::{self, PipeReader, Read, Write},
+    os::{fd::AsRawFd, unix::fs::OpenOptionsExt},
     path::PathBuf,
     process::{Child, Command, Stdio},
     thread::sleep,
@@ -65,7 +66,6 @@ fn signal(child: &Child, signal: i32) {
 
 /// A pipe that takes no further byte until the test reads it. It is full of empty lines.
 fn full_pipe() -> (PipeReader, io::PipeWriter) {
-    use std::os::fd::AsRawFd;
     let (reader, mut writer) = io::pipe().unwrap();
     #[allow(unsafe_code)]
     // SAFETY: it takes numbers only, and the pipe is open.
@@ -176,8 +176,16 @@ fn output_that_nobody_reads_holds_up_neither_the_lock_nor_a_stop() {
          yes $(printf %0999d 0) | head -c 100000000 >&2; touch ~/flooded; {WAIT}"
     );
     let ((_stdout, out), (_stderr, err)) = (full_pipe(), full_pipe());
-    let mut process = Process::start(roll_with_hook(lab, "-o json -v 2", &flood), out, err);
+    let trace = file(lab, "trace");
+    assert!(Command::new("mkfifo").arg(&trace).status().unwrap().success());
+    let mut options = fs::File::options();
+    let mut unread_trace =
+        options.read(true).write(true).custom_flags(libc::O_NONBLOCK).open(&trace).unwrap();
+    let mut command = roll_with_hook(lab, "-o json -v 2", &flood);
+    command.env("OTEL_EXPORTER_OTLP_TRACES_FILE", trace);
+    let mut process = Process::start(command, out, err);
     wait_for_hook(lab);
+    while unread_trace.write(&[0]).is_ok() {}
     let before = process.peak_memory();
     fs::write(file(lab, "go"), "").unwrap();
     wait_for_a_renewal(lab);
@@ -187,7 +195,7 @@ fn output_that_nobody_reads_holds_up_neither_the_lock_nor_a_stop() {
     process.exits(3);
     assert_cleaned_up(lab);
 
-    // The API holds the clean-up back, so only the second signal can end it with the marks still there.
+    // The API holds the clean-up back, and the second signal cannot say that it ends it.
     let deaf = format!("trap '' TERM; echo $$ >~/ready; {WAIT}");
     let (_reader, pipe) = full_pipe();
     let mut process = Process::start(roll_with_hook(lab, "", &deaf), pipe.try_clone().unwrap(), pipe);
@@ -198,6 +206,7 @@ fn output_that_nobody_reads_holds_up_neither_the_lock_nor_a_stop() {
     signal(&process.0, libc::SIGINT);
     process.exits(3);
     wait_until_dead(lab, &hook);
+    assert!(lock_holder(lab).is_some());
 }
 
 #[test]
@@ -245,7 +254,7 @@ fn a_terminal_may_be_stopped_or_closed_and_a_hook_cannot_take_it() {
     process.exits(3);
     assert_cleaned_up(lab);
 
-    let (terminal, child) = Terminal::run(roll_with_hook(lab, "", "read answer </dev/tty"));
+    let (terminal, child) = Terminal::run(roll_with_hook(lab, "--hook-timeout 20s", "read answer </dev/tty"));
     Process(child).exits(1);
     assert!(terminal.screen().contains("/dev/tty"));
 

@@ -19,7 +19,7 @@ fn manifests(groups: &[&str]) -> Vec<String> {
 }
 
 /// Changes the account just before the first write that is `wanted`.
-fn once_before(
+pub(super) fn once_before(
     lab: &Lab,
     wanted: impl Fn(&Call) -> bool + Send + Sync + 'static,
     act: impl Fn(&mut World) + Send + Sync + 'static,
@@ -34,7 +34,7 @@ fn once_before(
 
 /// The group's node serves etcd from the manifests in the store, and those have or lack image volumes.
 #[track_caller]
-fn assert_runs(lab: &Lab, group: &str, image_volumes: bool) {
+pub(super) fn assert_runs(lab: &Lab, group: &str, image_volumes: bool) {
     let node = node(lab, group);
     assert!(lab.fleet().serves(&node));
     for etcd in ["main", "events"] {
@@ -145,7 +145,7 @@ fn a_first_node_without_etcd_is_rolled_back_and_the_others_are_untouched() {
 }
 
 #[test]
-fn what_changes_under_a_run_is_noticed_and_no_node_that_may_serve_is_ended_twice() {
+fn what_changes_under_a_run_is_noticed() {
     let lab = Lab::builder().control_plane(3).etcd_manifests().start();
     let ([a, b, c], before) = (CONTROL_PLANE, kops_files(&lab));
 
@@ -184,18 +184,6 @@ fn what_changes_under_a_run_is_noticed_and_no_node_that_may_serve_is_ended_twice
     once_before(&lab, is_proof, move |world| world.lose(&third));
     migrate(&lab, "").run().exits(1).says(&format!("{c} is not migrated"));
     assert_runs(&lab, c, false);
-
-    // The route to the API is lost, which says nothing of the new node.
-    lab.recorder().restart();
-    let (trap, running) = (Trap::set(&lab), migrate(&lab, "--timeout 15s").start());
-    trap.spring(|write| write.is("TerminateInstances"), || lab.front().set_api(ApiState::Refuse));
-    running
-        .wait()
-        .exits(1)
-        .says("cannot be seen")
-        .says("--cloudonly")
-        .says(&format!("kops-rolling-update --name {} --instance-group", Lab::CLUSTER));
-    assert_eq!(terminated(&lab).len(), 1);
 }
 
 #[test]
@@ -267,19 +255,4 @@ fn a_resumed_run_that_is_blocked_after_a_replacement_owns_up_to_it() {
 
     let run = migrate(&lab, "").run().exits(1).says("blocked by suspended");
     run.says("1 instance(s) replaced, 2 left");
-}
-
-#[test]
-fn one_member_needs_leave_for_downtime_and_is_rolled_back_without_the_api() {
-    let lab = Lab::builder().workers("nodes", 1).etcd_manifests().start();
-    let before = files(&lab);
-    migrate(&lab, "").run().exits(1).says("--allow-downtime");
-    assert_nothing_changed(&lab);
-
-    lab.fleet().set_etcd_fault_of_image_volumes(Some(EtcdFault::Hidden));
-    let run = migrate(&lab, "--allow-downtime --validation-timeout 15s").run();
-    run.exits(1).says("it runs the original manifests");
-    assert_eq!(kops_files(&lab), before);
-    lab.wait_until("the member serves", Lab::PATIENCE, || lab.fleet().members_down().is_empty());
-    assert_runs(&lab, CONTROL_PLANE[0], false);
 }

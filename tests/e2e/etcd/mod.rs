@@ -2,6 +2,7 @@
 
 mod file;
 mod migrate;
+mod recovery;
 mod refusals;
 mod status;
 

@@ -55,13 +55,18 @@ fn status_tells_who_serves_and_how_old_the_backups_are_even_with_the_api_down() 
     let old = lab.store().back_up("main", Duration::from_hours(2), "3.5.21");
     let partial = lab.store().back_up("main", Duration::ZERO, "3.5.21");
     remove(&lab, &format!("backups/etcd/main/{partial}/_etcd_backup.meta"));
-    lab.store().write("backups/etcd/main/control/2026-01-01T00:00:00Z/_command.json", "{}");
+    let command = "backups/etcd/main/control/2026-01-01T00:00:00Z/_command.json";
+    lab.store().write(command, &json!({"restoreBackup": {"backup": old}}).to_string());
+    let url = format!("{}/{}", lab.store().url(), super::key(command));
+    let queued = etcd(&lab, "status").run().prints("blocks any roll of the control plane");
+    assert_row(&queued, &format!("main {old} {url}"));
     let stale = etcd(&lab, "status -o json").run().exits(1).says("etcd main: the newest backup is 2h");
     let main = &stale.json()["clusters"][1];
     assert_eq!(
         json!([main["lastBackupName"], main["backupStale"], main["pendingRestore"]]),
         json!([old, true, true])
     );
+    assert_eq!(main["queuedRestores"], json!([{"backup": old, "url": url}]));
 
     assert_row(&etcd(&lab, "backups").run().exits(0), &format!("main {old} 2h"));
     let listed = etcd(&lab, "backups -o json").run().exits(0).json();

@@ -1,7 +1,10 @@
 //! `migrate`: the move from init containers to image volumes, and back.
 
 mod apply;
+mod evidence;
 mod file;
+mod limit;
+mod lock;
 mod plan;
 mod preview;
 mod rollback;
@@ -17,6 +20,7 @@ use kops_cli::{
     output::Format,
 };
 
+use self::limit::Limit;
 use crate::sources::Sources;
 
 #[derive(Debug, Args)]
@@ -71,8 +75,9 @@ pub(crate) async fn run(flags: &Flags, stop: Stop) -> Result<Exit, Error> {
     if let Some(path) = &flags.file {
         return stop.or(file::run(flags, path)).await;
     }
+    let limit = Limit::new(stop, flags.waits.policy().timeout);
     if flags.rollback {
-        return rollback::run(flags, &stop.or(Sources::open(&flags.cluster)).await?).await;
+        return rollback::run(flags, &limit.read(Sources::open(&flags.cluster)).await?, &limit).await;
     }
     let planning = async {
         let sources = Sources::open(&flags.cluster).await?;
@@ -80,13 +85,13 @@ pub(crate) async fn run(flags: &Flags, stop: Stop) -> Result<Exit, Error> {
         Ok((sources, plan))
     };
     if flags.yes {
-        let (sources, plan) = stop
-            .or(planning)
+        let (sources, plan) = limit
+            .read(planning)
             .await
             .inspect_err(|error| kops_cli::progress::stream_failure(flags.output, error))?;
-        return apply::run(flags, &sources, &plan, stop).await;
+        return apply::run(flags, &sources, &plan, &limit).await;
     }
-    let (_, plan) = stop.or(planning).await?;
+    let (_, plan) = limit.read(planning).await?;
     flags.output.print(&plan, || preview::render(&plan, false))?;
     Ok(if flags.exit_code && (plan.has_work() || !plan.ready) { Exit::No } else { Exit::Yes })
 }

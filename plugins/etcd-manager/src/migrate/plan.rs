@@ -128,7 +128,7 @@ fn cluster_checks(view: &View, groups: &[GroupPlan], allow_downtime: bool) -> Ve
                 &of,
                 Some(!backups.pending_restore),
                 if backups.pending_restore { "one is pending" } else { "none" },
-                "let the restore finish",
+                "let the restore finish, or cancel it; `kubectl kops-etcd-manager status` names its file",
             ),
         ]);
     }
@@ -199,8 +199,7 @@ async fn plan_group(
         }
     }
     let instance = group.attached().next();
-    let runs_old =
-        view.pods.iter().any(|((group, _), pod)| group == name && pod.layout != Layout::ImageVolumes);
+    let runs_old = view.pods_of(name).any(|pod| pod.layout != Layout::ImageVolumes);
     plan.stage = match () {
         () if begun => Stage::Begun,
         () if unwritten || runs_old => Stage::ToMigrate,

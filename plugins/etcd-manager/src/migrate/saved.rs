@@ -18,7 +18,7 @@ const FORMAT_VERSION: u32 = 1;
 #[serde(rename_all = "camelCase")]
 pub(super) struct Saved {
     format_version: u32,
-    saved: Timestamp,
+    pub(super) saved: Timestamp,
     pub(super) group: GroupName,
     /// Where the manifest is.
     pub(super) url: String,

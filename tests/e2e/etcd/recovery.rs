@@ -1,0 +1,207 @@
+//! Migrations that end while the new node boots. Only evidence that its member fails may undo one.
+
+use std::time::Duration;
+
+use kops_lab::{ApiState, EtcdFault, Lab, Store};
+use serde_json::json;
+
+use super::{
+    SAVED, etcd, files, kops_files, migrate,
+    migrate::{assert_runs, once_before},
+    node,
+};
+use crate::{
+    plugin::{Ended, Launch, roll},
+    roll::support::*,
+};
+
+const WATCHING: &str = "before anything is undone";
+
+fn is_termination(write: &Write) -> bool {
+    matches!(write, Write::Aws(call) if call.action.starts_with("TerminateInstance"))
+}
+
+/// The run left `group` with its new manifests and said so, and `ended` instances were terminated in all.
+#[track_caller]
+fn assert_begun(lab: &Lab, run: Ended, group: &str, ended: usize) -> Ended {
+    for etcd in ["main", "events"] {
+        let stored = lab.store().read(&Store::manifest_path(etcd, group)).unwrap();
+        assert!(!stored.contains("initContainers"), "{}", run.stderr);
+    }
+    assert_eq!(terminated(lab).len(), ended, "{}", run.stderr);
+    run.says(&format!("{group} stays begun"))
+}
+
+/// Lets writes pass up to the first that is `wanted`. Each write to the store must find the lock taken.
+#[track_caller]
+fn expect_locked_writes(lab: &Lab, trap: Trap, mut wanted: impl FnMut(&Write) -> bool) {
+    let check = |write: &Write| {
+        if matches!(write, Write::Aws(call) if call.service == "s3") {
+            assert!(lock_holder(lab).is_some(), "the store was written without the lock");
+        }
+        wanted(write)
+    };
+    trap.spring(check, || {});
+}
+
+#[test]
+fn no_time_limit_signal_or_unrelated_fault_undoes_a_group_whose_node_still_boots() {
+    let lab = &Lab::builder().control_plane(3).etcd_manifests().start();
+    let [a, b, c] = CONTROL_PLANE;
+    lab.fleet().bar_group(a, true);
+    let run = migrate(lab, "--timeout 25s").run().exits(1).says("within --timeout 25s");
+    assert_begun(lab, run, a, 1).says("its instance has not joined").says("may be short of that member");
+    assert_eq!(etcd(lab, "migrate -o json").run().exits(0).json()["groups"][0]["stage"], "begun");
+
+    // A rerun would wait 15 minutes for the node, if the deadline and a signal did not reach that wait.
+    assert_begun(lab, migrate(lab, "--timeout 5s").run().exits(1).says("within --timeout 5s"), a, 1);
+    let start_waiting = |words| {
+        let running = migrate(lab, words).start();
+        lab.wait_until("it waits for the node", Lab::PATIENCE, || {
+            ["waiting for", WATCHING].iter().any(|text| running.so_far("stderr").contains(text))
+        });
+        running
+    };
+    let running = start_waiting("");
+    interrupt(&running);
+    assert_begun(lab, running.wait().exits(3), a, 1);
+
+    // The node's time runs out while a second member is down, which takes the API with it.
+    let (running, other) = (start_waiting("--validation-timeout 8s"), node(lab, c));
+    lab.fleet().set_etcd_fault(&other, Some(EtcdFault::Hidden));
+    assert_begun(lab, running.wait().exits(1), a, 1).says("cannot be seen");
+    lab.fleet().set_etcd_fault(&other, None);
+    clear_dead_holder(lab);
+
+    // The node comes up after all. While the next group's node boots, AWS takes a right away.
+    lab.fleet().bar_group(a, false);
+    lab.fleet().bar_group(b, true);
+    lab.wait_until("every member serves", Lab::PATIENCE, || etcd(lab, "status").run().code == Some(0));
+    let (trap, running) = (Trap::set(lab), migrate(lab, "").start());
+    expect_locked_writes(lab, trap, is_termination);
+    lab.wait_until("it has heard of that", Lab::PATIENCE, || {
+        running.so_far("stderr").contains(" terminated")
+    });
+    lab.aws().with(|world| world.faults.denied.insert("ec2:DescribeInstances".into()));
+    assert_begun(lab, running.wait().exits(1).says("ec2:DescribeInstances"), b, 2);
+    assert_runs(lab, a, true);
+    lab.aws().with(|world| world.faults.denied.clear());
+
+    lab.fleet().bar_group(b, false);
+    migrate(lab, "").run().exits(0);
+    CONTROL_PLANE.iter().for_each(|group| assert_runs(lab, group, true));
+    assert_eq!((terminated(lab).len(), lock_holder(lab)), (3, None));
+}
+
+#[test]
+fn the_store_is_written_under_the_lock_and_a_lost_route_restores_nothing() {
+    let lab = &Lab::builder().control_plane(3).etcd_manifests().start();
+    let (a, before) = (CONTROL_PLANE[0], kops_files(lab));
+
+    // Stopped while the old node still serves, it takes back what no node has loaded.
+    let (trap, running, old) = (Trap::set(lab), migrate(lab, "--post-drain-delay 1h").start(), node(lab, a));
+    let mut stopped = false;
+    expect_locked_writes(lab, trap, |write| {
+        if stopped {
+            return write.is("PutObject");
+        }
+        stopped = lab.node(&old).is_some_and(|node| kops_lab::Object::is_cordoned(&node));
+        if stopped {
+            interrupt(&running);
+        }
+        false
+    });
+    running.wait().exits(3).says(&format!("Restored the original manifests of {a}"));
+    assert_eq!((kops_files(lab), terminated(lab)), (before.clone(), vec![]));
+
+    // A member that fails is undone under the lock too.
+    lab.fleet().set_etcd_fault_of_image_volumes(Some(EtcdFault::Hidden));
+    let (trap, running) = (Trap::set(lab), migrate(lab, "--validation-timeout 15s").start());
+    let mut terminations = 0;
+    expect_locked_writes(lab, trap, |write| {
+        terminations += usize::from(is_termination(write));
+        terminations == 2
+    });
+    running.wait().exits(1).says(&format!("Restored the original manifests of {a}"));
+    lab.fleet().set_etcd_fault_of_image_volumes(None);
+    lab.wait_until("every member serves", Lab::PATIENCE, || etcd(lab, "status").run().code == Some(0));
+
+    // A rollback does not pull the manifests away from under a live run.
+    lab.fleet().bar_group(a, true);
+    let running = migrate(lab, "--validation-timeout 30s").start();
+    lab.wait_until("the old node is gone", Lab::PATIENCE, || {
+        running.so_far("stderr").contains(" terminated")
+    });
+    let written = files(lab);
+    etcd(lab, "migrate --rollback --yes").run().exits(1).says("another roll holds the lock");
+
+    // The route to the API is lost until the node's time is up, which says nothing of the node.
+    lab.front().set_api(ApiState::Refuse);
+    let run = assert_begun(lab, running.wait().exits(1), a, 3).says("cannot be seen").says("--cloudonly");
+    run.says(&format!("kops-rolling-update --name {} --instance-group {a}", Lab::CLUSTER));
+    assert_eq!(files(lab), written);
+
+    lab.front().set_api(ApiState::Up);
+    clear_dead_holder(lab);
+    let (trap, running) = (Trap::set(lab), etcd(lab, "migrate --rollback --yes").start());
+    expect_locked_writes(lab, trap, |write| write.is("PutObject"));
+    running.wait().exits(0);
+    assert_eq!((kops_files(lab), lock_holder(lab)), (before, None));
+}
+
+#[test]
+fn one_member_is_rolled_back_without_the_api_only_if_its_load_balancer_sees_it_fail() {
+    let group = CONTROL_PLANE[0];
+    let lab = Lab::builder().workers("nodes", 1).target_group(group, Duration::ZERO).etcd_manifests();
+    let lab = &lab.start();
+    let before = files(lab);
+    migrate(lab, "").run().exits(1).says("--allow-downtime");
+    assert_nothing_changed(lab);
+    let serves_again = || {
+        lab.wait_until("the member serves", Lab::PATIENCE, || etcd(lab, "status").run().code == Some(0));
+        assert_runs(lab, group, false);
+        assert_eq!(kops_files(lab), before);
+        clear_dead_holder(lab);
+    };
+
+    // With healthy targets, a silent API may as well be a lost route. The way out that it prints works.
+    lab.fleet().set_etcd_fault_of_image_volumes(Some(EtcdFault::Hidden));
+    let run = migrate(lab, "--allow-downtime --validation-timeout 15s").run().exits(1);
+    assert_begun(lab, run, group, 1).says("--cloudonly");
+    etcd(lab, "migrate --rollback --yes").run().exits(0).says("without the roll's lock");
+    roll(lab, &format!("--instance-group {group} --force --cloudonly")).run().exits(0);
+    serves_again();
+
+    once_before(
+        lab,
+        |call| call.action.starts_with("TerminateInstance"),
+        |world| world.balancers.values_mut().for_each(|balancer| balancer.fail_new_targets = true),
+    );
+    let run = migrate(lab, "--allow-downtime --validation-timeout 15s").run().exits(1);
+    run.says("fails the health checks").says("it runs the original manifests");
+    serves_again();
+    assert_eq!(terminated(lab).len(), 4);
+}
+
+#[test]
+fn manifests_that_the_first_release_saved_are_resumed_and_rolled_back() {
+    let lab = &Lab::builder().control_plane(3).etcd_manifests().start();
+    let (group, before, old) = (CONTROL_PLANE[0], kops_files(lab), instances(lab, &CONTROL_PLANE));
+    for name in ["main", "events"] {
+        let (path, file) = (Store::manifest_path(name, group), lab.home().join("manifest.yaml"));
+        std::fs::write(&file, &before[&path]).unwrap();
+        let migrated = etcd(lab, &format!("migrate -f {}", file.display())).run().exits(0).stdout;
+        let saved = json!({
+            "formatVersion": 1, "saved": "2026-01-02T03:04:05Z", "group": group,
+            "url": format!("{}/{}", lab.store().url(), super::key(&path)),
+            "original": before[&path], "migrated": migrated, "proven": false,
+        });
+        lab.store().write(&format!("{SAVED}/{name}-{group}.yaml.json"), &saved.to_string());
+        lab.store().write(&path, &migrated);
+    }
+    assert_eq!(etcd(lab, "migrate -o json").run().exits(0).json()["groups"][0]["stage"], "begun");
+    migrate(lab, "").run().exits(0);
+    assert_replaced(lab, &CONTROL_PLANE, &old);
+    etcd(lab, "migrate --rollback --yes").run().exits(0);
+    assert_eq!(kops_files(lab), before);
+}
