@@ -41,6 +41,8 @@ fn problem(pod: &Pod, nodes: &BTreeSet<&NodeName>) -> Option<String> {
         _ if !pod.unready_containers.is_empty() => {
             Some(format!("is not ready ({})", pod.unready_containers.join(",")))
         }
+        // The rest pass in kOps. They matter only as the sign of a workload that may lack a pod.
+        _ if pod.traits.owner.is_none() => None,
         // A pod that its kubelet rejected has no containers to be unready.
         Phase::Failed => Some("has failed".into()),
         Phase::Running if pod.terminating && has_lost_its_node(pod, nodes) => {

@@ -45,7 +45,7 @@ struct NodeHistory {
     silent_at: Option<Instant>,
     /// The renewal that its Lease showed when it was first not reached.
     renewal_when_lost: Option<Timestamp>,
-    /// Whether it has renewed its Lease while it was not reached, which shows a closed port.
+    /// Whether it has answered or renewed its Lease since then, which shows that it had not died.
     outlived_loss: bool,
 }
 
@@ -126,7 +126,8 @@ impl Client {
         let was_allowed = self.1.with(node, |was_allowed, past| {
             match outcome {
                 Outcome::Ready | Outcome::NotReady(_) => {
-                    (*was_allowed, past.has_answered, past.renewal_when_lost) = (true, true, None);
+                    (*was_allowed, past.has_answered) = (true, true);
+                    past.outlived_loss |= past.renewal_when_lost.is_some();
                     // The server that is asked may reach its own port and no other, so one quick pass does
                     // not show that the port is open. A server that is not ready must be heard out.
                     if matches!(outcome, Outcome::NotReady(_)) || !past.outlived_loss {
