@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeSet, fs, path::PathBuf, process::Command};
 
-use kops_lab::{ApiState, Lab, aws::Reachability};
+use kops_lab::{ApiState, Lab, Reply, aws::Reachability};
 use serde_json::{Value, json};
 
 use super::{Environment, account::empty_aws};
@@ -16,6 +16,8 @@ fn a_context_is_preferred_and_a_certificate_is_minted_only_where_none_works() {
     a_context_with_another_name_is_used(&lab);
     without_a_context_a_certificate_is_minted(&lab);
     a_stale_context_falls_through_to_minting_unless_it_was_asked_for(&lab);
+    a_context_without_credentials_is_stale_though_anonymous_auth_is_on(&lab);
+    a_failed_first_request_neither_mints_nor_stops(&lab);
     a_denial_never_falls_through(&lab);
     a_busy_server_does_not_make_a_context_stale(&lab);
 }
@@ -90,6 +92,24 @@ fn a_stale_context_falls_through_to_minting_unless_it_was_asked_for(lab: &Lab) {
             assert!(!run.stderr.contains(MINTED), "{}", run.stderr);
         }
     }
+}
+
+fn a_context_without_credentials_is_stale_though_anonymous_auth_is_on(lab: &Lab) {
+    lab.front().allow_anonymous(true);
+    // `kops export kubeconfig` without `--admin` writes no user.
+    let exported = kubeconfig(lab, |config| config["users"] = json!([]));
+    passes_as(lab, "kubecfg", validate(lab, "").with("KUBECONFIG", &exported)).says("system:anonymous");
+    passes_as(lab, "kubecfg", kubectl(lab, "kops-rolling-update").with("KUBECONFIG", &exported));
+    validate(lab, "--use-kubeconfig").with("KUBECONFIG", &exported).run().exits(2).says("HTTP 403");
+    lab.front().allow_anonymous(false);
+}
+
+fn a_failed_first_request_neither_mints_nor_stops(lab: &Lab) {
+    for code in [403, 503] {
+        lab.front().intercept(move |path, _| (path == "/api").then(|| Reply::Failure(code, "no".into())));
+        passes_as(lab, Lab::ADMIN, validate(lab, ""));
+    }
+    lab.front().intercept(|_, _| None);
 }
 
 fn a_denial_never_falls_through(lab: &Lab) {

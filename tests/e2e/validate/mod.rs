@@ -2,9 +2,11 @@
 
 mod failures;
 mod outages;
+mod probes;
 mod report;
 mod scale;
 mod sources;
+mod untidy;
 mod waiting;
 
 use kops_lab::Lab;

@@ -68,7 +68,7 @@ fn a_stopped_warm_instance_is_shown_as_warm_and_is_no_failed_worker(lab: &Lab) {
 }
 
 fn each_warning_is_listed(lab: &Lab) {
-    let [first, second] = &lab.instances("nodes")[..] else { panic!("there are two workers") };
+    let (first, second) = (&lab.instances("control-plane-us-east-1a")[0], &lab.instances("nodes")[0]);
     let taint = json!({"key": "kops.k8s.io/scheduled-for-update", "effect": "PreferNoSchedule"});
     lab.outdate("nodes");
     lab.patch(&format!("/api/v1/nodes/{first}"), json!({"spec": {"unschedulable": true}}));

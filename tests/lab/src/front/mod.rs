@@ -10,6 +10,8 @@ use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
+use base64::prelude::{BASE64_STANDARD, Engine};
+use serde_json::Value;
 use tokio::sync::watch;
 
 use crate::client::Client;
@@ -31,6 +33,17 @@ pub enum ApiState {
     Reset,
     /// Open connections are reset, and each request on a new one gets 500 or 503, in turn.
     ServerErrors,
+}
+
+/// What the front answers in the API server's place.
+#[derive(Clone, Debug)]
+pub enum Reply {
+    /// A `Status` with this code and message.
+    Failure(u16, String),
+    /// 200 with this body.
+    Json(Value),
+    /// Nothing, for as long as the client waits.
+    Silence,
 }
 
 /// A request that the front has answered.
@@ -116,6 +129,7 @@ impl Gate {
 #[derive(Clone)]
 pub struct Front {
     port: u16,
+    ca_bundle: String,
     gate: Gate,
     /// What the listener has acted on.
     applied: watch::Receiver<Conditions>,
@@ -136,12 +150,17 @@ impl Front {
         let plain = Client::new(servers.address, ca, None)?;
         let relay = Arc::new(Relay::new(tls, trusted, plain, fleet, gate.clone()));
         let (port, applied) = listener::start(&gate, relay.clone())?;
-        Ok(Self { port, gate, applied, relay })
+        Ok(Self { port, ca_bundle: BASE64_STANDARD.encode(ca.pem()), gate, applied, relay })
     }
 
     /// Where it listens now: `https://127.0.0.1:PORT`, until it moves.
     pub fn url(&self) -> String {
         format!("https://{}:{}", self.gate.now().address, self.port)
+    }
+
+    /// The `caBundle` by which the API server trusts the front as a webhook.
+    pub fn ca_bundle(&self) -> &str {
+        &self.ca_bundle
     }
 
     /// Its port, which never changes.
@@ -173,6 +192,17 @@ impl Front {
     /// 403 and 404 come first. Switched off, clients get its 400.
     pub fn set_readyz_proxy(&self, open: bool) {
         self.relay.answers_readyz.store(open, Ordering::SeqCst);
+    }
+
+    /// Lets a caller without credentials through as `system:anonymous`, as `--anonymous-auth` does.
+    pub fn allow_anonymous(&self, allowed: bool) {
+        self.relay.allows_anonymous.store(allowed, Ordering::SeqCst);
+    }
+
+    /// Answers in the API server's place, whoever asks, wherever `answer` makes a reply of the path with
+    /// its query and of the JSON body. This replaces any earlier `answer`.
+    pub fn intercept(&self, answer: impl Fn(&str, &Value) -> Option<Reply> + Send + Sync + 'static) {
+        *self.relay.interceptor.locked() = Some(Arc::new(answer));
     }
 
     /// Answers `nodes/<node>/proxy/<path>` with `body`, to anyone. Other paths of a kubelet get 503.

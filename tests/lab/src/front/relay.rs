@@ -16,18 +16,21 @@ use rustls::pki_types::CertificateDer;
 use serde_json::{Value, json};
 
 use super::tls::Tls;
-use super::{ApiRequest, ApiState, Gate};
+use super::{ApiRequest, ApiState, Gate, Reply};
 use crate::client::{Client, JSON};
 use crate::objects::SYSTEM_PODS;
 use crate::{Fleet, Locked};
 
 type Answer = Response<BoxBody<Bytes, hyper::Error>>;
 type Kubelets = Arc<dyn Fn(&str) -> (u16, String) + Send + Sync>;
+type Interceptor = Arc<dyn Fn(&str, &Value) -> Option<Reply> + Send + Sync>;
 type Callback = Arc<dyn Fn(&ApiRequest) + Send + Sync>;
 
 pub(super) struct Relay {
     pub tls: Tls,
     pub answers_readyz: AtomicBool,
+    pub allows_anonymous: AtomicBool,
+    pub interceptor: Mutex<Option<Interceptor>>,
     pub node_files: Mutex<BTreeMap<String, Vec<u8>>>,
     pub log: Mutex<Vec<ApiRequest>>,
     pub callbacks: Mutex<Vec<Callback>>,
@@ -46,6 +49,8 @@ impl Relay {
         Self {
             tls,
             answers_readyz: true.into(),
+            allows_anonymous: false.into(),
+            interceptor: Mutex::default(),
             node_files: Mutex::default(),
             kubelets,
             log,
@@ -58,7 +63,11 @@ impl Relay {
     }
 
     pub async fn answer(self: Arc<Self>, request: Request<Incoming>, chain: &[CertificateDer<'_>]) -> Answer {
-        let identity = self.tls.identify(chain);
+        let mut identity = self.tls.identify(chain);
+        let has_credentials = !chain.is_empty() || request.headers().contains_key(header::AUTHORIZATION);
+        if !has_credentials && self.allows_anonymous.load(Ordering::SeqCst) {
+            identity = Some(("system:anonymous".into(), vec!["system:unauthenticated".into()]));
+        }
         let user =
             identity.as_ref().map(|(user, _)| user.clone()).or_else(|| token_subject(request.headers()));
         let (method, path) = (request.method().to_string(), request.uri().to_string());
@@ -99,6 +108,19 @@ impl Relay {
         identity: Option<(String, Vec<String>)>,
     ) -> Result<Answer> {
         let (mut parts, body) = request.into_parts();
+        let body = body.collect().await?.to_bytes();
+        let interceptor = self.interceptor.locked().clone();
+        let reply = interceptor.and_then(|answer| {
+            answer(&parts.uri.to_string(), &serde_json::from_slice(&body).unwrap_or_default())
+        });
+        match reply {
+            None => {}
+            Some(Reply::Failure(code, message)) => {
+                return Ok(failure(StatusCode::from_u16(code)?, "", &message));
+            }
+            Some(Reply::Json(body)) => return Ok(whole(StatusCode::OK, JSON, body.to_string())),
+            Some(Reply::Silence) => std::future::pending().await,
+        }
         // Neither logs nor the node proxy are passed on, since the API server would dial the Node's address.
         if is_pod_log(parts.uri.path()) {
             let Some(answer) = self.kubelets.locked().clone() else { return Ok(no_route()) };
@@ -126,8 +148,7 @@ impl Relay {
             }
         }
         let client = if identity.is_some() { &self.trusted } else { &self.plain };
-        let response =
-            client.send(Request::from_parts(parts, Full::new(body.collect().await?.to_bytes()))).await?;
+        let response = client.send(Request::from_parts(parts, Full::new(body))).await?;
         // No pod here has an address, so 400 means that the caller is allowed and the pod exists.
         Ok(match probed.filter(|_| response.status() == StatusCode::BAD_REQUEST) {
             None => response.map(BoxBody::new),
