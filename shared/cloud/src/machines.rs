@@ -116,7 +116,8 @@ impl Aws {
         for listed in found.into_iter().flat_map(|found| found.instances_set.item) {
             match listed {
                 Listed::Live(machine, source) => {
-                    listing.machines.push(machine);
+                    let launched = self.0.session.transport.clock.to_local(machine.launched);
+                    listing.machines.push(Machine { launched, ..machine });
                     listing.karpenter.extend(source);
                 }
                 Listed::Terminated => {}

@@ -139,8 +139,8 @@ impl HttpConnector for Transport {
         };
         // These are the calls to EC2, Auto Scaling and load balancers, whose XML packs very well. S3 is
         // left out: an object must arrive as it is stored.
-        let wants_gzip = request.method() == "POST";
-        if wants_gzip {
+        let is_query = request.method() == "POST";
+        if is_query {
             request.headers_mut().insert("accept-encoding", "gzip");
         }
         let mut pools = self.pools.lock().unwrap_or_else(PoisonError::into_inner);
@@ -153,9 +153,12 @@ impl HttpConnector for Transport {
                 addresses.timed_out(turn);
             }
             let mut response = head?;
-            clock.learn_from(&response);
+            clock.learn_from_refusal(&response);
+            if is_query {
+                clock.learn_from_answer(&response);
+            }
             download::receive(&mut response).await?;
-            if wants_gzip {
+            if is_query {
                 download::unpack(&mut response)?;
             }
             Ok(response)

@@ -8,6 +8,8 @@ use serde_json::{Value, json};
 use super::support::*;
 use crate::plugin::{Launch, kubectl, roll};
 
+const PARTITIONS: [&str; 3] = ["aws", "aws-cn", "aws-us-gov"];
+
 fn statements() -> Vec<Value> {
     let policy = include_str!("../../../plugins/rolling-update/deploy/iam-policy.json");
     let policy = policy.replace("CLUSTER_NAME", Lab::CLUSTER).replace("STATE_BUCKET", Store::BUCKET);
@@ -25,12 +27,12 @@ fn any_fits(patterns: &Value, text: &str) -> bool {
 }
 
 /// An ARN of the kind that AWS checks for this call.
-fn resource(call: &Call) -> String {
+fn resource(call: &Call, partition: &str) -> String {
     let param = |name: &str| call.params.get(name).cloned();
-    let arn = |path: &str| format!("arn:aws:{}:{}:123456789012:{path}", call.service, call.region);
+    let arn = |path: &str| format!("arn:{partition}:{}:{}:123456789012:{path}", call.service, call.region);
     match (call.service.as_str(), call.iam_action().as_str()) {
-        (_, "s3:ListBucket") => format!("arn:aws:s3:::{}", call.params["Bucket"]),
-        ("s3", _) => format!("arn:aws:s3:::{}/{}", call.params["Bucket"], call.params["Key"]),
+        (_, "s3:ListBucket") => format!("arn:{partition}:s3:::{}", call.params["Bucket"]),
+        ("s3", _) => format!("arn:{partition}:s3:::{}/{}", call.params["Bucket"], call.params["Key"]),
         _ if call.action.starts_with("Describe") => "*".into(),
         ("ec2", _) => arn("instance/i-1"),
         ("autoscaling", _) => arn("autoScalingGroup:1:autoScalingGroupName/nodes"),
@@ -43,9 +45,47 @@ fn allows(statement: &Value, call: &Call) -> bool {
         patterns.is_null() || call.params.get(param).is_some_and(|value| any_fits(patterns, value))
     };
     any_fits(&statement["Action"], &call.iam_action())
-        && any_fits(&statement["Resource"], &resource(call))
+        && PARTITIONS.iter().all(|partition| any_fits(&statement["Resource"], &resource(call, partition)))
         && holds(&statement["Condition"]["StringLike"]["s3:prefix"], "prefix")
         && holds(&statement["Condition"]["ForAllValues:StringEquals"]["aws:TagKeys"], "Tag.1.Key")
+}
+
+/// The same call to a store that is not at the top of its bucket.
+fn under_a_prefix(call: &Call) -> Call {
+    let mut call = call.clone();
+    for (name, value) in &mut call.params {
+        if call.service == "s3" && matches!(name.as_str(), "Key" | "prefix") {
+            value.insert_str(0, "teams/shop/");
+        }
+    }
+    call
+}
+
+fn assert_allowed(calls: &[Call]) {
+    let statements = statements();
+    for call in calls.iter().flat_map(|call| [call.clone(), under_a_prefix(call)]) {
+        assert!(statements.iter().any(|statement| allows(statement, &call)), "not allowed: {call:?}");
+    }
+}
+
+/// The policy allows listing only below a prefix, so S3 answers 403 for a key that is missing.
+#[test]
+fn the_stored_etcd_checks_run_under_the_policy() {
+    let lab = Lab::builder().workers("nodes", 1).outdated().start();
+    lab.aws().with(|world| world.hides_missing_keys = true);
+    let backup = "backups/etcd/main/2025-01-01T00:00:00Z-000001";
+    lab.store().write(&format!("{backup}/_etcd_backup.meta"), r#"{"etcdVersion": "3.5.21"}"#);
+    lab.store().write(&format!("{backup}/etcd.backup.gz"), "data");
+
+    let plan = kubectl(&lab, "kops-rolling-update -o json").run().exits(0).json();
+    assert!(!plan["skipped"].to_string().contains("s3:"), "{}", plan["skipped"]);
+    let calls = lab.aws().with(|world| world.calls.clone());
+    let answered = |file: &str, status| {
+        let is_for_file = |call: &Call| call.params.get("Key").is_some_and(|key| key.ends_with(file));
+        calls.iter().any(|call| is_for_file(call) && call.status == status)
+    };
+    assert!(answered("etcd-cluster-spec", 403) && answered("_etcd_backup.meta", 200));
+    assert_allowed(&calls);
 }
 
 #[test]
@@ -91,9 +131,7 @@ fn the_policy_allows_every_call_of_a_failed_a_finished_and_an_aborted_roll_and_n
     roll(&lab, "").run().exits(0);
 
     let (statements, calls) = (statements(), lab.aws().with(|world| world.calls.clone()));
-    for call in &calls {
-        assert!(statements.iter().any(|statement| allows(statement, call)), "not allowed: {call:?}");
-    }
+    assert_allowed(&calls);
     let allowed = statements.iter().flat_map(|statement| statement["Action"].each());
     let allowed: BTreeSet<_> = allowed.map(|action| action.text().to_owned()).collect();
     assert_eq!(allowed, calls.iter().map(Call::iam_action).collect());

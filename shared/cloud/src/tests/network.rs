@@ -107,6 +107,20 @@ async fn a_wrong_key_is_still_called_wrong_when_the_clock_is_too() {
 }
 
 #[tokio::test]
+async fn launch_times_are_given_by_this_machine_s_clock() {
+    let server = Server::raw(|_, stream| {
+        let body = "<DescribeInstancesResponse><reservationSet><item><instancesSet><item>\
+            <instanceId>i-1</instanceId><instanceState><name>running</name></instanceState>\
+            <launchTime>2020-01-01T11:00:00Z</launchTime>\
+            </item></instancesSet></item></reservationSet></DescribeInstancesResponse>";
+        let head = "HTTP/1.1 200 OK\r\ndate: Wed, 01 Jan 2020 12:00:00 GMT";
+        write!(stream, "{head}\r\ncontent-length: {}\r\n\r\n{body}", body.len())
+    });
+    let launched = aws(&server).await.machines().await.unwrap().machines[0].launched;
+    assert!(matches!(jiff::Timestamp::now().duration_since(launched).as_mins(), 59..=61), "{launched}");
+}
+
+#[tokio::test]
 async fn an_optional_read_that_keeps_failing_is_given_up_as_a_failure() {
     let server = Server::start(|_| error(500, "InternalFailure"));
     assert_eq!(aws(&server).await.active_refresh("a.c").await.unwrap_err().kind, FaultKind::Transient);

@@ -39,10 +39,13 @@ impl Bucket {
         };
         let etag = if replacing { model.etag.as_deref() } else { None };
         let mut result = self.session.write_despite_throttling(&step, || send(etag)).await;
-        // Some stores compare the header with the bare ETag. The write is as conditional without the quotes.
+        // Some stores compare the header with the bare ETag, and so refuse although nothing has changed.
         let bare = etag.map(|etag| etag.trim_matches('"'));
         if bare != etag && result.as_ref().is_err_and(|failure| failure.status() == 412) {
-            result = self.session.write_despite_throttling(&step, || send(bare)).await;
+            let unchanged = self.object(key, url).await?.is_some_and(|now| now.etag.as_deref() == etag);
+            if unchanged {
+                result = self.session.write_despite_throttling(&step, || send(bare)).await;
+            }
         }
         match result {
             Ok(_) => Ok(()),
