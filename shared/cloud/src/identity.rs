@@ -82,7 +82,7 @@ fn keys_in_environment() -> Option<Credentials> {
 /// Where the user's credentials come from, in the order of precedence.
 pub(crate) enum Identity {
     Environment(Credentials),
-    WebIdentity { token_file: PathBuf, role: String },
+    WebToken { token_file: PathBuf, role: String },
     ProfileKeys { profile: String, keys: Credentials },
     Profile(String),
     Container,
@@ -98,7 +98,7 @@ impl Identity {
         if let Some(token_file) = variable::path("AWS_WEB_IDENTITY_TOKEN_FILE") {
             let role = variable::text("AWS_ROLE_ARN")
                 .ok_or_else(|| refuse("AWS_WEB_IDENTITY_TOKEN_FILE is set and AWS_ROLE_ARN is not".into()))?;
-            return Ok(Self::WebIdentity { token_file, role });
+            return Ok(Self::WebToken { token_file, role });
         }
         let profile = Profile::read().await;
         // A mistyped name must not lead on to the machine's own role.
@@ -130,7 +130,7 @@ impl Identity {
         let loader = loader(transport, region).timeout_config(timeouts.build());
         match self {
             Self::Environment(keys) | Self::ProfileKeys { keys, .. } => Ok(keys),
-            Self::WebIdentity { token_file, role } => {
+            Self::WebToken { token_file, role } => {
                 let config = loader.no_credentials().load().await;
                 assume_with_token(&config, token_file, &role).await.map_err(|failure| {
                     let what =
@@ -159,7 +159,7 @@ impl fmt::Display for Identity {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Environment(_) => f.write_str("the keys in the environment"),
-            Self::WebIdentity { role, .. } => write!(f, "the role {role}, by web identity"),
+            Self::WebToken { role, .. } => write!(f, "the role {role}, by web identity"),
             Self::ProfileKeys { profile, .. } | Self::Profile(profile) => {
                 write!(f, "the profile {profile:?}")
             }
