@@ -79,7 +79,7 @@ pub(crate) struct RunFlags {
     #[arg(long)]
     pub(crate) exit_code: bool,
     #[command(flatten)]
-    waits: WaitFlags,
+    pub(crate) waits: WaitFlags,
     /// A shell command to run before each drain; if it fails, the roll stops
     #[arg(long, value_name = "COMMAND", help_heading = "Hooks")]
     pub(crate) before_drain: Option<String>,

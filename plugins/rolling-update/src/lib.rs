@@ -26,8 +26,10 @@ const STATUS_EXAMPLES: &str = "Examples:
 Exit codes: 0 shown, 1 not idle with --exit-code, 2 could not find out, 3 stopped.";
 
 const ABORT_EXAMPLES: &str = "Examples:
-  kubectl kops-rolling-update abort         Show what would be undone
-  kubectl kops-rolling-update abort --yes   Undo it
+  kubectl kops-rolling-update abort         Show what it would do
+  kubectl kops-rolling-update abort --yes   Do it
+
+Replaced instances do not come back. A detached instance is kept while workloads fail on the new nodes.
 
 Exit codes: 0 done or previewed, 1 something is left, 2 could not find out, 3 stopped.";
 
@@ -50,7 +52,7 @@ enum Command {
     /// Show a roll that is running or was left unfinished
     #[command(after_help = STATUS_EXAMPLES)]
     Status(Box<status::Flags>),
-    /// Undo an unfinished roll: remove its marks, and end the detached instances that can be spared
+    /// Give up an unfinished roll: remove its marks, and end the detached instances that can be spared
     #[command(after_help = ABORT_EXAMPLES)]
     Abort(Box<flags::RunFlags>),
 }

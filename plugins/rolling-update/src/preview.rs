@@ -18,8 +18,7 @@ pub(crate) fn render(plan: &Plan, yes: bool) -> String {
             vec![group.name.to_string(), instance.id.to_string(), node, instance.reasons.join("; ")]
         })
     });
-    let blockers =
-        plan.blockers.iter().map(|b| vec![b.kind.name().to_owned(), b.name.clone(), b.message.clone()]);
+    let blockers = plan.blockers().into_iter().map(|b| vec![b.kind.name().to_owned(), b.name, b.message]);
     let abort = plan.policy.selection.abort;
     let closing = match (plan.has_work(), yes) {
         (false, _) if abort => "\nNo roll to abort.\n",

@@ -27,11 +27,12 @@ pub(crate) async fn survey(
 }
 
 pub(crate) async fn run(flags: &RunFlags, policy: Policy, stop: Stop) -> Result<Exit, Error> {
-    let (live, plan) = stop.or(survey(&flags.cluster, policy, flags.yes)).await.inspect_err(|error| {
+    let (live, mut plan) = stop.or(survey(&flags.cluster, policy, flags.yes)).await.inspect_err(|error| {
         if flags.yes {
             progress::stream_failure(flags.output, error);
         }
     })?;
+    plan.ignore_blockers(flags.waits.ignored_blockers());
     if !flags.yes {
         flags.output.print(&plan, || preview::render(&plan, false))?;
         return Ok(if flags.exit_code && plan.has_work() { Exit::No } else { Exit::Yes });

@@ -4,7 +4,7 @@ use clap::Args;
 use jiff::Timestamp;
 use kops_cli::{Error, Exit, flags::ClusterFlags, output::Format};
 use kops_model::{GroupName, InstanceId, NodeName, Skipped, Standing};
-use kops_roll::{Plan, Policy, Selection, plan::BlockerKind};
+use kops_roll::{LOCK_CHECK, Plan, Policy, Selection, blocker::Kind};
 use serde::Serialize;
 
 #[derive(Debug, Args)]
@@ -46,10 +46,16 @@ struct Status<'a> {
 }
 
 pub(crate) async fn run(flags: &Flags) -> Result<Exit, Error> {
-    // What an abort would undo is exactly what a roll has left.
+    // What an abort would clean up is exactly what a roll has left.
     let policy = Policy { selection: Selection { abort: true, ..Selection::default() }, ..Policy::default() };
     let (_, plan) = crate::roll::survey(&flags.cluster, policy, false).await?;
     let status = Status::of(&plan);
+    if let (State::Idle, Some(lock)) = (status.state, plan.skipped.iter().find(|it| it.check == LOCK_CHECK)) {
+        return Err(Error::new(
+            Exit::Unknown,
+            format!("cannot tell whether a roll is running: {}", lock.reason),
+        ));
+    }
     flags.output.print(&status, || status.render())?;
     Ok(if flags.exit_code && status.state != State::Idle { Exit::No } else { Exit::Yes })
 }
@@ -58,7 +64,7 @@ impl<'a> Status<'a> {
     fn of(plan: &'a Plan) -> Self {
         let (lease, record) = (plan.lease.as_ref(), plan.earlier());
         let holder = lease.and_then(|lease| lease.holder.as_deref()).filter(|holder| !holder.is_empty());
-        let state = if plan.blockers.iter().any(|blocker| blocker.kind == BlockerKind::Running) {
+        let state = if plan.blockers().iter().any(|blocker| blocker.kind == Kind::Running) {
             State::Running
         } else if holder.is_none() && plan.marked.is_empty() && record.is_some() {
             State::Stopped
@@ -112,8 +118,8 @@ impl<'a> Status<'a> {
         text += &kops_cli::table::skipped(self.skipped);
         if matches!(self.state, State::Stopped | State::Abandoned) {
             // The record merges every unfinished run, a migration's too, so no one command stands for it.
-            text += "\nTo finish it: run the command that began it again\n";
-            text += &format!("To undo it:   kubectl kops-rolling-update abort --name {cluster} --yes\n");
+            text += "\nTo finish it:  run the command that began it again\n";
+            text += &format!("To give it up: kubectl kops-rolling-update abort --name {cluster} --yes\n");
         }
         text
     }

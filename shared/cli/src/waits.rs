@@ -7,7 +7,7 @@ use clap::{
     builder::{PossibleValuesParser, TypedValueParser},
 };
 use kops_model::variable;
-use kops_roll::{OwnPod, Policy, WorkloadWait, plan::BlockerKind};
+use kops_roll::{OwnPod, Policy, WorkloadWait, blocker::Kind};
 
 use crate::flags::duration;
 
@@ -47,21 +47,27 @@ pub struct WaitFlags {
     timeout: Option<Duration>,
     /// Start despite this kind of blocker; repeatable, or a comma list
     #[arg(long, value_name = "KIND", value_delimiter = ',', help_heading = "Overrides")]
-    #[arg(value_parser = PossibleValuesParser::new(BlockerKind::IGNORABLE.map(BlockerKind::name)).try_map(|kind| kind.parse::<BlockerKind>()))]
-    ignore_blocker: Vec<BlockerKind>,
+    #[arg(value_parser = PossibleValuesParser::new(Kind::IGNORABLE.iter().map(|kind| kind.name())).try_map(|kind| kind.parse::<Kind>()))]
+    ignore_blocker: Vec<Kind>,
 }
 
 #[derive(Debug, Clone, Copy, ValueEnum)]
 enum Workloads {
     /// Only critical ones are awaited
     None,
-    /// Their new pods have a node
+    /// Their new pods have a node and do not fail there; after a group's first drain, they are ready
     Scheduled,
     /// Their new pods are ready; they are also evicted one at a time
     Ready,
 }
 
 impl WaitFlags {
+    /// The values of `--ignore-blocker`, for [`kops_roll::Plan::ignore_blockers`]. A [`Policy`] can hold
+    /// only the kinds of the first release.
+    pub fn ignored_blockers(&self) -> &[Kind] {
+        &self.ignore_blocker
+    }
+
     /// The default policy with these waits, under a name of this run's own.
     pub fn policy(&self) -> Policy {
         let defaults = Policy::default();
@@ -85,7 +91,7 @@ impl WaitFlags {
                 Workloads::Scheduled => WorkloadWait::Scheduled,
                 Workloads::Ready => WorkloadWait::Ready,
             },
-            ignored: self.ignore_blocker.iter().copied().collect(),
+            ignored: self.ignore_blocker.iter().filter_map(|kind| kind.name().parse().ok()).collect(),
             own_pod: own_pod.map(|(node, uid)| OwnPod { node: node.into(), uid }),
             // Containers repeat host names and process ids, so those alone could name two runs.
             holder: format!(

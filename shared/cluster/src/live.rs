@@ -6,7 +6,7 @@ use std::{
 };
 
 use kops_cloud::Aws;
-use kops_etcd::stored::Stored;
+use kops_etcd::{restore::QueuedRestore, stored::Stored};
 use kops_kube::{Client, Mirror};
 use kops_model::{
     Fault, FaultKind, InstanceId, KubeView, NodeName, Probe,
@@ -82,12 +82,20 @@ impl Cloud for Live {
         self.aws.fleet_reusing_templates().await
     }
 
+    async fn queued_restores(&self) -> Result<Vec<QueuedRestore>, Fault> {
+        let no_store = || Fault::new(FaultKind::NotFound, "look for them", "there is no state store");
+        self.store.as_ref().ok_or_else(no_store)?.queued_restores(&self.specs.cluster).await
+    }
+
     async fn stored_etcd(&self) -> Result<Option<Stored>, Fault> {
         let Some(store) = &self.store else { return Ok(None) };
         store.etcd(&self.specs.cluster).await.map(Some)
     }
 
     forward! { live => live.aws, as_given;
+        fn fleet_watching(pools: &BTreeSet<String>) -> Fleet;
+        fn is_protected_from_termination(id: &InstanceId) -> bool;
+        fn register_targets(balancer: &Balancer, targets: &[Target]) -> ();
         fn targets(balancer: &Balancer) -> Vec<Target>;
         fn etcd_volume_holders() -> BTreeSet<InstanceId>;
         fn launch_error(pool: &str) -> Option<String>;
@@ -150,6 +158,7 @@ impl Cluster for Live {
         fn heartbeat(name: &NodeName) -> Option<String>;
         fn patch_node(name: &NodeName, patch: &NodePatch) -> ();
         fn evict(pod: &Pod) -> Eviction;
+        fn would_evict(pod: &Pod) -> Eviction;
         fn record_event(node: &Node, reason: &str, message: &str, warning: bool) -> ();
     }
 }

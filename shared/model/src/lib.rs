@@ -20,5 +20,5 @@ pub mod yaml;
 
 pub use fault::{Fault, FaultKind};
 pub use names::{GroupName, InstanceId, NodeName, closest};
-pub use snapshot::{Group, Instance, KubeView, Probe, Reason, Skipped, Snapshot, Standing};
+pub use snapshot::{Group, Instance, KubeView, Probe, Reason, Skipped, Snapshot, Standing, Unseen};
 pub use spec::Role;

@@ -124,6 +124,22 @@ impl Pod {
         !self.is_finished() && !self.terminating
     }
 
+    /// Whether its kubelet cannot run it: a container has crashed, or cannot be pulled or created.
+    /// A pod that is only slow to start is not failing.
+    pub fn is_failing(&self) -> bool {
+        let reason = self.trouble.as_deref().and_then(|trouble| trouble.split(':').next());
+        let starting = matches!(reason, None | Some("ContainerCreating" | "PodInitializing"));
+        self.node.is_some() && self.is_active() && !self.ready && !starting
+    }
+
+    /// Its name and, if it is in trouble, the reason: `pod web-1: CrashLoopBackOff`.
+    pub fn describe(&self) -> String {
+        match &self.trouble {
+            Some(trouble) => format!("pod {}: {trouble}", self.name),
+            None => format!("pod {}", self.name),
+        }
+    }
+
     /// Whether it belongs to its Node, so that a drain leaves it there.
     pub fn stays_with_node(&self) -> bool {
         self.traits.mirror || self.traits.owner.as_ref().is_some_and(|owner| owner.kind == "DaemonSet")

@@ -41,6 +41,10 @@ pub struct Snapshot {
     pub launch_errors: BTreeMap<GroupName, String>,
 }
 
+/// Something was not read. It stands in place of an empty list, which would say that there is nothing.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Unseen;
+
 /// One reading of the Kubernetes API.
 #[derive(Debug, Clone, Default)]
 pub struct KubeView {
@@ -249,6 +253,18 @@ impl Snapshot {
     }
 
     /// The budgets that cover `pod`.
+    pub fn budgets_covering(&self, pod: &Pod) -> Result<Vec<&Budget>, Unseen> {
+        let budgets = self.kube.as_ref().and_then(|kube| kube.budgets.as_ref()).ok_or(Unseen)?;
+        Ok(budgets.iter().map(|budget| &**budget).filter(|budget| budget.covers(pod)).collect())
+    }
+
+    /// What is registered with a load balancer.
+    pub fn targets_of(&self, balancer: &Balancer) -> Result<&[Target], Unseen> {
+        self.targets.get(balancer).map(Vec::as_slice).ok_or(Unseen)
+    }
+
+    /// The budgets that cover `pod`. There are none if budgets were not read.
+    #[deprecated(note = "use `budgets_covering`, which tells no budgets from unread budgets")]
     pub fn budgets_of<'a>(&'a self, pod: &'a Pod) -> impl Iterator<Item = &'a Arc<Budget>> {
         self.kube.iter().flat_map(|kube| kube.budgets.iter().flatten()).filter(|budget| budget.covers(pod))
     }

@@ -3,12 +3,12 @@
 use std::{collections::BTreeMap, fmt};
 
 use kops_model::{Group, GroupName, Instance, InstanceId, NodeName};
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use crate::decide::WaitKind;
 
 /// The instance that a step or an event is about.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Subject {
     /// Its group.
     pub group: GroupName,
@@ -122,9 +122,9 @@ pub struct Summary {
     /// Why, unless it is done.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub error: Option<String>,
-    /// How many selected instances are gone.
+    /// How many selected instances are gone and have a ready replacement.
     pub replaced: usize,
-    /// How many are still there.
+    /// How many are still there, or have no ready replacement yet.
     pub remaining: usize,
     /// What state the cluster is left in, and any command that is needed to mend it.
     pub notes: Vec<String>,

@@ -4,17 +4,21 @@
 //! function [`decide::next`] what to do, and acts through the traits in [`world`]. All progress is on
 //! the cluster and in the cloud, so running the command again is the whole recovery.
 
+pub mod blocker;
+mod compat;
 pub mod decide;
 pub mod event;
 mod limits;
 mod lock;
 mod memory;
+mod new_nodes;
 pub mod plan;
 mod policy;
 mod record;
 mod rights;
 mod run;
 mod survey;
+mod usable;
 mod workloads;
 pub mod world;
 
@@ -26,4 +30,4 @@ pub use policy::{OwnPod, Policy, Selection, WorkloadWait};
 pub use record::Record;
 pub use rights::check_rights;
 pub use run::run;
-pub use survey::{SurveyError, survey};
+pub use survey::{LOCK_CHECK, SurveyError, survey};

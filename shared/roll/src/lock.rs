@@ -91,6 +91,11 @@ pub(crate) async fn write_before<T>(
     timeout_at(deadline, request).await.unwrap_or_else(|_| Err(late()))
 }
 
+/// The deadline of a write that starts now in a run that holds no lock.
+pub(crate) fn unlocked_write_deadline() -> Instant {
+    Instant::now() + WRITE_DEADLINE
+}
+
 impl LockError {
     fn into_fault(self) -> Fault {
         match self {

@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, time::Duration};
 
 use kops_model::{GroupName, NodeName, Role, spec::RollingUpdate};
 
-use crate::plan::BlockerKind;
+use crate::{blocker::Kind, plan::BlockerKind};
 
 /// Which instances to replace.
 #[derive(Debug, Clone, Default)]
@@ -19,7 +19,7 @@ pub struct Selection {
     pub exact: bool,
     /// Up-to-date instances too.
     pub force: bool,
-    /// Undo an unfinished roll: remove its marks, and end only those of its detached instances that
+    /// Give up an unfinished roll: remove its marks, and end only those of its detached instances that
     /// their groups can spare.
     pub abort: bool,
 }
@@ -29,7 +29,7 @@ pub struct Selection {
 pub enum WorkloadWait {
     /// Nothing, except that critical ones are ready again.
     None,
-    /// Their new pods have a Node.
+    /// Their new pods have a Node, and do not fail on new nodes.
     Scheduled,
     /// Their new pods are ready.
     Ready,
@@ -137,8 +137,8 @@ impl Policy {
         }
     }
 
-    pub(crate) fn ignores(&self, kind: BlockerKind) -> bool {
-        self.ignored.contains(&kind)
+    pub(crate) fn ignores(&self, kind: Kind) -> bool {
+        self.ignored.iter().any(|ignored| Kind::from(*ignored) == kind)
     }
 
     /// How long requests may keep failing, or the API stay away. A short `--validation-timeout` is about

@@ -1,10 +1,12 @@
 //! What the Lease remembers of an unfinished roll.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use jiff::Timestamp;
 use kops_model::{GroupName, InstanceId};
 use serde::{Deserialize, Serialize};
+
+use crate::event::Subject;
 
 const VERSION: u32 = 1;
 
@@ -22,6 +24,49 @@ pub struct Record {
     /// Set for a forced roll.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub forced: Option<Forced>,
+    /// The instances that were terminated, or were about to be, and whose `--after-replace` has not passed.
+    #[serde(default, rename = "owedHooks", skip_serializing_if = "Vec::is_empty")]
+    pub(crate) owed_hooks: Vec<Subject>,
+    /// The workloads that were last seen failing on new nodes.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub(crate) failing: BTreeSet<String>,
+    #[serde(default, skip_serializing_if = "Baseline::is_empty")]
+    pub(crate) baseline: Baseline,
+}
+
+/// How the cluster was before the roll changed it. A rerun measures harm against this. Against the
+/// cluster as it finds it, each rerun would accept the harm that stopped the run before.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub(crate) struct Baseline {
+    /// When the youngest instance was launched, by the cloud's clock, which may differ from ours.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) last_launch: Option<Timestamp>,
+    /// For each workload that was unwell, how many of its pods were.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub(crate) unready_pods: BTreeMap<String, usize>,
+    /// For each group, the keys of the taints that all its old nodes had and its spec does not ask for.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub(crate) taints: BTreeMap<GroupName, BTreeSet<String>>,
+    /// For each group that has begun, how many of its nodes were healthy in each load balancer.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub(crate) healthy_targets: BTreeMap<GroupName, BTreeMap<String, HealthyTargets>>,
+}
+
+/// How many of a group's nodes are healthy in a load balancer when nothing is wrong.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(crate) enum HealthyTargets {
+    /// Every node.
+    All,
+    /// Only this many, as where just the nodes with an ingress pod pass the health check.
+    Only(usize),
+}
+
+impl Baseline {
+    fn is_empty(&self) -> bool {
+        *self == Self::default()
+    }
 }
 
 /// The start of a forced roll.
@@ -35,7 +80,24 @@ pub struct Forced {
 
 impl Record {
     pub(crate) fn new(began: Timestamp) -> Self {
-        Self { version: VERSION, began, groups: BTreeSet::new(), chosen: BTreeSet::new(), forced: None }
+        let (groups, chosen, owed_hooks, failing, baseline) = Default::default();
+        Self { version: VERSION, began, groups, chosen, forced: None, owed_hooks, failing, baseline }
+    }
+
+    pub(crate) fn without_force(self) -> Self {
+        Self { forced: None, ..self }
+    }
+
+    /// Drops everything about the groups that are `finished`.
+    pub(crate) fn forget_groups(&mut self, finished: impl Fn(&GroupName) -> bool) {
+        self.groups.retain(|name| !finished(name));
+        self.owed_hooks.retain(|owed| !finished(&owed.group));
+        self.baseline.taints.retain(|name, _| !finished(name));
+        self.baseline.healthy_targets.retain(|name, _| !finished(name));
+        // However the roll was finished, the next `--force` must start afresh.
+        if self.groups.is_empty() {
+            self.forced = None;
+        }
     }
 
     /// Reads the Lease's annotation. `None` if it is damaged or of a later version.

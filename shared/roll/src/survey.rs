@@ -1,17 +1,24 @@
 //! Reads a cluster and makes the plan. It changes nothing.
 
-use std::sync::Arc;
+use std::{collections::BTreeMap, sync::Arc};
 
-use futures::future::join_all;
+use futures::{StreamExt, future::join_all, stream};
 use jiff::Timestamp;
 use kops_etcd::member;
-use kops_model::{Fault, FaultKind, GroupName, KubeView, Role, Skipped, Snapshot, spec::Specs};
+use kops_model::{Fault, FaultKind, GroupName, InstanceId, KubeView, Role, Skipped, Snapshot, spec::Specs};
 
 use crate::{Plan, Policy, plan::UnknownName, world::World};
 
 /// The cloud is asked about instance refreshes group by group. A preview with more groups than this
 /// leaves the question to the run itself, so that it stays a handful of calls on any cluster.
 const PREVIEWED_REFRESHES: usize = 6;
+/// Likewise for termination protection, which is read instance by instance.
+const PREVIEWED_PROTECTIONS: usize = 20;
+/// How many such reads are under way at once. EC2 allows an account about 20 a second.
+const PROTECTIONS_AT_ONCE: usize = 4;
+
+/// The check that a plan lists as skipped when the Lease may not be read.
+pub const LOCK_CHECK: &str = "another roll";
 
 /// Why no plan could be made.
 #[derive(Debug, thiserror::Error)]
@@ -80,7 +87,11 @@ pub async fn survey(
         return Err(SurveyError::NoNodes(name()));
     }
     let mut skipped = Vec::new();
-    let lease = optional(lease, "another roll", &mut skipped).map_err(SurveyError::Kubernetes)?.flatten();
+    let lease = match lease {
+        // A run then fails its check of rights, so only a preview goes on without the Lease.
+        Err(fault) if fault.kind == FaultKind::Denied => optional(Err(fault), LOCK_CHECK, &mut skipped),
+        lease => lease.map_err(SurveyError::Kubernetes)?,
+    };
     let mut plan = Plan::new(&snapshot, lease, policy)?;
     let mut refreshes = Vec::new();
     if plan.groups.iter().any(|group| group.open) {
@@ -97,19 +108,9 @@ pub async fn survey(
     Ok(plan)
 }
 
-/// More rights add checks. Without the right the check is skipped; any other failure is an error.
-fn optional<T>(
-    result: Result<T, Fault>,
-    check: &str,
-    skipped: &mut Vec<Skipped>,
-) -> Result<Option<T>, Fault> {
-    match result {
-        Err(fault) if fault.kind == FaultKind::Denied => {
-            skipped.push(Skipped::new(check, fault));
-            Ok(None)
-        }
-        other => other.map(Some),
-    }
+/// The result of a read that only adds a check. However it failed, the check is listed as skipped.
+fn optional<T>(result: Result<T, Fault>, check: &str, skipped: &mut Vec<Skipped>) -> Option<T> {
+    result.map_err(|fault| skipped.push(Skipped::new(check, fault))).ok()
 }
 
 async fn in_kubernetes(
@@ -123,8 +124,10 @@ async fn in_kubernetes(
     }
     let view = world.view().await?;
     if view.budgets.is_none() {
-        skipped
-            .push(Skipped::new("disruption budgets", "listing them is denied; evictions still honour them"));
+        skipped.push(Skipped::new(
+            "disruption budgets",
+            "they could not be listed; evictions still honour them",
+        ));
     }
     snapshot.kube = Some(view);
     let probes = member::probe_all(snapshot, async |node, pod| world.probe(node, pod).await).await;
@@ -156,29 +159,58 @@ async fn in_cloud(
         ));
     }
     let control_plane = plan.groups.iter().any(|g| g.open && g.role == Role::ControlPlane);
-    let (targets, refreshes, stored) = futures::join!(
+    let replaces_member = plan.groups.iter().any(|g| g.to_replace() > 0 && g.role == Role::ControlPlane);
+    let mut instances: Vec<_> = plan.going(snapshot).map(|(_, instance)| instance.id.clone()).collect();
+    if !acting && instances.len() > PREVIEWED_PROTECTIONS {
+        instances.clear();
+        let reason = "with this many instances, it is checked only with --yes";
+        skipped.push(Skipped::new("termination protection", reason));
+    }
+    let (targets, refreshes, stored, restores, (protection, protection_fault)) = futures::join!(
         join_all(balancers.iter().map(|balancer| world.targets(balancer))),
         join_all(pools.iter().map(|(_, pool)| world.active_refresh(&pool.name))),
         async { if control_plane { world.stored_etcd().await } else { Ok(None) } },
+        async { if replaces_member { world.queued_restores().await } else { Ok(Vec::new()) } },
+        read_protection(world, instances),
     );
     for (balancer, targets) in balancers.into_iter().zip(targets) {
         let needed = acting && plan.policy.fail_on_drain_error;
-        let targets = if needed { Some(targets?) } else { optional(targets, "load balancers", skipped)? };
+        let targets = if needed { Some(targets?) } else { optional(targets, "load balancers", skipped) };
         snapshot.targets.extend(targets.map(|targets| (balancer, targets)));
     }
-    // Backups may be kept in a kind of store that we cannot read, which must not keep the cluster from rolling.
-    plan.etcd = match stored {
-        Err(fault) if matches!(fault.kind, FaultKind::Denied | FaultKind::Rejected) => {
-            skipped.push(Skipped::new("etcd's backups, version and manifests", fault));
-            None
-        }
-        other => other?,
-    };
+    plan.etcd = optional(stored, "etcd's backups, version and manifests", skipped).flatten();
+    plan.queued_restores = optional(restores, "queued etcd restores", skipped).unwrap_or_default();
+    plan.termination_protection = protection;
+    if let Some(fault) = protection_fault {
+        plan.protection_is_unreadable = !fault.may_pass();
+        let reason = format!("{fault}; a protected instance then stops the roll when its turn comes");
+        skipped.push(Skipped::new("termination protection", reason));
+    }
     let mut active = Vec::new();
     for ((group, _), refresh) in pools.into_iter().zip(refreshes) {
         active.extend(
-            optional(refresh, "instance refreshes", skipped)?.flatten().map(|refresh| (group, refresh)),
+            optional(refresh, "instance refreshes", skipped).flatten().map(|refresh| (group, refresh)),
         );
     }
     Ok(active)
+}
+
+/// Whether each instance is protected from termination. It stops at the first fault, since the other
+/// reads would most likely meet the same one.
+async fn read_protection(
+    world: &impl World,
+    instances: Vec<InstanceId>,
+) -> (BTreeMap<InstanceId, bool>, Option<Fault>) {
+    let read = async |id: InstanceId| {
+        world.is_protected_from_termination(&id).await.map(|protected| (id, protected))
+    };
+    let mut answers = stream::iter(instances).map(read).buffered(PROTECTIONS_AT_ONCE);
+    let mut known = BTreeMap::new();
+    while let Some(answer) = answers.next().await {
+        match answer {
+            Ok((id, protected)) => _ = known.insert(id, protected),
+            Err(fault) => return (known, Some(fault)),
+        }
+    }
+    (known, None)
 }

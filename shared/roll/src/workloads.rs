@@ -23,7 +23,12 @@ const SUCCESSOR_GRACE: Duration = Duration::from_secs(10);
 struct Tally {
     ready: usize,
     unready: usize,
+    /// Without a Node.
     unscheduled: usize,
+    /// Of those, the ones for which the scheduler has found no Node.
+    unschedulable: usize,
+    /// Of those, the ones that may fit once the drained Node is deleted.
+    held_by_spreading: usize,
     leaving: usize,
     /// A pod that is not ready, with its reason. One without a Node comes first.
     example: Option<String>,
@@ -37,11 +42,14 @@ impl Tally {
             self.ready += 1;
         } else if !pod.is_finished() {
             if self.unscheduled == 0 || pod.unschedulable {
-                let reason = pod.trouble.as_ref().map(|trouble| format!(": {trouble}")).unwrap_or_default();
-                self.example = Some(format!("pod {}{reason}", pod.name));
+                self.example = Some(pod.describe());
             }
             self.unready += 1;
             self.unscheduled += usize::from(pod.node.is_none());
+            self.unschedulable += usize::from(pod.unschedulable);
+            // The scheduler counts a cordoned Node as an empty place that pods should spread to.
+            let spreading = pod.trouble.as_ref().is_some_and(|why| why.contains("topology spread"));
+            self.held_by_spreading += usize::from(pod.unschedulable && spreading);
         }
     }
 }
@@ -53,6 +61,18 @@ struct Moved {
     /// When one of its pods was last seen leaving.
     stirred: Instant,
     lag: Option<String>,
+    placement: Placement,
+}
+
+/// Where the successors of a workload's evicted pods are.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(crate) enum Placement {
+    /// Its controller or the scheduler has yet to act.
+    Undecided,
+    /// The scheduler has found no Node for one.
+    NoRoom,
+    /// Each has a Node, or can get one only after the drained Node is gone.
+    Done,
 }
 
 /// The workloads that were moved and may not have recovered.
@@ -94,8 +114,17 @@ impl Workloads {
                 pods_of(snapshot, owner)
                     .filter(|pod| !active.contains(&pod.created))
                     .for_each(|pod| before.add(pod, false));
-                Moved { before: Tally { ready: usize::MAX, ..before }, wait, stirred: now, lag: None }
+                let before = Tally { ready: usize::MAX, ..before };
+                Moved { before, wait, stirred: now, lag: None, placement: Placement::Undecided }
             });
+        }
+    }
+
+    /// Does not wait for more pods of a workload than were well before the roll.
+    pub(crate) fn excuse(&mut self, unready_before: &BTreeMap<String, usize>) {
+        for (owner, moved) in &mut self.moved {
+            let unready = unready_before.get(&owner.to_string()).copied().unwrap_or_default();
+            moved.before.unready = moved.before.unready.max(unready);
         }
     }
 
@@ -111,9 +140,9 @@ impl Workloads {
             let moved = self.moved.entry(owner.clone()).or_insert_with(|| {
                 let mut before = Tally::default();
                 pods_of(snapshot, owner).for_each(|pod| before.add(pod, self.evicted.contains(&pod.uid)));
-                Moved { before, wait, stirred: now, lag: None }
+                Moved { before, wait, stirred: now, lag: None, placement: Placement::Undecided }
             });
-            moved.stirred = now;
+            (moved.stirred, moved.placement) = (now, Placement::Undecided);
             if wait == WorkloadWait::Ready && pod.ready {
                 moved.lag = Some(format!("{owner} to be ready again"));
             }
@@ -127,13 +156,15 @@ impl Workloads {
     pub(crate) fn observe(&mut self, snapshot: &Snapshot, now: Instant) {
         let mut tallies: BTreeMap<_, _> =
             self.moved.keys().map(|owner| (owner.clone(), Tally::default())).collect();
-        // A pod that only a finalizer or a dead kubelet keeps may never go, so it promises no successor.
         let nodes = snapshot.kube.iter().flat_map(|kube| &kube.nodes);
-        let silent: BTreeSet<_> =
-            nodes.filter(|node| node.ready_status() == "Unknown").map(|node| &node.name).collect();
-        let stuck = |pod: &Pod| {
-            pod.terminating
-                && (pod.is_finished() || pod.node.as_ref().is_some_and(|node| silent.contains(node)))
+        let is_silent: BTreeMap<_, _> =
+            nodes.map(|node| (&node.name, node.ready_status() == "Unknown")).collect();
+        let stuck = |pod: &Pod| match pod.node.as_ref().map(|node| is_silent.get(node)) {
+            // It names a Node that is gone, so it will never start.
+            Some(None) => true,
+            // A pod that only a finalizer or a dead kubelet keeps may never go, so it promises no successor.
+            Some(Some(silent)) => pod.terminating && (pod.is_finished() || *silent),
+            None => pod.terminating && pod.is_finished(),
         };
         for pod in snapshot.pods().filter(|pod| !stuck(pod)) {
             if let Some(tally) = pod.traits.owner.as_ref().and_then(|owner| tallies.get_mut(owner)) {
@@ -148,6 +179,14 @@ impl Workloads {
                 moved.stirred = now;
             }
             let stirring = now < moved.stirred + SUCCESSOR_GRACE;
+            let unjudged = |tally: &Tally| tally.unscheduled.saturating_sub(tally.unschedulable);
+            moved.placement = if stirring && !has_successors || unjudged(&tally) > unjudged(before) {
+                Placement::Undecided
+            } else if tally.unschedulable - tally.held_by_spreading > before.unscheduled {
+                Placement::NoRoom
+            } else {
+                Placement::Done
+            };
             let detail = tally.example.map(|example| format!(" ({example})")).unwrap_or_default();
             let short =
                 tally.ready < before.ready && (tally.unready > before.unready || stirring && !has_successors);
@@ -169,6 +208,10 @@ impl Workloads {
     /// What this workload is still waiting for.
     pub(crate) fn lag_of(&self, owner: &Workload) -> Option<&str> {
         self.moved.get(owner)?.lag.as_deref()
+    }
+
+    pub(crate) fn placement_of(&self, owner: &Workload) -> Placement {
+        self.moved.get(owner).map_or(Placement::Done, |moved| moved.placement)
     }
 
     /// Gives up on the workloads that have not recovered.

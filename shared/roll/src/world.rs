@@ -8,9 +8,9 @@
 use std::{collections::BTreeSet, sync::Arc};
 
 use jiff::Timestamp;
-use kops_etcd::stored::Stored;
+use kops_etcd::{restore::QueuedRestore, stored::Stored};
 use kops_model::{
-    Fault, InstanceId, KubeView, NodeName, Probe,
+    Fault, FaultKind, InstanceId, KubeView, NodeName, Probe,
     fleet::{Balancer, Fleet, Target},
     lease::Lease,
     marks::NodePatch,
@@ -24,6 +24,10 @@ use crate::event::{Event, Subject};
 pub trait Cloud {
     /// The cluster's pools and machines.
     async fn fleet(&self) -> Result<Fleet, Fault>;
+    /// Like [`Cloud::fleet`], but details that cost a call for each pool need be fresh only for `pools`.
+    async fn fleet_watching(&self, _pools: &BTreeSet<String>) -> Result<Fleet, Fault> {
+        self.fleet().await
+    }
     /// What is registered with a load balancer.
     async fn targets(&self, balancer: &Balancer) -> Result<Vec<Target>, Fault>;
     /// The instances that have all their etcd volumes attached.
@@ -36,6 +40,14 @@ pub trait Cloud {
     async fn console_tail(&self, id: &InstanceId) -> Result<String, Fault>;
     /// What the state store says about etcd, if there is a store.
     async fn stored_etcd(&self) -> Result<Option<Stored>, Fault>;
+    /// The restores that are queued for etcd-manager in the state store.
+    async fn queued_restores(&self) -> Result<Vec<QueuedRestore>, Fault> {
+        Err(unsupported("read the queued restores"))
+    }
+    /// Whether the compute service would refuse to terminate the instance. Its pool would not.
+    async fn is_protected_from_termination(&self, id: &InstanceId) -> Result<bool, Fault> {
+        Err(unsupported(&format!("read the termination protection of {id}")))
+    }
     /// Fails if terminating the instance would be denied.
     async fn may_terminate(&self, id: &InstanceId) -> Result<(), Fault>;
     /// Fails if tagging the instance would be denied.
@@ -54,6 +66,17 @@ pub trait Cloud {
     async fn deregister(&self, balancer: &Balancer, targets: &[Target]) -> Result<(), Fault>;
     /// Puts an instance into a load balancer.
     async fn register(&self, balancer: &Balancer, id: &InstanceId) -> Result<(), Fault>;
+    /// Puts targets into a load balancer, each on its port.
+    async fn register_targets(&self, balancer: &Balancer, targets: &[Target]) -> Result<(), Fault> {
+        for target in targets {
+            self.register(balancer, &target.id).await?;
+        }
+        Ok(())
+    }
+}
+
+fn unsupported(step: &str) -> Fault {
+    Fault::new(FaultKind::Rejected, step, "this connection does not offer it")
 }
 
 /// A right in Kubernetes.
@@ -93,6 +116,10 @@ pub trait Cluster {
     async fn patch_node(&self, name: &NodeName, patch: &NodePatch) -> Result<(), Fault>;
     /// Asks for a pod's eviction.
     async fn evict(&self, pod: &Pod) -> Result<Eviction, Fault>;
+    /// Asks what an eviction would answer, and evicts nothing.
+    async fn would_evict(&self, pod: &Pod) -> Result<Eviction, Fault> {
+        Err(unsupported(&format!("try the eviction of pod {pod}")))
+    }
     /// Records a Kubernetes Event on a Node.
     async fn record_event(
         &self,

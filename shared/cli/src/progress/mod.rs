@@ -231,8 +231,12 @@ pub fn closing(summary: &Summary, completed: &str) -> Vec<String> {
         .collect();
     lines.extend((!causes.is_empty()).then(|| format!("Time went to: {}.", causes.join(", "))));
     lines.extend(summary.notes.iter().cloned());
-    if matches!(summary.outcome, Outcome::Failed | Outcome::Stopped) {
-        lines.push("Run the same command again to go on from here.".into());
+    match summary.outcome {
+        Outcome::Failed => {
+            lines.push("Once the cause is dealt with, run the same command again to go on from here.".into())
+        }
+        Outcome::Stopped => lines.push("Run the same command again to go on from here.".into()),
+        Outcome::Done | Outcome::Refused | Outcome::Error | Outcome::HandedOver => {}
     }
     lines
 }

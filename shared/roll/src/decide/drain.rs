@@ -1,248 +1,214 @@
 //! One instance, from its cordon to its termination.
 
-use std::{collections::BTreeSet, sync::Arc, time::Duration};
+use std::time::Duration;
 
 use kops_model::{
-    Group, Instance, Role, Standing,
-    budget::Budget,
+    Group, Instance, Role, Standing, Unseen,
     fleet::{Balancer, Target, TargetState},
-    pod::Pod,
 };
 
-use super::{Next, Scene, Step, Wait, WaitKind, scene::Hold};
+use super::{Scene, Step, Wait, WaitKind, scene::Hold};
 use crate::{
-    WorkloadWait,
     event::Subject,
-    memory::{CLOUD_LAG, Drain, EAGER_RETRY, GivenUp},
+    memory::{Drain, GivenUp, TargetPhase},
+    workloads::Placement,
 };
 
-/// How soon a refused eviction is tried again when its budget is not seen to open.
-pub(crate) const BLIND_RETRY: Duration = Duration::from_secs(5);
 /// How soon a deregistration that has not shown is repeated.
 const DEREGISTER_AGAIN: Duration = Duration::from_secs(30);
 /// AWS allows a deregistration delay of an hour at most.
 const LONGEST_DEREGISTRATION: Duration = Duration::from_mins(65);
 
-impl<'a> Scene<'a> {
-    /// The pods that must be gone before `instance` is terminated.
-    pub(crate) fn awaited_pods(&self, instance: &'a Instance, drain: &Drain) -> Vec<&'a Arc<Pod>> {
-        if drain.given_up.contains(&GivenUp::Pods) {
-            return Vec::new();
-        }
-        let dead = self.memory.is_dead(&instance.id, self.plan, self.now);
-        let awaited = |pod: &&Arc<Pod>| {
-            let asked = pod.terminating
-                || self.memory.workloads.was_evicted(pod)
-                || drain.refusals.contains_key(&pod.uid);
-            // Its containers have ended, and only a finalizer keeps the object.
-            let only_a_record = pod.terminating && pod.is_finished();
-            let excused = drain.given_up.contains(&GivenUp::Pod(pod.uid.clone()))
-                || self.came_back(instance, pod, drain);
-            !(pod.stays_with_node() || only_a_record || dead && asked || excused)
-        };
-        self.pods_on(instance).filter(awaited).collect()
-    }
-
-    /// A workload that tolerates the cordon is put straight back on the emptiest node, which is this one.
-    /// kOps' own EBS controller does so. Like `kubectl drain` we evict it once, and then let it end with
-    /// the node, but only while its budget can afford that.
-    fn came_back(&self, instance: &'a Instance, pod: &Pod, drain: &Drain) -> bool {
-        let returned = pod.traits.tolerates_cordon
-            && drain.first_pods.as_ref().is_some_and(|first| !first.contains(&pod.uid))
-            && pod.traits.owner.as_ref().is_some_and(|owner| drain.evicted_owners.contains(owner))
-            && !self.is_own(pod);
-        // A termination spends nothing of a budget, so instances that go together must share what it allows.
-        let goes_first = |other: &Instance| {
-            let (id, memory) = (&other.id, self.memory);
-            *id == instance.id
-                || *id < instance.id && memory.drains.contains_key(id)
-                || memory.ending.contains(id)
-                || memory.ended.contains(id)
-        };
-        let affords = |budget: &Arc<Budget>| {
-            let here = self
-                .snapshot
-                .instances()
-                .filter(|(_, other)| goes_first(other))
-                .flat_map(|(_, other)| self.pods_on(other))
-                .filter(|other| other.ready && other.is_active() && budget.covers(other));
-            budget.status.is_some_and(|status| here.count() as i64 <= status.disruptions_allowed.into())
-        };
-        returned && (!pod.ready || self.snapshot.budgets_of(pod).all(affords))
-    }
-
-    fn is_own(&self, pod: &Pod) -> bool {
-        self.plan.policy.own_pod.as_ref().is_some_and(|own| own.uid == pod.uid)
-    }
+/// One drain in one reading.
+pub(super) struct Draining<'a> {
+    pub(super) scene: Scene<'a>,
+    pub(super) group: &'a Group,
+    pub(super) instance: &'a Instance,
+    pub(super) drain: &'a Drain,
 }
 
-struct Draining<'a> {
-    scene: Scene<'a>,
-    group: &'a Group,
-    instance: &'a Instance,
-    drain: &'a Drain,
-}
-
-pub(super) fn decide<'a>(
-    scene: &Scene<'a>,
-    group: &'a Group,
-    instance: &'a Instance,
-    drain: &'a Drain,
-    next: &mut Next,
-) {
-    match (Draining { scene: *scene, group, instance, drain }).step() {
-        Ok(step) => next.steps.push(step),
-        Err(wait) => next.waits.push(wait),
-    }
+/// Where an instance is in one load balancer.
+enum Presence {
+    /// It gets new connections on these targets.
+    Registered(Vec<Target>),
+    /// It is deregistered, and its deregistration delay has not passed.
+    Draining,
+    /// There is no reading that we can trust.
+    Unknown,
+    Gone,
 }
 
 impl Draining<'_> {
-    fn subject(&self) -> Subject {
-        Subject::of(self.group, self.instance)
-    }
-
-    fn wait(&self, (kind, message): Hold, limit: Option<Duration>) -> Wait {
-        Wait {
-            group: Some(self.group.name().clone()),
-            instance: Some(self.instance.id.clone()),
-            kind,
-            message,
-            limit,
-        }
-    }
-
-    fn step(&self) -> Result<Step, Wait> {
+    /// The drain's next step, or what it waits for. `shortage` is why its group cannot do without it after all.
+    pub(super) fn step(&self, shortage: Option<&Hold>) -> Result<Step, Wait> {
         let (scene, policy) = (self.scene, &self.scene.plan.policy);
-        // New connections stop at deregistration, so pods can move while the open ones run out.
-        if let Some(step) = self.deregistration() {
+        if self.is_working() {
+            self.wait_for_health(scene.failure_hold())?;
+            self.wait_for_health(shortage.map(|(_, message)| (WaitKind::Boot, message.clone())))?;
+        }
+        if let Some(step) = self.deregistration()? {
             return Ok(step);
+        }
+        // A network load balancer goes on sending new connections to a draining target, so pods stay
+        // until it has let go. The pods of a dead node serve nothing, and need to move.
+        if self.is_alive() {
+            self.wait_for_balancers()?;
+        }
+        if self.drain.first_pods.is_none() {
+            return Err(self.wait((WaitKind::Margin, "the list of its pods".into()), None));
         }
         let pods = scene.awaited_pods(self.instance, self.drain);
         if !pods.is_empty() {
-            return self.eviction(&pods).map_err(|hold| self.wait(hold, policy.drain_timeout));
-        }
-        let alive = self
-            .instance
-            .node
-            .as_ref()
-            .filter(|_| !scene.memory.is_dead(&self.instance.id, scene.plan, scene.now));
-        let delay = alive.map_or(Duration::ZERO, |_| policy.post_drain_delay);
-        if self.drain.emptied.is_none_or(|since| scene.now < since + delay) {
-            return Err(self.wait((WaitKind::Margin, "the post-drain delay".into()), None));
-        }
-        if let Some(volume) = alive.and_then(|node| node.volumes.first())
-            && !self.drain.given_up.contains(&GivenUp::Volumes)
-        {
-            return Err(self.wait(
-                (WaitKind::Volumes, format!("volume {volume} to detach")),
-                Some(policy.volume_timeout),
-            ));
-        }
-        if let Some((balancer, targets)) = self.registrations().next() {
-            let draining =
-                targets.is_some_and(|all| all.iter().all(|target| target.state == TargetState::Draining));
-            let limit = if draining { LONGEST_DEREGISTRATION } else { policy.outage_timeout() };
-            return Err(
-                self.wait((WaitKind::LoadBalancer, format!("{balancer} to let go of it")), Some(limit))
+            return scene.evictions(self.group, self.instance, self.drain, &pods).map_err(
+                |hold| match hold.0 {
+                    WaitKind::Workload => self.health_wait(hold),
+                    WaitKind::Turn => self.wait(hold, None),
+                    _ => self.wait(hold, policy.drain_timeout),
+                },
             );
         }
+        self.wait_for_balancers()?;
+        self.wait_for_the_node_to_settle()?;
+        if self.is_working() && !self.drain.given_up.contains(&GivenUp::Workloads) {
+            self.wait_for_health(self.workloads_hold())?;
+        }
         let member = self.group.role() == Role::ControlPlane;
-        if member
-            && !scene.is_timed(Role::ControlPlane)
-            && let Some(hold) = scene.control_plane_hold(Some(self.group))
-        {
-            return Err(Wait {
-                instance: Some(self.instance.id.clone()),
-                ..scene.wait(Some(self.group), hold)
-            });
+        if member && !scene.is_timed(Role::ControlPlane) {
+            self.wait_for_health(scene.control_plane_hold(Some(self.group)))?;
         }
         // A drain that another run began may have had no hook, or one that has been undone since.
         if policy.before_drain && !scene.memory.hooked.contains(&self.instance.id) {
             return Ok(Step::BeforeDrain(self.subject()));
         }
-        // A control-plane instance goes through the compute service, so that no lifecycle hook holds
-        // on to its etcd volumes.
-        let pooled = self.group.pool.is_some() && self.instance.standing == Standing::InService;
-        let through_pool = pooled && !member && !scene.memory.detached.contains(&self.instance.id);
-        Ok(Step::Terminate { subject: self.subject(), through_pool })
+        // The pool runs its lifecycle hooks, which is right only for a worker that is drained and can
+        // still finish them. A hook would keep any other running, and a member's etcd volumes attached.
+        let pooled = self.group.pool.is_some()
+            && self.instance.standing == Standing::InService
+            && !scene.memory.detached.contains(&self.instance.id);
+        let cleanly_drained = self.is_working() && self.drain.given_up.is_empty();
+        Ok(Step::Terminate { subject: self.subject(), through_pool: pooled && cleanly_drained && !member })
     }
 
-    /// The load balancers that it has not left, each with its registrations if those could be read.
-    fn registrations(&self) -> impl Iterator<Item = (&Balancer, Option<Vec<Target>>)> {
-        let needed = self.scene.deregisters(self.group) && !self.drain.given_up.contains(&GivenUp::Balancers);
-        self.group.balancers().iter().filter(move |_| needed).filter_map(|balancer| {
-            let Some(all) = self.scene.snapshot.targets.get(balancer) else { return Some((balancer, None)) };
-            let own = all
-                .iter()
-                .filter(|target| target.id == self.instance.id && target.state != TargetState::Unused);
-            let own: Vec<_> = own.cloned().collect();
-            // An earlier run's cleanup may have put it back too recently for that to show.
-            let early = self.scene.memory.began.is_none_or(|began| self.scene.now < began + CLOUD_LAG);
-            if own.is_empty() { early.then_some((balancer, None)) } else { Some((balancer, Some(own))) }
-        })
+    fn subject(&self) -> Subject {
+        Subject::of(self.group, self.instance)
     }
 
-    fn deregistration(&self) -> Option<Step> {
-        self.registrations().find_map(|(balancer, targets)| {
-            let mut targets = targets?;
-            targets.retain(|target| target.state != TargetState::Draining);
-            let asked = self
-                .drain
-                .deregistered
-                .get(balancer)
-                .is_some_and(|at| self.scene.now < *at + DEREGISTER_AGAIN);
-            (!targets.is_empty() && !asked)
-                .then(|| Step::Deregister(self.subject(), balancer.clone(), targets))
-        })
-    }
-
-    /// Critical pods go last, since the others may need them to stop cleanly. Our own pod goes after those.
-    fn eviction(&self, pods: &[&Arc<Pod>]) -> Result<Step, Hold> {
+    fn is_alive(&self) -> bool {
         let scene = self.scene;
-        let rank = |pod: &Pod| (scene.is_own(pod), pod.traits.critical.is_some());
-        let lowest = pods.iter().map(|pod| rank(pod)).min();
-        let turn: Vec<_> = pods.iter().copied().filter(|pod| Some(rank(pod)) == lowest).collect();
-        if let [own] = turn[..]
-            && scene.is_own(own)
-        {
-            let alone =
-                scene.targets(self.group).all(|other| other.id == self.instance.id || !scene.is_going(other));
-            return alone
-                .then(|| Step::HandOver(self.subject(), own.clone()))
-                .ok_or((WaitKind::Turn, "the group's other drains".into()));
+        self.instance.node.is_some() && !scene.memory.is_dead(&self.instance.id, scene.plan, scene.now)
+    }
+
+    /// Whether it would be of any use if we kept it.
+    fn is_working(&self) -> bool {
+        self.scene.is_working(self.group, self.instance)
+    }
+
+    fn wait(&self, (kind, message): Hold, limit: Option<Duration>) -> Wait {
+        let (group, instance) = (Some(self.group.name().clone()), Some(self.instance.id.clone()));
+        Wait { group, instance, kind, message, limit }
+    }
+
+    fn health_wait(&self, hold: Hold) -> Wait {
+        Wait { instance: Some(self.instance.id.clone()), ..self.scene.wait(Some(self.group), hold) }
+    }
+
+    fn wait_for_health(&self, hold: Option<Hold>) -> Result<(), Wait> {
+        hold.map_or(Ok(()), |hold| Err(self.health_wait(hold)))
+    }
+
+    /// The post-drain delay, and then the node's volumes.
+    fn wait_for_the_node_to_settle(&self) -> Result<(), Wait> {
+        let policy = &self.scene.plan.policy;
+        let delay = if self.is_alive() { policy.post_drain_delay } else { Duration::ZERO };
+        if self.drain.emptied.is_none_or(|since| self.scene.now < since + delay) {
+            return Err(self.wait((WaitKind::Margin, "the post-drain delay".into()), None));
         }
-        let (mut due, mut holds, mut owners) = (Vec::new(), Vec::new(), BTreeSet::new());
-        for pod in &turn {
-            let paced = pod
-                .traits
-                .owner
-                .as_ref()
-                .filter(|_| pod.ready && scene.plan.policy.wait_for_workloads == WorkloadWait::Ready);
-            if pod.terminating || scene.memory.workloads.was_evicted(pod) {
-                holds.push((WaitKind::Pods, format!("pod {pod} to stop")));
-            } else if let Some(lag) = paced.and_then(|owner| scene.memory.workloads.lag_of(owner)) {
-                holds.push((WaitKind::Workload, lag.to_owned()));
-            } else if let Some(refusal) = self.refusal(pod) {
-                holds.push(refusal);
-            } else if paced.is_none_or(|owner| owners.insert(owner)) {
-                due.push(Arc::clone(pod));
+        if let Some(volume) = self.instance.node.as_ref().and_then(|node| node.volumes.first())
+            && self.is_alive()
+            && !self.drain.given_up.contains(&GivenUp::Volumes)
+        {
+            let hold = (WaitKind::Volumes, format!("volume {volume} to detach"));
+            return Err(self.wait(hold, Some(policy.volume_timeout)));
+        }
+        Ok(())
+    }
+
+    /// Why the workloads that left the node may need it back.
+    fn workloads_hold(&self) -> Option<Hold> {
+        let scene = self.scene;
+        let on_trial =
+            scene.memory.trials.get(self.group.name()).into_iter().flat_map(|trial| &trial.workloads);
+        for workload in on_trial {
+            if scene.memory.workloads.placement_of(workload) == Placement::Undecided {
+                return Some((WaitKind::Workload, format!("{workload} to be scheduled again")));
             }
         }
-        match holds.into_iter().min() {
-            Some(hold) if due.is_empty() => Err(hold),
-            _ => Ok(Step::Evict(self.subject(), due)),
+        scene.room_hold(self.group, self.drain).or_else(|| scene.trial_hold(self.group))
+    }
+
+    /// The load balancers that it must leave.
+    fn balancers(&self) -> Vec<&Balancer> {
+        if !self.scene.deregisters(self.group) || self.drain.given_up.contains(&GivenUp::Balancers) {
+            return Vec::new();
+        }
+        self.scene.balancers(self.group).collect()
+    }
+
+    fn presence(&self, balancer: &Balancer) -> Presence {
+        let id = &self.instance.id;
+        let mut own: Vec<_> = match self.scene.snapshot.targets_of(balancer) {
+            Ok(all) => {
+                all.iter().filter(|t| t.id == *id && t.state != TargetState::Unused).cloned().collect()
+            }
+            Err(Unseen) => return Presence::Unknown,
+        };
+        // We, or an earlier run's cleanup, may have put it back too recently for that to show.
+        let registration = self.scene.memory.registration(id, balancer);
+        let seen_leaving = registration.was_seen() && self.drain.deregistered.contains_key(balancer);
+        let may_be_back = matches!(registration.phase, TargetPhase::Registering(_))
+            || self.scene.is_early() && self.scene.plan.is_resumed && !seen_leaving;
+        let draining = own.iter().any(|target| target.state == TargetState::Draining);
+        own.retain(|target| target.state != TargetState::Draining);
+        if !own.is_empty() {
+            Presence::Registered(own)
+        } else if may_be_back {
+            Presence::Unknown
+        } else if draining {
+            Presence::Draining
+        } else {
+            Presence::Gone
         }
     }
 
-    /// Why an eviction that was refused is not worth repeating yet.
-    fn refusal(&self, pod: &Pod) -> Option<Hold> {
-        let (at, why) = self.drain.refusals.get(&pod.uid)?;
-        let budget = self.scene.snapshot.budgets_of(pod).next();
-        let pause = if budget.is_some_and(|budget| budget.is_open()) { EAGER_RETRY } else { BLIND_RETRY };
-        let message = match budget {
-            Some(budget) => format!("budget {budget} to allow the eviction of pod {pod}"),
-            None => format!("the eviction of pod {pod} to be accepted ({why})"),
-        };
-        (self.scene.now < *at + pause).then_some((WaitKind::Budget, message))
+    fn deregistration(&self) -> Result<Option<Step>, Wait> {
+        for balancer in self.balancers() {
+            let Presence::Registered(targets) = self.presence(balancer) else { continue };
+            match self.drain.deregistered.get(balancer) {
+                Some(at) if self.scene.now < *at + DEREGISTER_AGAIN => continue,
+                Some(_) => {}
+                // The cordon checked this too, but it may be an earlier run's.
+                None => {
+                    if let Some(hold) = self.scene.balancer_hold(self.group, self.instance) {
+                        return Err(self.health_wait(hold));
+                    }
+                }
+            }
+            return Ok(Some(Step::Deregister(self.subject(), balancer.clone(), targets)));
+        }
+        Ok(None)
+    }
+
+    fn wait_for_balancers(&self) -> Result<(), Wait> {
+        for balancer in self.balancers() {
+            let limit = match self.presence(balancer) {
+                Presence::Gone => continue,
+                Presence::Draining => LONGEST_DEREGISTRATION,
+                Presence::Registered(_) | Presence::Unknown => self.scene.plan.policy.outage_timeout(),
+            };
+            return Err(
+                self.wait((WaitKind::LoadBalancer, format!("{balancer} to let go of it")), Some(limit))
+            );
+        }
+        Ok(())
     }
 }

@@ -2,12 +2,9 @@
 
 use kops_model::{Group, Instance, Reason, Role, Standing, fleet::Power, marks::Mark};
 
-use super::{Next, Scene, Step, Wait, WaitKind, drain, scene::Hold};
+use super::{Next, Reregistration, Scene, Step, Wait, WaitKind, drain::Draining, scene::Hold};
 use crate::{
-    Limits,
-    event::Subject,
-    memory::GroupMemory,
-    plan::{BlockerKind, drain_cap},
+    Limits, WorkloadWait, blocker::Kind, event::Subject, memory::GroupMemory, plan::drain_cap, usable,
 };
 
 /// What losing an instance would cost its group. Instances go in this order.
@@ -17,7 +14,7 @@ enum Worth {
     Lost,
     /// It has no Node yet, and may still get one.
     Joining,
-    /// Unready, cordoned or set aside: already no capacity.
+    /// Unready, cordoned, tainted or set aside: already no capacity.
     Idle,
     /// A ready, schedulable node that is not healthy.
     Ailing,
@@ -39,23 +36,45 @@ struct Roll<'a> {
 }
 
 pub(super) fn decide<'a>(scene: &Scene<'a>, group: &'a Group, next: &mut Next) {
-    let Some(plan) = scene.plan.group(group.name()) else { return };
-    let Some(memory) = scene.memory.groups.get(group.name()) else {
-        return next.steps.push(Step::Begin(group.name().clone()));
-    };
-    let proven = scene.staying(group).any(|instance| {
-        let current = !instance.needs_update() || !scene.plan.known.contains(&instance.id);
-        current && !scene.is_target(instance) && scene.why_unproven(group, instance).is_none()
-    });
-    // Karpenter launches only for pods that lack room, so it may never launch anything to prove.
-    let canary = !proven && group.pool.is_some() && !scene.is_timed(group.role());
-    let asking = scene.plan.policy.interactive && !scene.memory.stop_asking;
-    let limits = if canary || asking { plan.limits.one_at_a_time() } else { plan.limits };
-    let waived = memory.waived || scene.is_timed(group.role());
-    Roll { scene: *scene, group, memory, limits, canary, waived }.decide(next);
+    match Roll::of(scene, group) {
+        Some(roll) => roll.decide(next),
+        None => next.steps.push(Step::Begin(group.name().clone())),
+    }
+}
+
+/// A detach takes an instance out of its load balancers, so only one instance could surge at a time.
+/// These are the detached instances to put back, so that the next one can be detached.
+pub(super) fn reregistrations<'a>(scene: &Scene<'a>, group: &'a Group) -> Vec<Reregistration> {
+    let Some(roll) = Roll::of(scene, group) else { return Vec::new() };
+    let detached = scene.targets(group).filter(|instance| scene.memory.detached.contains(&instance.id));
+    if scene.memory.cannot_register || roll.limits.max_surge <= detached.count().max(1) {
+        return Vec::new();
+    }
+    match roll.next_to_surge(&roll.queue()) {
+        Some(next) => scene.reregistrations(group, next),
+        None => Vec::new(),
+    }
 }
 
 impl<'a> Roll<'a> {
+    /// `None` if the group has not begun.
+    fn of(scene: &Scene<'a>, group: &'a Group) -> Option<Self> {
+        let (plan, memory) = (scene.plan.group(group.name())?, scene.memory.groups.get(group.name())?);
+        let proven = scene.staying(group).any(|instance| {
+            scene.plan.is_new(group, instance)
+                && !scene.memory.tainted.contains(&instance.id)
+                && scene.why_unproven(group, instance).is_none()
+        });
+        // Karpenter launches only for pods that lack room, so it may never launch anything to prove.
+        let canary = !proven && group.pool.is_some() && !scene.is_timed(group.role());
+        let asking = scene.plan.policy.interactive && !scene.memory.stop_asking;
+        let unseen_balancer = scene.balancers(group).count() < group.balancers().len();
+        let limits =
+            if canary || asking || unseen_balancer { plan.limits.one_at_a_time() } else { plan.limits };
+        let waived = memory.waived || scene.is_timed(group.role());
+        Some(Self { scene: *scene, group, memory, limits, canary, waived })
+    }
+
     fn decide(&self, next: &mut Next) {
         let (scene, group) = (self.scene, self.group);
         let marks = self.marks();
@@ -64,10 +83,18 @@ impl<'a> Roll<'a> {
             return next.steps.extend(marks.into_iter().chain(finish));
         }
         let mut in_flight = 0;
+        let shortage = self.shortage();
         for instance in scene.targets(group) {
-            if let Some(state) = scene.memory.drains.get(&instance.id) {
-                in_flight += 1;
-                drain::decide(&scene, group, instance, state, next);
+            let Some(drain) = scene.memory.drains.get(&instance.id) else { continue };
+            in_flight += 1;
+            let surged = scene.memory.detached.contains(&instance.id);
+            match (Draining { scene, group, instance, drain }).step(if surged {
+                shortage.as_ref()
+            } else {
+                None
+            }) {
+                Ok(step) => next.steps.push(step),
+                Err(wait) => next.waits.push(wait),
             }
         }
         if !marks.is_empty() {
@@ -83,6 +110,22 @@ impl<'a> Roll<'a> {
                 next.waits.push(Wait { limit: wait.limit.filter(|_| !timed), ..wait });
             }
         }
+    }
+
+    /// Why the drains that a surge allowed must pause: a replacement that was ready has failed since.
+    fn shortage(&self) -> Option<Hold> {
+        if !self.scene.plan.policy.fail_on_validate_error || self.scene.memory.drains.is_empty() {
+            return None;
+        }
+        self.capacity_hold(self.floor(), Worth::Ailing)?;
+        if !self.is_full() {
+            return Some(self.launch_hold());
+        }
+        let mut new = self
+            .scene
+            .staying(self.group)
+            .filter(|instance| !self.scene.is_target(instance) && self.scene.plan.launched(instance));
+        new.find_map(|instance| self.scene.why_unproven(self.group, instance))
     }
 
     fn marks(&self) -> Vec<Step> {
@@ -134,7 +177,7 @@ impl<'a> Roll<'a> {
             hold(scene.control_plane_hold(Some(group)))?;
         }
         let needs_launch = queue.iter().any(|(_, instance)| instance.standing.is_attached());
-        if needs_launch && group.suspends("Launch") && !policy.ignores(BlockerKind::Suspended) {
+        if needs_launch && group.suspends("Launch") && !policy.ignores(Kind::Suspended) {
             return Err((WaitKind::Launch, "the group's Launch process to be resumed".into()));
         }
         let surge_hold = match self.surge(&queue) {
@@ -182,7 +225,10 @@ impl<'a> Roll<'a> {
             let is_own = own.is_some() && instance.node.as_ref().map(|node| &node.name) == own;
             (
                 *worth,
+                // A replacement that is outdated again has probably been found bad, so good nodes outlast it.
+                !scene.plan.launched(instance),
                 !scene.is_surging(self.group, instance),
+                scene.is_healthy_target(self.group, instance),
                 is_own,
                 !instance.is_outdated(),
                 !instance.needs_update(),
@@ -201,12 +247,13 @@ impl<'a> Roll<'a> {
         let Some(node) = &instance.node else {
             return if scene.is_young(instance) { Worth::Joining } else { Worth::Lost };
         };
-        let excused = !scene.is_target(instance) && scene.plan.policy.ignores(BlockerKind::Cordoned);
+        let takes_no_pods = node.unschedulable || scene.memory.tainted.contains(&instance.id);
+        let excused = !scene.is_target(instance) && scene.plan.policy.ignores(Kind::Cordoned);
         if scene.memory.is_dead(&instance.id, scene.plan, scene.now) {
             Worth::Lost
         } else if node.removed_by().is_some() {
             Worth::Claimed
-        } else if !in_service || !node.is_ready() || node.unschedulable && !excused {
+        } else if !in_service || !node.is_ready() || takes_no_pods && !excused {
             Worth::Idle
         } else if scene.is_healthy(instance) {
             Worth::Sound
@@ -232,7 +279,7 @@ impl<'a> Roll<'a> {
         // Detached before its tag can be read, an instance would be lost to a run that follows a crash.
         let unseen = !tagged.reasons.contains(&Reason::Detached);
         let why = unseen.then(|| (WaitKind::Launch, format!("the tag on {} to show", tagged.id)));
-        let why = why.or_else(|| scene.last_target_hold(group, tagged));
+        let why = why.or_else(|| scene.balancer_hold(group, tagged));
         Some(hold(why).map(|()| Step::Detach(Subject::of(group, tagged))))
     }
 
@@ -242,16 +289,43 @@ impl<'a> Roll<'a> {
         if let Some(detach) = self.detach() {
             return Some(detach);
         }
-        let mut takers = queue
-            .iter()
-            .filter(|(worth, i)| self.can_surge(*worth, i) && !scene.memory.detached.contains(&i.id));
         let extra = scene.targets(group).filter(|instance| scene.is_surging(group, instance)).count();
-        let (_, instance) = takers.next().filter(|_| extra < self.limits.max_surge)?;
-        let why = self
-            .replacement_hold()
-            .filter(|_| extra == 0)
-            .or_else(|| scene.last_target_hold(group, instance));
+        if extra >= self.limits.max_surge {
+            return None;
+        }
+        let instance = self.next_to_surge(queue)?;
+        let mut why = if scene.is_working(group, instance) { scene.failure_hold() } else { None };
+        if extra == 0 {
+            why = why.or_else(|| self.replacement_hold());
+        }
+        let why = why.or_else(|| scene.balancer_hold(group, instance));
         Some(hold(why).map(|()| Step::Tag(Subject::of(group, instance))))
+    }
+
+    fn next_to_surge(&self, queue: &[(Worth, &'a Instance)]) -> Option<&'a Instance> {
+        let detached = &self.scene.memory.detached;
+        let next = queue.iter().find(|(worth, i)| self.can_surge(*worth, i) && !detached.contains(&i.id));
+        next.map(|(_, instance)| *instance)
+    }
+
+    /// Why no further working node is drained: moved workloads fail on new nodes, or are on trial there.
+    fn new_nodes_hold(&self, in_flight: usize) -> Option<Hold> {
+        let scene = self.scene;
+        if let Some(failure) = scene.failure_hold() {
+            return Some(failure);
+        }
+        let trial = scene.memory.trials.get(self.group.name());
+        if scene.plan.policy.wait_for_workloads == WorkloadWait::None
+            || trial.is_some_and(|trial| trial.passed)
+        {
+            return None;
+        }
+        // Until a drain's pods are listed, we do not know whether it has any to put on trial.
+        let unlisted = scene.memory.drains.values().any(|drain| drain.first_pods.is_none());
+        if in_flight > 0 && (unlisted || trial.is_some_and(|trial| !trial.workloads.is_empty())) {
+            return Some((WaitKind::Turn, "the group's first drain".into()));
+        }
+        if self.waived { None } else { scene.trial_hold(self.group) }
     }
 
     /// Why `instance` may not begin its drain.
@@ -264,13 +338,18 @@ impl<'a> Roll<'a> {
         if in_flight >= if counts { self.limits.max_draining } else { 1 } {
             return Some((WaitKind::Turn, "another drain in the group".into()));
         }
+        if scene.is_working(group, instance)
+            && let Some(why) = self.new_nodes_hold(in_flight)
+        {
+            return Some(why);
+        }
         // No count stops an instance that is no capacity, so it waits for the last replacement in place
         // of one. So does every instance of a group that has no target to count against.
         let by_replacement = self.canary || !counts || group.pool.is_none();
         let why = self.replacement_hold().filter(|_| by_replacement);
         let why = why
             .or_else(|| self.capacity_hold(self.floor() + 1, worth).filter(|_| counts && self.floor() > 0));
-        let why = why.or_else(|| scene.last_target_hold(group, instance));
+        let why = why.or_else(|| scene.balancer_hold(group, instance));
         if why.is_some() || instance.node.is_none() {
             return why;
         }
@@ -306,8 +385,13 @@ impl<'a> Roll<'a> {
         }
         let lacking = scene.staying(group).filter(|instance| !counts(instance) && !scene.is_going(instance));
         let explain = |instance: &Instance| {
-            let unschedulable =
-                || (WaitKind::Boot, format!("{}, which is cordoned or being removed", instance.id));
+            let unschedulable = || {
+                let why = match usable::blocking_taint(scene.snapshot, scene.plan, group, instance) {
+                    Some(taint) => format!("cannot take pods because of its taint {taint}"),
+                    None => "is cordoned or being removed".into(),
+                };
+                (WaitKind::Boot, format!("{}, which {why}", instance.id))
+            };
             scene.why_unproven(group, instance).unwrap_or_else(unschedulable)
         };
         Some(lacking.map(explain).min().filter(|_| self.is_full()).unwrap_or_else(|| self.launch_hold()))

@@ -3,16 +3,11 @@
 use std::{sync::Arc, time::Duration};
 
 use kops_etcd::member;
-use kops_model::{Group, Instance, Role, Snapshot, Standing, duration, fleet::TargetState, pod::Pod};
+use kops_model::{Group, Instance, Role, Snapshot, Standing, duration, pod::Pod};
 use tokio::time::Instant;
 
 use super::{Wait, WaitKind};
-use crate::{
-    Memory, Plan,
-    event::Subject,
-    memory::Health,
-    plan::{BlockerKind, is_lone_api_server},
-};
+use crate::{Memory, Plan, blocker::Kind, event::Subject, memory::Health, new_nodes::Start};
 
 /// The longest that a ready node is given to become healthy in its load balancers.
 const BALANCER_PATIENCE: Duration = Duration::from_mins(5);
@@ -63,11 +58,17 @@ impl<'a> Scene<'a> {
         self.snapshot.pods().filter(move |pod| node.is_some() && pod.node.as_ref() == node)
     }
 
-    pub(super) fn is_healthy(&self, instance: &Instance) -> bool {
+    pub(crate) fn is_healthy(&self, instance: &Instance) -> bool {
         matches!(self.memory.health.get(&instance.id), Some(Health::Since(_)))
     }
 
-    pub(super) fn has_serving_member(&self, group: &Group) -> bool {
+    /// Whether an old instance still does its job, so that giving it up is a loss.
+    pub(super) fn is_working(&self, group: &Group, instance: &Instance) -> bool {
+        instance.node.as_ref().is_some_and(|node| node.is_ready())
+            && (group.role() != Role::ControlPlane || self.memory.serving.contains_key(&instance.id))
+    }
+
+    pub(crate) fn has_serving_member(&self, group: &Group) -> bool {
         group.instances.iter().any(|instance| {
             self.memory.serving.contains_key(&instance.id) && !self.memory.ending.contains(&instance.id)
         })
@@ -109,12 +110,7 @@ impl<'a> Scene<'a> {
         if policy.cloud_only || steady >= BALANCER_PATIENCE.min(policy.validation_timeout / 2) {
             return None;
         }
-        let optional = &self.memory.groups.get(group.name())?.optional_balancers;
-        let lagging =
-            group.balancers().iter().filter(|balancer| !optional.contains(balancer)).find(|balancer| {
-                let mut targets = self.snapshot.targets.get(balancer).into_iter().flatten();
-                !targets.any(|target| target.id == instance.id && target.state == TargetState::Healthy)
-            })?;
+        let lagging = self.balancer_without(group, instance)?;
         Some((WaitKind::LoadBalancer, format!("{} to be healthy in {lagging}", instance.id)))
     }
 
@@ -122,7 +118,12 @@ impl<'a> Scene<'a> {
     pub(super) fn control_plane_hold(&self, except: Option<&Group>) -> Option<Hold> {
         let policy = &self.plan.policy;
         let replacing_member = except.is_some_and(|group| group.role() == Role::ControlPlane);
-        if !replacing_member && except.is_some() && (policy.cloud_only || policy.ignores(BlockerKind::Etcd)) {
+        if !replacing_member && except.is_some() && (policy.cloud_only || policy.ignores(Kind::Etcd)) {
+            return None;
+        }
+        // Replacing a member that is down costs etcd nothing, and `--cloudonly` is how to replace one
+        // when several are.
+        if policy.cloud_only && except.is_some_and(|own| self.is_known_to_be_down(own)) {
             return None;
         }
         let others =
@@ -156,6 +157,15 @@ impl<'a> Scene<'a> {
         except.filter(|own| own.role() == Role::Node).and_then(|_| self.api_server_hold())
     }
 
+    /// Whether the etcd member of `group` is down, for a run that sees only the cloud. Where its volumes
+    /// cannot be seen either, it takes the operator's word, given with `--instance`.
+    fn is_known_to_be_down(&self, group: &Group) -> bool {
+        match self.snapshot.etcd_volumes {
+            Some(_) => !self.has_serving_member(group),
+            None => self.plan.policy.selection.instances.len() == 1,
+        }
+    }
+
     fn api_server_hold(&self) -> Option<Hold> {
         let servers = self.snapshot.instances().filter(|(group, _)| group.role() == Role::ApiServer);
         let mut joined = servers
@@ -175,39 +185,30 @@ impl<'a> Scene<'a> {
         Some((WaitKind::Workload, self.memory.workloads.lag()?.to_owned()))
     }
 
-    /// Whether the group's instances are taken out of their load balancers before they are terminated.
-    pub(super) fn deregisters(&self, group: &Group) -> bool {
-        !self.plan.policy.cloud_only
-            && group.role() != Role::Bastion
-            && !is_lone_api_server(self.snapshot, group)
+    /// The workload that fails on new nodes. While there is one, no old node that still works is given up.
+    pub(super) fn failure_hold(&self) -> Option<Hold> {
+        let failure = self.memory.new_nodes.failure()?;
+        Some((WaitKind::Workload, format!("a recovery, since {failure}")))
     }
 
-    /// Why taking `instance` out of its load balancers would leave one with nothing healthy.
-    pub(super) fn last_target_hold(&self, group: &Group, instance: &Instance) -> Option<Hold> {
-        if !self.deregisters(group) || self.plan.policy.ignores(BlockerKind::LastTarget) {
-            return None;
-        }
-        let memory = self.memory;
-        group.balancers().iter().find_map(|balancer| {
-            let Some(targets) = self.snapshot.targets.get(balancer) else {
-                return Some((WaitKind::LoadBalancer, format!("a reading of {balancer}")));
-            };
-            let healthy =
-                || targets.iter().filter(|target| target.state == TargetState::Healthy).map(|t| &t.id);
-            let stays = |id| {
-                !memory.detaching.contains_key(id)
-                    && !memory.drains.contains_key(id)
-                    && !memory.ending.contains(id)
-            };
-            let last = healthy().any(|id| id == &instance.id)
-                && !healthy().any(|id| id != &instance.id && stays(id));
-            last.then(|| {
-                (
-                    WaitKind::LoadBalancer,
-                    format!("{balancer} to have a healthy target besides {}", instance.id),
-                )
-            })
-        })
+    /// The workload of the group's trial that has landed on a new node and does not run there yet.
+    pub(super) fn trial_hold(&self, group: &Group) -> Option<Hold> {
+        let workloads = &self.memory.trials.get(group.name())?.workloads;
+        let holds =
+            workloads.iter().filter_map(|workload| match self.memory.new_nodes.start_of(workload)? {
+                Start::NotReady(pod) => {
+                    Some((WaitKind::Workload, format!("{workload} to be ready on a new node ({pod})")))
+                }
+                Start::JustReady => {
+                    let margin = duration::show(self.plan.policy.min_ready);
+                    Some((
+                        WaitKind::Workload,
+                        format!("the moved workloads to stay ready on a new node for {margin}"),
+                    ))
+                }
+                Start::Proven => None,
+            });
+        holds.min()
     }
 
     /// A wait for health, of a group or of the whole roll.

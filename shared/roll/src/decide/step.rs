@@ -47,7 +47,7 @@ pub enum Step {
     Terminate {
         /// The instance.
         subject: Subject,
-        /// Whether to ask its scaling group, which then need not wait to notice.
+        /// Whether to ask its scaling group, which runs its lifecycle hooks and need not wait to notice.
         through_pool: bool,
     },
     /// Report that an instance has been replaced, run the hook, and prompt.

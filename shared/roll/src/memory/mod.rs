@@ -1,18 +1,25 @@
 //! What a run remembers between readings: its own writes, which a stale reading may not show yet, and
-//! how long things have been as they are. Losing it only lengthens waits.
+//! how long things have been as they are. Losing it only lengthens waits: the baseline and the owed
+//! hooks, which a rerun needs, are also kept in the Lease.
 
+mod drains;
 mod health;
 mod observe;
+mod targets;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
     time::Duration,
 };
 
-use kops_model::{GroupName, InstanceId, NodeName, fleet::Balancer, pod::Workload};
+use kops_model::{GroupName, InstanceId, NodeName, fleet::Balancer};
 use tokio::time::Instant;
 
-use crate::{Plan, decide::drain::BLIND_RETRY, event::Subject, workloads::Workloads};
+pub(crate) use self::{
+    drains::{Drain, GivenUp, Trial},
+    targets::{Registration, TargetPhase},
+};
+use crate::{Plan, event::Subject, new_nodes::NewNodes, record::Baseline, workloads::Workloads};
 
 /// A run's memory. It starts empty, also when the run continues an earlier one.
 #[derive(Debug, Clone, Default)]
@@ -20,6 +27,8 @@ pub struct Memory {
     /// The groups that have begun.
     pub(crate) groups: BTreeMap<GroupName, GroupMemory>,
     pub(crate) health: BTreeMap<InstanceId, Health>,
+    /// The instances whose Node is Ready and has a taint that keeps the group's pods off it.
+    pub(crate) tainted: BTreeSet<InstanceId>,
     /// Since when each etcd member has served, whatever else ails its node.
     pub(crate) serving: BTreeMap<InstanceId, Instant>,
     /// Since when each silent Node's Lease has had this renewal time.
@@ -40,9 +49,22 @@ pub struct Memory {
     /// Selected instances that went away by themselves.
     pub(crate) vanished: BTreeSet<InstanceId>,
     pub(crate) workloads: Workloads,
+    pub(crate) new_nodes: NewNodes,
+    pub(crate) trials: BTreeMap<GroupName, Trial>,
+    pub(crate) baseline: Baseline,
+    /// The place of each selected instance in each load balancer of its group.
+    pub(crate) registrations: BTreeMap<(InstanceId, Balancer), Registration>,
+    /// The load balancers that we may not read, which `--fail-on-drain-error=false` lets us do without.
+    pub(crate) denied_balancers: BTreeSet<Balancer>,
+    /// Registering a target was refused, so detached instances stay out of their load balancers.
+    pub(crate) cannot_register: bool,
+    /// The instances whose `--after-replace` hook has yet to pass, from their cordon on.
+    pub(crate) owed_hooks: Vec<Subject>,
+    /// Those of them that an earlier run terminated. Their hooks come before anything else.
+    pub(crate) overdue_hooks: Vec<Subject>,
     /// The operator answered "always".
     pub(crate) stop_asking: bool,
-    /// The closing wait ran out, and `--fail-on-validate-error` is off.
+    /// A wait of the whole roll ran out, and `--fail-on-validate-error` is off.
     pub(crate) closing_waived: bool,
     /// When the run first read the cluster.
     pub(crate) began: Option<Instant>,
@@ -69,35 +91,6 @@ pub(crate) struct GroupMemory {
     pub(crate) paused_until: Option<Instant>,
     /// A wait ran out and `--fail-on-validate-error` is off, so one more instance may go.
     pub(crate) waived: bool,
-    /// Balancers in which an old member was not healthy, so that new ones need not be.
-    pub(crate) optional_balancers: BTreeSet<Balancer>,
-}
-
-/// An instance between its cordon and its termination.
-#[derive(Debug, Clone, Default)]
-pub(crate) struct Drain {
-    /// Whether it began with a cordon. An instance without a Node gets none.
-    pub(crate) cordoned: bool,
-    /// The pods that were there when it began.
-    pub(crate) first_pods: Option<BTreeSet<String>>,
-    /// The workloads that have had a pod evicted from it.
-    pub(crate) evicted_owners: BTreeSet<Workload>,
-    /// When each pod's eviction was last refused or failed, and why.
-    pub(crate) refusals: BTreeMap<String, (Instant, String)>,
-    pub(crate) deregistered: BTreeMap<Balancer, Instant>,
-    /// Since when it has had no pod to wait for.
-    pub(crate) emptied: Option<Instant>,
-    pub(crate) given_up: BTreeSet<GivenUp>,
-}
-
-/// A part of a drain that failed or ran out of time, and that the policy lets us do without.
-#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum GivenUp {
-    Cordon,
-    Pod(String),
-    Pods,
-    Balancers,
-    Volumes,
 }
 
 impl Memory {
@@ -135,6 +128,7 @@ impl Memory {
         self.ended.insert(subject.instance.clone());
         // Only a warm instance is terminated without a drain, and nothing takes its place in service.
         if self.drains.remove(&subject.instance).is_some() {
+            self.end_trial(&subject.group, &subject.instance);
             self.owe_replacement(&subject.group, plan, now);
             self.group(&subject.group).unreported.push(subject.clone());
         }
@@ -146,8 +140,10 @@ impl Memory {
             Health::Since(since) => Some(*since + plan.policy.min_ready),
             Health::Ailing(_) => None,
         });
+        let margins = margins.chain(self.new_nodes.alarms(plan.policy.min_ready));
         let drains = self.drains.values().flat_map(|drain| {
-            let retries = drain.refusals.values().flat_map(|(at, _)| [*at + EAGER_RETRY, *at + BLIND_RETRY]);
+            let retries =
+                drain.refusals.values().flat_map(|refusal| [true, false].map(|open| refusal.retry_at(open)));
             retries.chain(drain.emptied.map(|since| since + plan.policy.post_drain_delay))
         });
         let pauses = self.groups.values().filter_map(|group| group.paused_until);
@@ -157,5 +153,3 @@ impl Memory {
 
 /// The longest that the cloud is taken to need to show a write.
 pub(crate) const CLOUD_LAG: Duration = Duration::from_secs(10);
-/// The least time between two tries of one eviction, however open its budget looks.
-pub(crate) const EAGER_RETRY: Duration = Duration::from_millis(250);

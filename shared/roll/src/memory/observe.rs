@@ -2,17 +2,18 @@
 
 use std::{collections::BTreeSet, time::Duration};
 
-use kops_model::{Group, Reason, Role, Snapshot, Standing, duration, fleet::TargetState, marks::Mark};
+use kops_model::{Group, Instance, Reason, Role, Snapshot, Standing};
 use tokio::time::Instant;
 
 use super::{
-    Drain, GivenUp, Health, Memory,
+    Health, Memory,
     health::{ailment, serves},
 };
 use crate::{
     Plan,
     decide::Scene,
     event::{Event, Subject},
+    new_nodes, usable,
 };
 
 /// The longest gap between two readings across which health still counts as unbroken.
@@ -29,9 +30,7 @@ impl Memory {
         now: Instant,
     ) -> Vec<Event> {
         match self.observed.replace(now) {
-            None => plan.resumes().into_iter().for_each(|active| {
-                self.workloads.resume(snapshot, &active, plan.policy.wait_for_workloads, now);
-            }),
+            None => self.begin(snapshot, plan, now),
             Some(last) if self.blind && now > last + BLINK => {
                 self.health.clear();
                 self.serving.clear();
@@ -41,13 +40,15 @@ impl Memory {
         }
         self.began.get_or_insert(now);
         self.blind = false;
-        self.observe_health(snapshot, now);
+        self.observe_health(snapshot, plan, now);
         self.workloads.observe(snapshot, now);
         let mut events = self.observe_departures(snapshot, plan, now);
         events.extend(self.observe_drains(snapshot, consistent, plan, now));
+        let on_trial = self.trials.values().flat_map(|trial| &trial.workloads).collect();
+        self.new_nodes.observe(snapshot, plan, &mut self.baseline.unready_pods, &on_trial, now);
         for group in &snapshot.groups {
             if self.is_active(group.name()) {
-                self.observe_balancers(snapshot, group, plan);
+                self.observe_targets(snapshot, group, plan, now);
                 let awaited = still_awaited(&Scene { snapshot, memory: self, plan, now }, group);
                 self.group(group.name()).awaited = awaited;
             }
@@ -55,7 +56,55 @@ impl Memory {
         events
     }
 
-    fn observe_health(&mut self, snapshot: &Snapshot, now: Instant) {
+    /// Takes over what an earlier run left, or else notes how the cluster is before the roll.
+    fn begin(&mut self, snapshot: &Snapshot, plan: &Plan, now: Instant) {
+        self.baseline = plan.record.baseline.clone();
+        // An abort may follow a roll by kOps, so what it finds failing may be that roll's doing.
+        if !plan.is_resumed && !plan.policy.selection.abort {
+            self.baseline.unready_pods = new_nodes::unready_pods(snapshot);
+        }
+        let Some(active) = plan.resumes() else { return };
+        // If the image has been changed again, what the earlier run left failing needs this run to mend it.
+        if plan.going(snapshot).any(|(_, instance)| plan.launched(instance)) {
+            return;
+        }
+        self.workloads.resume(snapshot, &active, plan.policy.wait_for_workloads, now);
+        self.workloads.excuse(&self.baseline.unready_pods);
+        self.new_nodes.distrust(snapshot, plan, now);
+        let moved = self.new_nodes.resume(snapshot, plan);
+        for group in plan.groups.iter().filter(|group| group.to_replace() > 0) {
+            self.trials.entry(group.name.clone()).or_default().workloads = moved.clone();
+        }
+    }
+
+    /// Why a Node that Kubernetes calls ready is no good as a replacement. Other Nodes that cannot take
+    /// pods are only left out of their group's capacity, so that `--max-unavailable` can make up for them.
+    fn observe_usability(
+        &mut self,
+        snapshot: &Snapshot,
+        plan: &Plan,
+        group: &Group,
+        instance: &Instance,
+    ) -> Option<String> {
+        let taint = usable::blocking_taint(snapshot, plan, group, instance);
+        if taint.is_some() {
+            self.tainted.insert(instance.id.clone());
+        }
+        if !plan.launched(instance) || plan.targets.contains(&instance.id) {
+            return None;
+        }
+        let node = instance.node.as_ref()?;
+        if let Some(controller) = node.removed_by() {
+            return Some(format!("is being removed by {controller}"));
+        }
+        if node.unschedulable {
+            return Some("is cordoned".into());
+        }
+        taint.map(|taint| format!("cannot take pods because of its taint {taint}"))
+    }
+
+    fn observe_health(&mut self, snapshot: &Snapshot, plan: &Plan, now: Instant) {
+        self.tainted.clear();
         let pods = snapshot.pods_by_node();
         let (mut health, mut silent) = (std::mem::take(&mut self.health), std::mem::take(&mut self.silent));
         let members = snapshot.instances().filter(|(group, _)| group.role() == Role::ControlPlane);
@@ -64,10 +113,9 @@ impl Memory {
             serving.map(|(_, i)| (i.id.clone(), self.serving.get(&i.id).copied().unwrap_or(now))).collect();
         for (group, instance) in snapshot.instances() {
             let on_node = instance.node.as_ref().and_then(|node| pods.get(&node.name));
-            let state = match (
-                ailment(snapshot, group, instance, on_node.map_or(&[], Vec::as_slice)),
-                health.remove(&instance.id),
-            ) {
+            let unusable = self.observe_usability(snapshot, plan, group, instance);
+            let ailment = ailment(snapshot, group, instance, on_node.map_or(&[], Vec::as_slice)).or(unusable);
+            let state = match (ailment, health.remove(&instance.id)) {
                 (Some(ailment), _) => Health::Ailing(ailment),
                 (None, Some(Health::Since(since))) => Health::Since(since),
                 (None, _) => Health::Since(now),
@@ -106,80 +154,14 @@ impl Memory {
                 } else if self.vanished.insert(gone.id.clone()) {
                     self.drains.remove(&gone.id);
                     self.groups.get_mut(&group.name).into_iter().for_each(|group| group.awaited = None);
+                    // It may have been the last run that terminated it, just before it died.
+                    self.overdue_hooks
+                        .extend(self.owed_hooks.iter().find(|owed| owed.instance == gone.id).cloned());
                     events.push(Event::Vanished(subject));
                 }
             }
         }
         events
-    }
-
-    fn observe_drains(
-        &mut self,
-        snapshot: &Snapshot,
-        consistent: bool,
-        plan: &Plan,
-        now: Instant,
-    ) -> Vec<Event> {
-        let mut events = Vec::new();
-        for (group, instance) in
-            plan.going(snapshot).filter(|(_, instance)| instance.standing != Standing::Warm)
-        {
-            let id = &instance.id;
-            if let Some(node) = &instance.node {
-                let begun = node.bears(Mark::Drain);
-                match self.drains.get(id) {
-                    // An earlier run began it, or the reply to our cordon was lost.
-                    None if consistent && begun && node.unschedulable && !self.ended.contains(id) => {
-                        self.drains.insert(id.clone(), Drain { cordoned: true, ..Drain::default() });
-                        self.groups.get_mut(group.name()).into_iter().for_each(|group| group.waived = false);
-                    }
-                    // Someone uncordoned it, or it joined after all. It must pass the gates afresh.
-                    Some(drain)
-                        if !drain.given_up.contains(&GivenUp::Cordon)
-                            && (!drain.cordoned || !node.unschedulable && (consistent || begun)) =>
-                    {
-                        self.drains.remove(id);
-                    }
-                    _ => {}
-                }
-            }
-            let Some(drain) = self.drains.get(id) else { continue };
-            let scene = Scene { snapshot, memory: self, plan, now };
-            // A reading from before the cordon may lack pods that were put there in between.
-            let cordoned = instance.node.as_ref().is_some_and(|node| node.unschedulable);
-            let first = (drain.first_pods.is_none() && cordoned)
-                .then(|| scene.pods_on(instance).map(|pod| pod.uid.clone()).collect());
-            let empty = scene.awaited_pods(instance, drain).is_empty();
-            let Some(drain) = self.drains.get_mut(id) else { continue };
-            drain.first_pods = drain.first_pods.take().or(first);
-            if empty && drain.emptied.is_none() && drain.cordoned {
-                events.push(Event::Drained(Subject::of(group, instance)));
-            }
-            drain.emptied = empty.then(|| drain.emptied.unwrap_or(now));
-        }
-        events
-    }
-
-    fn observe_balancers(&mut self, snapshot: &Snapshot, group: &Group, plan: &Plan) {
-        let untouched = group.attached().filter(|i| {
-            !self.tagged.contains(&i.id) && !self.drains.contains_key(&i.id) && !self.ending.contains(&i.id)
-        });
-        // A broken node says nothing of what the balancer makes of a good one.
-        let old: Vec<_> = untouched
-            .filter(|i| {
-                matches!(self.health.get(&i.id), Some(Health::Since(_))) && plan.known.contains(&i.id)
-            })
-            .filter(|i| {
-                i.launched
-                    .is_some_and(|at| duration::since(at, snapshot.taken) > plan.policy.validation_timeout)
-            })
-            .collect();
-        for balancer in group.balancers() {
-            let Some(targets) = snapshot.targets.get(balancer) else { continue };
-            if !old.iter().all(|i| targets.iter().any(|t| t.id == i.id && t.state == TargetState::Healthy)) {
-                self.group(group.name()).optional_balancers.insert(balancer.clone());
-            }
-        }
     }
 }
 

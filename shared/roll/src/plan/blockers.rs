@@ -1,6 +1,6 @@
 //! What would stop a roll part of the way through, found before it starts.
 
-use std::{collections::BTreeMap, fmt::Display, str::FromStr};
+use std::{collections::BTreeMap, fmt::Display};
 
 use kops_etcd::{member, needs};
 use kops_model::{
@@ -9,112 +9,32 @@ use kops_model::{
     marks::{self, Mark},
     pod::Phase,
 };
-use serde::{Serialize, Serializer};
 
 use super::{GroupPlan, Plan, is_lone_api_server, losses::moving_pods};
-use crate::lock::TAKEOVER;
-
-/// A kind of [`Blocker`].
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum BlockerKind {
-    /// A budget can never allow an eviction.
-    Budget,
-    /// Nodes that stay are cordoned, so their group cannot spare another.
-    Cordoned,
-    /// An etcd member does not serve.
-    Etcd,
-    /// A stored etcd manifest could not start on the next instance.
-    EtcdManifest,
-    /// The cloud is replacing a group's instances by itself.
-    InstanceRefresh,
-    /// An instance is a load balancer's last healthy target.
-    LastTarget,
-    /// A later release left marks that this one cannot read.
-    LaterRelease,
-    /// Another roll holds the lock.
-    Running,
-    /// A process that the replacement needs is suspended.
-    Suspended,
-    /// A pod is under two budgets.
-    TwoBudgets,
-}
-
-impl BlockerKind {
-    /// The kinds that an operator may override. The lock and another release's marks are not among them.
-    pub const IGNORABLE: [Self; 8] = [
-        Self::Budget,
-        Self::Cordoned,
-        Self::Etcd,
-        Self::EtcdManifest,
-        Self::InstanceRefresh,
-        Self::LastTarget,
-        Self::Suspended,
-        Self::TwoBudgets,
-    ];
-
-    /// Its name in flags and JSON.
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Budget => "budget",
-            Self::Cordoned => "cordoned",
-            Self::Etcd => "etcd",
-            Self::EtcdManifest => "etcd-manifest",
-            Self::InstanceRefresh => "instance-refresh",
-            Self::LastTarget => "last-target",
-            Self::LaterRelease => "later-release",
-            Self::Running => "running",
-            Self::Suspended => "suspended",
-            Self::TwoBudgets => "two-budgets",
-        }
-    }
-}
-
-impl FromStr for BlockerKind {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        let found = Self::IGNORABLE.into_iter().find(|kind| kind.name() == text);
-        found.ok_or_else(|| format!("{text:?} is no blocker that can be ignored"))
-    }
-}
-
-impl Serialize for BlockerKind {
-    fn serialize<S: Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {
-        to.serialize_str(self.name())
-    }
-}
-
-/// Something that keeps `--yes` from starting.
-#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize)]
-pub struct Blocker {
-    /// Its kind.
-    pub kind: BlockerKind,
-    /// What it is about.
-    pub name: String,
-    /// What is wrong, and the remedy.
-    pub message: String,
-}
-
-fn blocker(kind: BlockerKind, name: impl Display, message: String) -> Blocker {
-    Blocker { kind, name: name.to_string(), message }
-}
+use crate::{
+    blocker::{Blocker, Kind},
+    lock::TAKEOVER,
+    usable,
+};
 
 pub(super) fn find(plan: &Plan, snapshot: &Snapshot, refreshes: &[(GroupName, String)]) -> Vec<Blocker> {
     let mut found = other_rolls(plan, snapshot);
     found.extend(refreshes.iter().map(|(group, refresh)| {
         let message =
             format!("instance refresh {refresh} is replacing its instances; let it end, or cancel it");
-        blocker(BlockerKind::InstanceRefresh, group, message)
+        Blocker::new(Kind::InstanceRefresh, group, message)
     }));
+    found.extend(queued_restores(plan));
+    found.extend(protected_instances(plan));
     for own in plan.groups.iter().filter(|group| group.to_replace() > 0) {
         let Some(group) = snapshot.group(&own.name) else { continue };
-        found.extend(suspended(group, own));
+        found.extend(suspended(plan, group, own));
         let stored =
             plan.etcd.iter().flat_map(|stored| &stored.groups).find(|stored| stored.name == own.name);
         let unfit = stored.and_then(|stored| needs::why_next_cannot_start(group, stored));
-        found.extend(unfit.map(|why| blocker(BlockerKind::EtcdManifest, &own.name, why)));
+        found.extend(unfit.map(|why| Blocker::new(Kind::EtcdManifest, &own.name, why)));
         if !plan.policy.cloud_only && group.role() != Role::Bastion {
-            found.extend(cordoned(plan, group, own));
+            found.extend(cordoned(plan, snapshot, group, own));
             found.extend(last_targets(plan, snapshot, group));
         }
     }
@@ -131,7 +51,7 @@ fn other_rolls(plan: &Plan, snapshot: &Snapshot) -> Vec<Blocker> {
     let unreadable = |name: &dyn Display, annotation| {
         let message =
             format!("its annotation {annotation} is damaged or from a later release; upgrade, or remove it");
-        blocker(BlockerKind::LaterRelease, name, message)
+        Blocker::new(Kind::LaterRelease, name, message)
     };
     let nodes = snapshot.instances().filter_map(|(_, instance)| instance.node.as_ref());
     let mut found: Vec<_> = nodes
@@ -146,22 +66,45 @@ fn other_rolls(plan: &Plan, snapshot: &Snapshot) -> Vec<Blocker> {
         && duration::since(renewed, snapshot.taken) < TAKEOVER
     {
         let message = "it has the lock, and renewed it just now; wait for it to end".to_owned();
-        found.push(blocker(BlockerKind::Running, holder, message));
+        found.push(Blocker::new(Kind::Running, holder, message));
     }
     found
 }
 
-fn suspended(group: &Group, plan: &GroupPlan) -> Option<Blocker> {
+fn queued_restores(plan: &Plan) -> impl Iterator<Item = Blocker> {
+    plan.queued_restores.iter().map(|restore| {
+        let message = format!(
+            "a restore of backup {} is queued, and the next etcd leader would rewind the cluster to it; \
+             to cancel it delete {}, or to carry it out pass --ignore-blocker queued-restore",
+            restore.backup, restore.url
+        );
+        Blocker::new(Kind::QueuedRestore, format!("etcd {}", restore.etcd), message)
+    })
+}
+
+fn protected_instances(plan: &Plan) -> impl Iterator<Item = Blocker> {
+    plan.termination_protection.iter().filter(|(_, protected)| **protected).map(|(id, _)| {
+        let message = format!(
+            "it is protected from termination; select other instances, or run \
+             `aws ec2 modify-instance-attribute --instance-id {id} --no-disable-api-termination`"
+        );
+        Blocker::new(Kind::TerminationProtection, id, message)
+    })
+}
+
+fn suspended(plan: &Plan, group: &Group, own: &GroupPlan) -> Option<Blocker> {
     let pool = group.pool.as_ref()?;
-    let attached = plan.selected().any(|instance| instance.standing.is_attached());
-    let control_plane = group.role() == Role::ControlPlane;
+    let attached = own.selected().any(|instance| instance.standing.is_attached());
+    let ends_attached = attached && own.limits.max_unavailable > 0;
+    // The group must notice by itself that an instance was terminated through the compute service.
+    let through_compute =
+        group.role() == Role::ControlPlane || ends_attached && plan.protection_is_unreadable;
     let needed = [
         ("Launch", attached),
         ("AddToLoadBalancer", attached && !pool.balancers.is_empty()),
-        // These let the group notice, and then let go of, an instance that was ended behind its back.
-        ("HealthCheck", control_plane),
-        ("ReplaceUnhealthy", control_plane),
-        ("Terminate", attached && plan.limits.max_unavailable > 0),
+        ("HealthCheck", through_compute),
+        ("ReplaceUnhealthy", through_compute),
+        ("Terminate", ends_attached),
     ];
     let names: Vec<_> =
         needed.iter().filter(|(name, needed)| *needed && group.suspends(name)).map(|p| p.0).collect();
@@ -172,31 +115,40 @@ fn suspended(group: &Group, plan: &GroupPlan) -> Option<Blocker> {
         pool.name,
         names.join(" ")
     );
-    (!names.is_empty()).then(|| blocker(BlockerKind::Suspended, group.name(), message))
+    (!names.is_empty()).then(|| Blocker::new(Kind::Suspended, group.name(), message))
 }
 
-fn cordoned(plan: &Plan, group: &Group, own: &GroupPlan) -> Option<Blocker> {
-    let staying = group.attached().filter(|instance| !plan.targets.contains(&instance.id));
-    let names: Vec<_> = staying
-        .filter_map(|instance| instance.node.as_ref())
-        .filter(|node| {
-            node.unschedulable && node.removed_by().is_none() && !node.marks().contains(&Mark::Cordon)
-        })
-        .map(|node| node.name.as_str())
-        .collect();
-    let needed = names.len() + usize::from(own.limits.max_surge == 0);
-    let message = format!(
-        "with {} cordoned, the group cannot spare another node; uncordon, or pass --max-unavailable {needed}",
-        names.join(", ")
-    );
+fn cordoned(plan: &Plan, snapshot: &Snapshot, group: &Group, own: &GroupPlan) -> Option<Blocker> {
+    let (mut states, mut has_bad_replacement) = (Vec::new(), false);
+    for instance in group.attached().filter(|instance| !plan.targets.contains(&instance.id)) {
+        let Some(node) = instance.node.as_ref().filter(|node| node.removed_by().is_none()) else { continue };
+        if node.unschedulable && !node.marks().contains(&Mark::Cordon) {
+            states.push(format!("{} cordoned", node.name));
+        } else if let Some(taint) = usable::blocking_taint(snapshot, plan, group, instance)
+            // Such taints usually clear by themselves, so the roll waits for them.
+            && !taint.key.starts_with("node.kubernetes.io/")
+            && !is_booting(plan, snapshot, instance.launched)
+        {
+            states.push(format!("{} tainted {taint}", node.name));
+        } else {
+            continue;
+        }
+        has_bad_replacement |= plan.launched(instance);
+    }
+    let needed = states.len() + usize::from(own.limits.max_surge == 0);
+    let remedy = match has_bad_replacement {
+        true => "mend the change that the roll brought in, or that node".to_owned(),
+        false => format!("uncordon or untaint, or pass --max-unavailable {needed}"),
+    };
+    let message = format!("with {}, the group cannot spare another node; {remedy}", states.join(", "));
     let drains = own.selected().any(|instance| instance.standing != Standing::Warm);
-    let short = drains && !names.is_empty() && group.pool.is_some() && needed > own.limits.max_unavailable;
-    short.then(|| blocker(BlockerKind::Cordoned, group.name(), message))
+    let short = drains && !states.is_empty() && group.pool.is_some() && needed > own.limits.max_unavailable;
+    short.then(|| Blocker::new(Kind::Cordoned, group.name(), message))
 }
 
 fn last_targets(plan: &Plan, snapshot: &Snapshot, group: &Group) -> Vec<Blocker> {
     let lone = |balancer| {
-        let targets = snapshot.targets.get(balancer)?;
+        let targets = snapshot.targets_of(balancer).ok()?;
         let mut healthy = targets.iter().filter(|target| target.state == TargetState::Healthy).map(|t| &t.id);
         let id = healthy.next().filter(|first| healthy.all(|other| other == *first))?;
         // A replacement that an earlier run launched may be about to become the second healthy target.
@@ -208,7 +160,7 @@ fn last_targets(plan: &Plan, snapshot: &Snapshot, group: &Group) -> Vec<Blocker>
         let going = plan.targets.contains(id) && group.instances.iter().any(|instance| &instance.id == id);
         let message =
             format!("it is the last healthy target of {balancer}, which would serve nothing; add another");
-        (going && !resuming && !second).then(|| blocker(BlockerKind::LastTarget, id, message))
+        (going && !resuming && !second).then(|| Blocker::new(Kind::LastTarget, id, message))
     };
     group.balancers().iter().filter(|_| !is_lone_api_server(snapshot, group)).filter_map(lone).collect()
 }
@@ -223,10 +175,11 @@ fn budgets(plan: &Plan, snapshot: &Snapshot) -> Vec<Blocker> {
     let guarded = moving_pods(plan, snapshot)
         .filter(|(node, pod)| pod.phase != Phase::Pending && node.ready_status() != "Unknown");
     for (_, pod) in guarded {
-        let budgets: Vec<_> = snapshot.budgets_of(pod).collect();
+        // The plan lists unseen budgets as a skipped check, and each eviction still honours them.
+        let Ok(budgets) = snapshot.budgets_covering(pod) else { continue };
         let kind = match budgets[..] {
-            [budget] if budget.never_releases(pod) && !pod.has_custom_controller() => BlockerKind::Budget,
-            [_, _, ..] => BlockerKind::TwoBudgets,
+            [budget] if budget.never_releases(pod) && !pod.has_custom_controller() => Kind::Budget,
+            [_, _, ..] => Kind::TwoBudgets,
             _ => continue,
         };
         let names: Vec<_> = budgets.iter().map(ToString::to_string).collect();
@@ -236,7 +189,7 @@ fn budgets(plan: &Plan, snapshot: &Snapshot) -> Vec<Blocker> {
         .map(|((kind, budgets), pods)| {
             let more = if pods.len() > 1 { format!(" and {} more", pods.len() - 1) } else { String::new() };
             let message = match kind {
-                BlockerKind::Budget => format!(
+                Kind::Budget => format!(
                     "budget {budgets} can never allow the eviction of pod {}{more}; add a replica or relax the budget",
                     pods[0]
                 ),
@@ -245,7 +198,7 @@ fn budgets(plan: &Plan, snapshot: &Snapshot) -> Vec<Blocker> {
                     pods[0]
                 ),
             };
-            blocker(kind, pods[0], message)
+            Blocker::new(kind, pods[0], message)
         })
         .collect()
 }
@@ -276,7 +229,7 @@ fn etcd(plan: &Plan, snapshot: &Snapshot) -> Vec<Blocker> {
                 let place = node.map(|node| format!(" on {}", node.name)).unwrap_or_default();
                 let message =
                     format!("the etcd member{place} is not serving: {why}; mend or replace it first");
-                blocker(BlockerKind::Etcd, group.name(), message)
+                Blocker::new(Kind::Etcd, group.name(), message)
             })
             .collect(),
     }

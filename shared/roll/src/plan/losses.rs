@@ -49,6 +49,10 @@ fn about_the_run(plan: &Plan, snapshot: &Snapshot, found: &mut Found) {
             "no lock, drain or health check: pods die with their instances",
         );
     }
+    if plan.specs.groups.is_empty() && plan.to_replace() > 0 {
+        let message = "without a state store the specs' rollingUpdate settings, such as drainAndTerminate: false, do not apply";
+        found.add("no-state-store", &plan.cluster, message);
+    }
     let selection = &plan.policy.selection;
     if let Some(forced) = plan.earlier().and_then(|record| record.forced).filter(|_| selection.force) {
         let began = forced.began.strftime("%Y-%m-%d %H:%M UTC");
@@ -159,10 +163,9 @@ fn about_pods(plan: &Plan, snapshot: &Snapshot, found: &mut Found) {
             Some(_) => {}
         }
         // Database and storage operators hold a budget shut, and open it once they see the cordon.
-        if let Some(budget) = pod
-            .has_custom_controller()
-            .then(|| snapshot.budgets_of(pod).find(|budget| budget.never_releases(pod)))
-            .flatten()
+        if pod.has_custom_controller()
+            && let Ok(budgets) = snapshot.budgets_covering(pod)
+            && let Some(budget) = budgets.iter().find(|budget| budget.never_releases(pod))
         {
             found.add(
                 "managed-budget",

@@ -7,11 +7,15 @@ mod blockers;
 mod losses;
 mod shape;
 
-use std::{collections::BTreeSet, ops::RangeInclusive, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    ops::RangeInclusive,
+    sync::Arc,
+    time::Duration,
+};
 
-pub use blockers::{Blocker, BlockerKind};
 use jiff::Timestamp;
-use kops_etcd::{backup::Backups, stored::Stored};
+use kops_etcd::{backup::Backups, restore::QueuedRestore, stored::Stored};
 use kops_model::{
     Group, GroupName, Instance, InstanceId, NodeName, Role, Skipped, Snapshot, Standing, closest,
     lease::Lease, marks::Mark, node::Node, spec::Specs,
@@ -20,7 +24,14 @@ use serde::Serialize;
 pub use shape::Shape;
 pub(crate) use shape::{drain_cap, width};
 
-use crate::{Limits, Policy, Record, record::Forced};
+pub use crate::compat::{Blocker, BlockerKind};
+use crate::{
+    Limits, Policy, Record,
+    blocker::{self, Kind},
+    new_nodes::NewNodes,
+    record::Forced,
+    usable,
+};
 
 /// etcd-manager restarts members by itself while it changes their version, so a short calm proves little.
 const ETCD_UPGRADE_MARGIN: Duration = Duration::from_mins(2);
@@ -37,8 +48,11 @@ pub struct Plan {
     pub cluster: String,
     /// The selected groups that exist in the cloud, sorted by name.
     pub groups: Vec<GroupPlan>,
-    /// What keeps `--yes` from starting.
+    /// What keeps `--yes` from starting. [`Plan::blockers`] also tells the newer kinds apart.
+    #[serde(skip)]
     pub blockers: Vec<Blocker>,
+    #[serde(rename = "blockers")]
+    pub(crate) found_blockers: Vec<blocker::Blocker>,
     /// What will be lost or will move badly.
     pub warnings: Vec<Warning>,
     /// The checks that were not made.
@@ -64,8 +78,18 @@ pub struct Plan {
     /// What the Lease remembers while this run lasts.
     #[serde(skip)]
     pub(crate) record: Record,
+    /// Whether an earlier run left the record.
+    #[serde(skip)]
+    pub(crate) is_resumed: bool,
     #[serde(skip)]
     pub(crate) etcd: Option<Stored>,
+    #[serde(skip)]
+    pub(crate) queued_restores: Vec<QueuedRestore>,
+    /// Whether each selected instance is protected from termination, where that was read.
+    #[serde(skip)]
+    pub(crate) termination_protection: BTreeMap<InstanceId, bool>,
+    #[serde(skip)]
+    pub(crate) protection_is_unreadable: bool,
 }
 
 /// One group's part of a plan.
@@ -141,6 +165,7 @@ impl Plan {
     pub fn new(snapshot: &Snapshot, lease: Option<Lease>, policy: Policy) -> Result<Self, UnknownName> {
         let selection = &policy.selection;
         let earlier = lease.as_ref().and_then(|lease| Record::parse(lease.record.as_deref()?));
+        let is_resumed = earlier.is_some();
         let mut record = earlier.unwrap_or_else(|| Record::new(snapshot.taken));
         check_names(snapshot, &policy, &record)?;
 
@@ -162,6 +187,14 @@ impl Plan {
             .groups
             .extend(groups.iter().filter(|group| group.to_replace() > 0).map(|group| group.name.clone()));
         record.chosen.extend(selection.instances.iter().cloned());
+        if !is_resumed {
+            record.baseline.last_launch = present().filter_map(|(_, instance)| instance.launched).max();
+        }
+        for own in groups.iter().filter(|group| group.to_replace() > 0) {
+            let Some(group) = snapshot.group(&own.name) else { continue };
+            let usual = || usable::taints_of_old_nodes(snapshot, group, own);
+            record.baseline.taints.entry(own.name.clone()).or_insert_with(usual);
+        }
         let mut plan = Self {
             cluster: snapshot.specs.cluster.name.clone(),
             shape: Shape::of(&groups, &policy),
@@ -172,6 +205,10 @@ impl Plan {
                 .collect(),
             groups,
             blockers: Vec::new(),
+            found_blockers: Vec::new(),
+            queued_restores: Vec::new(),
+            termination_protection: BTreeMap::new(),
+            protection_is_unreadable: false,
             warnings: Vec::new(),
             skipped: Vec::new(),
             marked: Vec::new(),
@@ -181,6 +218,7 @@ impl Plan {
             lease,
             known,
             record,
+            is_resumed,
         };
         let marked = present().filter_map(|(group, instance)| {
             let node = instance.node.as_ref()?;
@@ -203,28 +241,60 @@ impl Plan {
     /// Finds what will block the selected instances, and what they will lose. `refreshes` are the
     /// groups that the cloud is replacing by itself, each with a description.
     pub fn look_ahead(&mut self, snapshot: &Snapshot, refreshes: &[(GroupName, String)]) {
+        let kept =
+            if self.policy.selection.abort { self.keep_needed_instances(snapshot) } else { Vec::new() };
         self.warnings = losses::find(self, snapshot);
-        for blocker in blockers::find(self, snapshot, refreshes) {
-            let drain = matches!(blocker.kind, BlockerKind::Budget | BlockerKind::TwoBudgets);
-            if self.policy.ignores(blocker.kind) || drain && !self.policy.fail_on_drain_error {
-                self.warnings.push(Warning {
-                    kind: blocker.kind.name(),
-                    name: blocker.name,
-                    message: blocker.message,
-                });
-            } else {
-                self.blockers.push(blocker);
-            }
+        self.warnings.extend(kept);
+        self.set_blockers(blockers::find(self, snapshot, refreshes));
+        let mut ignored: Vec<Kind> = self.policy.ignored.iter().map(|kind| (*kind).into()).collect();
+        if !self.policy.fail_on_drain_error {
+            ignored.extend([Kind::Budget, Kind::TwoBudgets]);
         }
-        self.blockers.sort();
+        self.ignore_blockers(&ignored);
+    }
+
+    /// Turns the blockers of these kinds into warnings.
+    pub fn ignore_blockers(&mut self, kinds: &[Kind]) {
+        let (ignored, binding): (Vec<_>, Vec<_>) =
+            self.blockers().into_iter().partition(|blocker| kinds.contains(&blocker.kind));
+        self.set_blockers(binding);
+        for blocker::Blocker { kind, name, message } in ignored {
+            self.warnings.push(Warning { kind: kind.name(), name, message });
+        }
         self.warnings.sort();
+    }
+
+    /// Takes out of an abort's selection the detached instances that the cluster still needs, and
+    /// returns a warning for each.
+    fn keep_needed_instances(&mut self, snapshot: &Snapshot) -> Vec<Warning> {
+        let failure = NewNodes::failure_in(snapshot, self);
+        let mut kept = BTreeMap::new();
+        for (group, instance) in self.going(snapshot) {
+            let tainted = group.attached().find_map(|other| {
+                let taint = usable::blocking_taint(snapshot, self, group, other)?;
+                Some(format!("{} has the taint {taint}", other.id))
+            });
+            kept.extend(failure.clone().or(tainted).map(|why| (instance.id.clone(), why)));
+        }
+        self.targets.retain(|id| !kept.contains_key(id));
+        for group in &mut self.groups {
+            group.instances.iter_mut().for_each(|i| i.selected = self.targets.contains(&i.id));
+            group.open &= group.instances.iter().any(|instance| instance.selected);
+        }
+        self.shape = Shape::of(&self.groups, &self.policy);
+        let warning = |(id, why): (InstanceId, String)| Warning {
+            kind: "kept",
+            name: id.to_string(),
+            message: format!("it is detached and stays in service, since {why}"),
+        };
+        kept.into_iter().map(warning).collect()
     }
 
     /// Whether `--yes` would do anything.
     pub fn has_work(&self) -> bool {
-        let undoes =
+        let aborts =
             self.policy.selection.abort && (self.earlier().is_some() || self.instances().any(|i| i.tagged));
-        undoes || !self.marked.is_empty() || self.groups.iter().any(|group| group.open)
+        aborts || !self.marked.is_empty() || self.groups.iter().any(|group| group.open)
     }
 
     /// How many instances this run replaces.
@@ -279,15 +349,24 @@ impl Plan {
         Some(began..=last_seen.unwrap_or(Timestamp::MAX))
     }
 
-    /// What the Lease should remember once this run is done: only what it did not cover.
-    pub(crate) fn record_when_done(&self) -> Option<String> {
-        let mut record = self.record.clone();
-        record.groups.retain(|name| self.group(name).is_none());
-        // However the roll was finished, the next `--force` must start afresh.
-        if record.groups.is_empty() {
-            record.forced = None;
+    /// Whether this roll launched `instance`, in this run or in an earlier one.
+    pub(crate) fn launched(&self, instance: &Instance) -> bool {
+        let start = self.record.baseline.last_launch.unwrap_or(self.record.began);
+        !self.known.contains(&instance.id) || instance.launched.is_some_and(|at| at > start)
+    }
+
+    /// Whether `instance` runs what the roll is bringing in, so that pods which fail on it speak against that.
+    pub(crate) fn is_new(&self, group: &Group, instance: &Instance) -> bool {
+        if self.targets.contains(&instance.id) || !self.record.groups.contains(group.name()) {
+            return false;
         }
-        record.to_annotation().filter(|_| !self.policy.selection.abort)
+        !self.known.contains(&instance.id) || !instance.needs_update()
+    }
+
+    /// What the Lease should remember once this run is done: only what it did not cover.
+    pub(crate) fn record_when_done(&self, mut record: Record) -> Option<String> {
+        record.forget_groups(|name| self.group(name).is_some());
+        if self.policy.selection.abort { None } else { record.to_annotation() }
     }
 }
 

@@ -1,27 +1,25 @@
 //! Takes one step, and remembers it.
 
-use std::sync::Arc;
+use std::time::Duration;
 
-use futures::{StreamExt, stream};
 use kops_model::{
     Fault, FaultKind, NodeName, Snapshot,
     marks::{Mark, NodePatch},
     node::Node,
-    pod::{Eviction, Pod},
+    pod::Eviction,
 };
-use tokio::time::Instant;
+use tokio::time::{Instant, sleep};
 use tracing::Instrument;
 
 use super::{Halt, Run, interruptible};
 use crate::{
-    decide::Step,
+    decide::{Reregistration, Step},
     event::{Event, Subject},
-    lock::Lock,
-    memory::{CLOUD_LAG, Drain, GivenUp},
+    lock::{self, Lock, write_before},
+    memory::{CLOUD_LAG, Drain, GivenUp, TargetPhase},
     world::{Answer, Hook, Operator, World},
 };
 
-const EVICTIONS_AT_ONCE: usize = 16;
 /// A kubelet writes to its Node too, so a conflict or two is ordinary.
 const PATCH_TRIES: usize = 4;
 
@@ -67,11 +65,17 @@ impl<W: World, O: Operator> Run<'_, W, O> {
         }
     }
 
-    /// Called just before each write: fails unless the lock is still surely ours.
-    pub(super) fn clear_to_write(&mut self) -> Result<(), Fault> {
-        self.lock.map(Lock::write_deadline).transpose()?;
-        self.changed = true;
-        Ok(())
+    /// Called just before each write: fails unless the lock is still surely ours, and returns the
+    /// write's deadline.
+    pub(super) fn clear_to_write(&self) -> Result<Instant, Fault> {
+        let deadline = self.lock.map_or_else(|| Ok(lock::unlocked_write_deadline()), Lock::write_deadline)?;
+        self.changed.set(true);
+        Ok(deadline)
+    }
+
+    /// Makes one write within the lock's deadline.
+    pub(super) async fn write<T>(&self, request: impl Future<Output = Result<T, Fault>>) -> Result<T, Fault> {
+        write_before(self.clear_to_write()?, request).await
     }
 
     async fn try_step(&mut self, snapshot: &Snapshot, step: &Step) -> Result<(), Setback> {
@@ -98,30 +102,13 @@ impl<W: World, O: Operator> Run<'_, W, O> {
                 _ = self.mark(subject, |node| node.marking(&[Mark::NoScaleDown])).await?
             }
             Step::Tag(subject) => {
-                self.clear_to_write()?;
                 self.observer.expect_change();
-                world.tag_detached(&subject.instance, pool).await?;
+                self.write(world.tag_detached(&subject.instance, pool)).await?;
                 self.memory.tagged.insert(subject.instance.clone());
                 let group = self.memory.group(&subject.group);
                 (group.awaited, group.waived) = (None, false);
             }
-            Step::Detach(subject) => {
-                self.clear_to_write()?;
-                self.observer.expect_change();
-                let first_try =
-                    *self.memory.detaching.entry(subject.instance.clone()).or_insert_with(Instant::now);
-                self.memory.group(&subject.group).awaited = None;
-                world.detach(pool, &subject.instance).await.map_err(|fault| match fault.kind {
-                    // The instance may be on its way out, which our reading does not show yet.
-                    FaultKind::Rejected if first_try.elapsed() < CLOUD_LAG => {
-                        Fault { kind: FaultKind::Conflict, ..fault }
-                    }
-                    _ => fault,
-                })?;
-                self.memory.detached.insert(subject.instance.clone());
-                self.memory.owe_replacement(&subject.group, plan, Instant::now());
-                operator.emit(Event::Detached(subject.clone()));
-            }
+            Step::Detach(subject) => self.detach(snapshot, pool, subject).await?,
             Step::BeforeDrain(subject) => {
                 self.lock.map(Lock::write_deadline).transpose()?;
                 self.hook(Hook::BeforeDrain, subject).await?;
@@ -129,9 +116,11 @@ impl<W: World, O: Operator> Run<'_, W, O> {
             }
             Step::Cordon(subject) => self.cordon(snapshot, subject).await?,
             Step::Deregister(subject, balancer, targets) => {
-                self.clear_to_write()?;
                 self.observer.expect_change();
-                let result = world.deregister(balancer, targets).await;
+                if self.memory.registration(&subject.instance, balancer).phase != TargetPhase::Detaching {
+                    self.memory.set_target_phase(&subject.instance, balancer, TargetPhase::Deregistering);
+                }
+                let result = self.write(world.deregister(balancer, targets)).await;
                 if self.tolerate(result, subject, GivenUp::Balancers)?.is_some() {
                     self.drain(subject).deregistered.insert(balancer.clone(), Instant::now());
                     operator.emit(Event::Deregistered {
@@ -142,8 +131,7 @@ impl<W: World, O: Operator> Run<'_, W, O> {
             }
             Step::Evict(subject, pods) => self.evict(snapshot, subject, pods).await?,
             Step::HandOver(_, pod) => {
-                self.clear_to_write()?;
-                return Err(match world.evict(pod).await? {
+                return Err(match self.write(world.evict(pod)).await? {
                     Eviction::Accepted | Eviction::Gone => Halt::HandedOver.into(),
                     Eviction::Refused(why) => {
                         Fault::new(FaultKind::Transient, format!("evict our own pod {pod}"), why).into()
@@ -162,12 +150,53 @@ impl<W: World, O: Operator> Run<'_, W, O> {
         Ok(())
     }
 
-    fn drain(&mut self, subject: &Subject) -> &mut Drain {
+    async fn detach(&mut self, snapshot: &Snapshot, pool: &str, subject: &Subject) -> Result<(), Fault> {
+        let (id, deadline) = (&subject.instance, self.clear_to_write()?);
+        self.observer.expect_change();
+        let first_try = *self.memory.detaching.entry(id.clone()).or_insert_with(Instant::now);
+        self.memory.group(&subject.group).awaited = None;
+        let result = write_before(deadline, self.world.detach(pool, id)).await;
+        if result.as_ref().err().is_none_or(Fault::may_pass) {
+            for balancer in snapshot.group(&subject.group).into_iter().flat_map(|group| group.balancers()) {
+                self.memory.set_target_phase(id, balancer, TargetPhase::Detaching);
+            }
+        }
+        result.map_err(|fault| match fault.kind {
+            // The instance may be on its way out, which our reading does not show yet.
+            FaultKind::Rejected if first_try.elapsed() < CLOUD_LAG => {
+                Fault { kind: FaultKind::Conflict, ..fault }
+            }
+            _ => fault,
+        })?;
+        self.memory.detached.insert(id.clone());
+        self.memory.owe_replacement(&subject.group, self.plan, Instant::now());
+        self.operator.emit(Event::Detached(subject.clone()));
+        Ok(())
+    }
+
+    /// Puts a detached instance back into a load balancer. If that is refused the surge only gets narrower.
+    pub(super) async fn register_again(&mut self, again: &Reregistration) -> Result<(), Fault> {
+        let Reregistration { subject, balancer, targets } = again;
+        let deadline = self.clear_to_write()?;
+        self.observer.expect_change();
+        if let Err(fault) = write_before(deadline, self.world.register_targets(balancer, targets)).await
+            && fault.kind == FaultKind::Denied
+        {
+            self.memory.cannot_register = true;
+            self.warn(format!("{fault}; the surge waits for replacements to fill {balancer}"));
+            return Ok(());
+        }
+        // A request that failed may have taken effect. If it does not show, it is made again.
+        self.memory.set_target_phase(&subject.instance, balancer, TargetPhase::Registering(Instant::now()));
+        Ok(())
+    }
+
+    pub(super) fn drain(&mut self, subject: &Subject) -> &mut Drain {
         self.memory.drains.entry(subject.instance.clone()).or_default()
     }
 
     /// With `--fail-on-drain-error=false`, turns a lasting fault into a warning and gives up on `part`.
-    fn tolerate<T>(
+    pub(super) fn tolerate<T>(
         &mut self,
         result: Result<T, Fault>,
         subject: &Subject,
@@ -188,23 +217,34 @@ impl<W: World, O: Operator> Run<'_, W, O> {
     }
 
     /// Reads a Node and applies the patch that `change` makes from it. Says whether there was one.
-    pub(super) async fn patch(
-        &mut self,
+    async fn patch(
+        &self,
         name: &NodeName,
+        change: impl Fn(&Node) -> Option<NodePatch>,
+    ) -> Result<bool, Fault> {
+        match self.world.node(name).await? {
+            Some(node) => self.patch_from(node, change).await,
+            None => Ok(false),
+        }
+    }
+
+    /// The same for a Node that has been read already. It is read again only if it has changed since.
+    pub(super) async fn patch_from(
+        &self,
+        mut node: Node,
         change: impl Fn(&Node) -> Option<NodePatch>,
     ) -> Result<bool, Fault> {
         let mut tries = 0;
         loop {
-            let Some(patch) = self.world.node(name).await?.as_ref().and_then(&change) else {
-                return Ok(false);
-            };
-            self.clear_to_write()?;
+            let Some(patch) = change(&node) else { return Ok(false) };
             tries += 1;
-            match self.world.patch_node(name, &patch).await {
+            match self.write(self.world.patch_node(&node.name, &patch)).await {
                 Err(fault) if fault.kind == FaultKind::Conflict && tries < PATCH_TRIES => {}
                 Err(fault) if fault.kind == FaultKind::NotFound => return Ok(false),
                 result => return result.map(|()| true),
             }
+            let Some(changed) = self.world.node(&node.name).await? else { return Ok(false) };
+            node = changed;
         }
     }
 
@@ -246,112 +286,58 @@ impl<W: World, O: Operator> Run<'_, W, O> {
         Ok(())
     }
 
-    async fn evict(
-        &mut self,
-        snapshot: &Snapshot,
-        subject: &Subject,
-        pods: &[Arc<Pod>],
-    ) -> Result<(), Fault> {
-        self.clear_to_write()?;
-        let (world, lock) = (self.world, self.lock);
-        let evictions = pods.iter().map(|pod| async move {
-            lock.map(Lock::write_deadline).transpose()?;
-            world.evict(pod).await
-        });
-        let answers: Vec<_> = stream::iter(evictions).buffered(EVICTIONS_AT_ONCE).collect().await;
-        let mut lasting = Ok(());
-        for (pod, answer) in pods.iter().zip(answers) {
-            let now = Instant::now();
-            // A request whose reply was lost may have evicted the pod, so its workload is watched too.
-            if answer.as_ref().is_err_and(Fault::may_pass) {
-                self.memory.workloads.watch(snapshot, pod, self.plan.policy.wait_for_workloads, now);
-            }
-            match self.tolerate(answer, subject, GivenUp::Pod(pod.uid.clone())) {
-                Ok(None) => {}
-                Ok(Some(Eviction::Refused(why))) => {
-                    _ = self.drain(subject).refusals.insert(pod.uid.clone(), (now, why))
-                }
-                Ok(Some(answer @ (Eviction::Accepted | Eviction::Gone))) => {
-                    self.memory.workloads.evicted(snapshot, pod, self.plan.policy.wait_for_workloads, now);
-                    let drain = self.drain(subject);
-                    drain.refusals.remove(&pod.uid);
-                    drain.evicted_owners.extend(pod.traits.owner.clone());
-                    if answer == Eviction::Accepted {
-                        self.operator.emit(Event::Evicted { subject: subject.clone(), pod: pod.to_string() });
-                    }
-                }
-                Err(fault) if fault.may_pass() => {
-                    _ = self.drain(subject).refusals.insert(pod.uid.clone(), (now, fault.cause))
-                }
-                Err(fault) => lasting = Err(fault),
-            }
-        }
-        lasting
-    }
-
-    async fn terminate(
-        &mut self,
-        snapshot: &Snapshot,
-        subject: &Subject,
-        through_pool: bool,
-    ) -> Result<(), Fault> {
-        let id = &subject.instance;
-        self.clear_to_write()?;
-        self.observer.expect_change();
-        let first_try = self.memory.ending.insert(id.clone());
-        let mut result = if through_pool {
-            self.world.terminate_in_pool(id).await
-        } else {
-            self.world.terminate(id).await
-        };
-        if through_pool
-            && result.as_ref().is_err_and(|fault| !fault.may_pass() && fault.kind != FaultKind::Credentials)
-        {
-            self.clear_to_write()?;
-            result = self.world.terminate(id).await;
-        }
-        if first_try && result.as_ref().is_err_and(|fault| !fault.may_pass()) {
-            // It was refused outright, so the instance lives and its node is ours to restore.
-            self.memory.ending.remove(id);
-        }
-        result?;
-        self.memory.end(subject, self.plan, Instant::now());
-        self.operator.emit(Event::Terminated(subject.clone()));
-        self.announce(snapshot, subject, "RollingUpdateTerminated", "Terminated the node's instance", false)
-            .await;
-        Ok(())
-    }
-
-    async fn replaced(&mut self, subject: &Subject) -> Result<(), Halt> {
+    async fn replaced(&mut self, subject: &Subject) -> Result<(), Setback> {
         let (operator, plan) = (self.operator, self.plan);
-        self.memory.group(&subject.group).unreported.retain(|other| other != subject);
-        operator.emit(Event::Replaced(subject.clone()));
+        let overdue = self.memory.overdue_hooks.contains(subject);
+        if plan.policy.after_replace {
+            self.lock.map(Lock::write_deadline).transpose()?;
+        }
+        if overdue {
+            self.memory.overdue_hooks.retain(|other| other != subject);
+            self.memory.closing_waived = false;
+        } else {
+            self.memory.group(&subject.group).unreported.retain(|other| other != subject);
+            operator.emit(Event::Replaced(subject.clone()));
+        }
         if plan.policy.after_replace {
             self.hook(Hook::AfterReplace, subject).await?;
+            self.memory.owed_hooks.retain(|owed| owed.instance != subject.instance);
         }
         let more = self.memory.ended.len() + self.memory.vanished.len() < plan.to_replace();
-        if plan.policy.interactive && !self.memory.stop_asking && more {
+        if plan.policy.interactive && !self.memory.stop_asking && more && !overdue {
+            self.waits.pause();
             match interruptible(operator, plan, self.began, operator.ask()).await? {
                 Answer::Yes => {}
                 Answer::Always => self.memory.stop_asking = true,
-                Answer::No => return Err(Halt::Stopped),
+                Answer::No => return Err(Halt::Stopped.into()),
             }
         }
         Ok(())
     }
 
+    /// Runs a hook. It may change the cluster, so it is ended if the lock is lost.
     async fn hook(&mut self, hook: Hook, subject: &Subject) -> Result<(), Halt> {
         let name = self.operator.hook_name(hook);
         self.operator.emit(Event::Hook { hook: name, subject: subject.clone() });
-        let result =
-            interruptible(self.operator, self.plan, self.began, self.operator.run_hook(hook, subject))
-                .await?;
+        self.waits.pause();
+        let lock_lost = async {
+            while self.lock.and_then(Lock::lost_to).is_none() {
+                sleep(Duration::from_secs(1)).await;
+            }
+        };
+        let run = async {
+            tokio::select! {
+                result = self.operator.run_hook(hook, subject) => result,
+                () = lock_lost => Err("the lock was lost".into()),
+            }
+        };
+        let result = interruptible(self.operator, self.plan, self.began, run).await?;
         result.map_err(|why| Halt::Failed(format!("the {name} hook failed for {subject}: {why}")))
     }
 
     /// Records a Kubernetes Event on the subject's Node. It is a courtesy, so a failure stops nothing.
     pub(super) async fn announce(
-        &mut self,
+        &self,
         snapshot: &Snapshot,
         subject: &Subject,
         reason: &str,
@@ -360,12 +346,12 @@ impl<W: World, O: Operator> Run<'_, W, O> {
     ) {
         let node =
             snapshot.instances().find(|(_, i)| i.id == subject.instance).and_then(|(_, i)| i.node.as_ref());
-        let Some(node) = node.filter(|_| self.records_events) else { return };
+        let (Some(node), true) = (node, self.records_events.get()) else { return };
         let message = format!("{message} ({})", self.plan.policy.holder);
         if let Err(fault) = self.world.record_event(node, reason, &message, warning).await
             && fault.kind == FaultKind::Denied
+            && self.records_events.replace(false)
         {
-            self.records_events = false;
             self.warn(format!("no Kubernetes Events are recorded: {fault}"));
         }
     }

@@ -8,11 +8,11 @@ use std::{
     time::Duration,
 };
 
-use futures::future::try_join_all;
+use futures::future::{join_all, try_join_all};
 use jiff::Timestamp;
 use kops_etcd::member;
 use kops_model::{
-    Fault, FaultKind, InstanceId, KubeView, NodeName, Probe, Role, Snapshot,
+    Fault, FaultKind, InstanceId, KubeView, NodeName, Probe, Role, Snapshot, Unseen,
     fleet::{Balancer, Fleet, Target},
     marks::Mark,
 };
@@ -35,6 +35,8 @@ const PROBE_OFTEN: Duration = Duration::from_secs(1);
 pub(super) struct Observer {
     fleet: Option<Fleet>,
     targets: BTreeMap<Balancer, Vec<Target>>,
+    /// The load balancers that we may not read, where the policy lets us do without them.
+    pub(super) denied_balancers: BTreeSet<Balancer>,
     etcd_volumes: Option<BTreeSet<InstanceId>>,
     polled: Option<Instant>,
     polls_since_change: u32,
@@ -126,19 +128,25 @@ impl Observer {
         let candidates = member::probe_candidates(&snapshot);
         if is_due(self.probe_due()) || candidates.iter().any(|(node, _)| !self.probes.contains_key(node)) {
             let probes = member::probe_all(&snapshot, async |node, pod| world.probe(node, pod).await).await;
-            self.heartbeats = heartbeats(world, plan, &snapshot).await?;
+            self.heartbeats = heartbeats(world, plan, &snapshot).await;
             self.probes = probes;
             self.probed = Some(Instant::now());
         }
-        let draining = plan.going(&snapshot).filter(|_| proof).filter_map(|(_, instance)| {
+        let draining = plan.going(&snapshot).filter_map(|(_, instance)| {
             let node = instance.node.as_ref()?;
-            (memory.drains.contains_key(&instance.id) || node.bears(Mark::Drain)).then(|| node.name.clone())
+            let needed = match memory.drains.get(&instance.id) {
+                Some(drain) => proof || drain.first_pods.is_none(),
+                None => proof && node.bears(Mark::Drain),
+            };
+            needed.then_some(&node.name)
         });
-        let draining: Vec<_> = draining.collect();
-        let left = try_join_all(draining.iter().map(|node| world.pods_on(node))).await?;
+        let fresh: Vec<_> = try_join_all(draining.map(|node| world.pods_on(node))).await?.concat();
         if let Some(kube) = &mut snapshot.kube {
-            kube.pods.retain(|pod| !pod.node.as_ref().is_some_and(|node| draining.contains(node)));
-            kube.pods.extend(left.into_iter().flatten());
+            // A pod that is gone stays for as long as the cache has it. Such a cache is behind, and
+            // cannot yet show how the pod's successor fares.
+            let uids: BTreeSet<_> = fresh.iter().map(|pod| &pod.uid).collect();
+            kube.pods.retain(|pod| !uids.contains(&pod.uid));
+            kube.pods.extend(fresh);
             kube.probes = self.probes.clone();
             kube.heartbeats = self.heartbeats.clone();
         }
@@ -146,7 +154,13 @@ impl Observer {
     }
 
     async fn poll_cloud(&mut self, world: &impl World, plan: &Plan, memory: &Memory) -> Result<(), Fault> {
-        let mut fleet = world.fleet().await?;
+        let active = plan.specs.groups.iter().filter(|group| memory.is_active(&group.name));
+        let mut watched: BTreeSet<_> = active.map(|group| group.pool_name(&plan.cluster)).collect();
+        // Without a state store, groups are known by the tags of their pools.
+        let known = self.fleet.iter().flat_map(|fleet| &fleet.pools);
+        let tagged = known.filter(|pool| pool.group.as_ref().is_some_and(|name| memory.is_active(name)));
+        watched.extend(tagged.map(|pool| pool.name.clone()));
+        let mut fleet = world.fleet_watching(&watched).await?;
         // A reading from before the tag, beside one from after the detach, would hide the instance.
         let pooled: BTreeSet<_> =
             fleet.pools.iter().flat_map(|pool| &pool.members).map(|member| &member.id).collect();
@@ -155,33 +169,33 @@ impl Observer {
         {
             machine.detached_from.get_or_insert_default();
         }
-        let stored = |pool: &str| {
-            plan.specs.groups.iter().find(|g| g.pool_name(&plan.cluster) == pool).map(|g| &g.name)
-        };
-        let active = fleet.pools.iter().filter(|pool| {
-            !plan.policy.cloud_only
-                && stored(&pool.name).or(pool.group.as_ref()).is_some_and(|name| memory.is_active(name))
-        });
-        let balancers: BTreeSet<_> = active.flat_map(|pool| pool.balancers.iter().cloned()).collect();
-        let targets = try_join_all(balancers.iter().map(|balancer| async move {
-            match world.targets(balancer).await {
-                // The plan has said that load balancers are skipped.
-                Err(fault) if fault.kind == FaultKind::Denied && !plan.policy.fail_on_drain_error => {
-                    Ok(Vec::new())
+        if !plan.policy.cloud_only {
+            let active = fleet.pools.iter().filter(|pool| watched.contains(&pool.name));
+            let mut balancers: BTreeSet<_> = active.flat_map(|pool| &pool.balancers).collect();
+            balancers.retain(|balancer| !self.denied_balancers.contains(balancer));
+            let read = balancers.iter().map(|balancer| async move {
+                match world.targets(balancer).await {
+                    // The plan has said that load balancers are skipped.
+                    Err(fault) if fault.kind == FaultKind::Denied && !plan.policy.fail_on_drain_error => {
+                        Ok(Err(Unseen))
+                    }
+                    other => other.map(Ok),
                 }
-                other => other,
+            });
+            let readings = try_join_all(read).await?;
+            self.targets.clear();
+            for (balancer, reading) in balancers.into_iter().cloned().zip(readings) {
+                match reading {
+                    Ok(targets) => _ = self.targets.insert(balancer, targets),
+                    Err(Unseen) => _ = self.denied_balancers.insert(balancer),
+                }
             }
-        }));
-        let targets = targets.await?;
-        if plan.policy.cloud_only
-            && plan.groups.iter().any(|group| group.open && group.role == Role::ControlPlane)
-        {
-            self.etcd_volumes = match world.etcd_volume_holders().await {
-                Err(fault) if fault.kind == FaultKind::Denied => None,
-                other => Some(other?),
-            };
+        } else if plan.groups.iter().any(|group| group.open && group.role == Role::ControlPlane) {
+            // Volumes only add a check. An older reading lacks the new instances, so it permits nothing.
+            if let Ok(holders) = world.etcd_volume_holders().await {
+                self.etcd_volumes = Some(holders);
+            }
         }
-        self.targets = balancers.into_iter().zip(targets).collect();
         self.fleet = Some(fleet);
         self.polled = Some(Instant::now());
         self.polls_since_change += 1;
@@ -189,19 +203,12 @@ impl Observer {
     }
 }
 
-/// The Leases of the selected Nodes that have gone silent. Without the right to read them, the node
+/// The Leases of the selected Nodes that have gone silent. Where they cannot be read, the node
 /// controller's verdict on the same Leases stands alone.
-async fn heartbeats(
-    world: &impl World,
-    plan: &Plan,
-    snapshot: &Snapshot,
-) -> Result<BTreeMap<NodeName, String>, Fault> {
+async fn heartbeats(world: &impl World, plan: &Plan, snapshot: &Snapshot) -> BTreeMap<NodeName, String> {
     let nodes = plan.going(snapshot).filter_map(|(_, instance)| instance.node.as_ref());
-    let read = nodes.filter(|node| node.ready_status() == "Unknown").map(|node| async move {
-        match world.heartbeat(&node.name).await {
-            Err(fault) if fault.kind == FaultKind::Denied => Ok(None),
-            other => Ok(other?.map(|beat| (node.name.clone(), beat))),
-        }
-    });
-    Ok(try_join_all(read).await?.into_iter().flatten().collect())
+    let silent = nodes.filter(|node| node.ready_status() == "Unknown");
+    let read =
+        silent.map(|node| async move { Some((node.name.clone(), world.heartbeat(&node.name).await.ok()??)) });
+    join_all(read).await.into_iter().flatten().collect()
 }

@@ -2,22 +2,30 @@
 
 mod act;
 mod cleanup;
+mod closing;
 mod diagnose;
+mod evict;
 mod look;
+mod overdue;
+mod restore_targets;
 mod spans;
 mod steer;
+mod terminate;
 mod waits;
 
-use kops_model::duration;
+use std::{cell::Cell, rc::Rc};
+
+use kops_model::{Fault, Snapshot, duration};
 use tokio::time::{Instant, sleep_until};
 
 use self::{look::Observer, spans::Spans, waits::Waits};
 use crate::{
-    Memory, Plan, check_rights,
-    event::{Event, Outcome, Summary},
+    Memory, Plan, Record,
+    blocker::Kind,
+    check_rights,
+    event::{Event, Outcome, Subject, Summary},
     lock::{Lock, LockError},
-    plan::BlockerKind,
-    world::{Operator, World},
+    world::{Hook, Operator, World},
 };
 
 /// Why a run ends before it is done.
@@ -42,8 +50,11 @@ struct Run<'a, W, O> {
     waits: Waits,
     spans: Spans,
     /// Whether a write to the cluster or the cloud may have been applied.
-    changed: bool,
-    records_events: bool,
+    changed: Cell<bool>,
+    records_events: Cell<bool>,
+    last_reading: Option<Rc<Snapshot>>,
+    /// When evictions were last tried as dry runs.
+    tried_evictions: Option<Instant>,
 }
 
 /// Carries out `plan`, unless it has blockers. The summary is also emitted, as the last event.
@@ -60,9 +71,8 @@ async fn locked_run(world: &impl World, operator: &impl Operator, plan: &Plan) -
         return untouched(Outcome::Done, None);
     }
     // Whether another roll is alive is for the lock to find out. An abort removes marks whatever blocks.
-    let binding =
-        |kind| kind != BlockerKind::Running && (!policy.selection.abort || kind == BlockerKind::LaterRelease);
-    let blockers = plan.blockers.iter().filter(|blocker| binding(blocker.kind));
+    let binding = |kind| kind != Kind::Running && (!policy.selection.abort || kind == Kind::LaterRelease);
+    let blockers = plan.blockers().into_iter().filter(|blocker| binding(blocker.kind));
     let reasons: Vec<_> = blockers.map(|b| format!("{} {}: {}", b.kind.name(), b.name, b.message)).collect();
     if !reasons.is_empty() {
         return untouched(Outcome::Refused, Some(format!("blocked by {}", reasons.join("\nand by "))));
@@ -83,6 +93,17 @@ async fn locked_run(world: &impl World, operator: &impl Operator, plan: &Plan) -
         Err(Halt::Failed(why)) => return untouched(Outcome::Failed, Some(why)),
         Err(_) => return untouched(Outcome::Stopped, None),
     }
+    let found_record = plan.lease.as_ref().and_then(|lease| lease.record.clone());
+    if let Some(lock) = lock
+        && lock.record().await != found_record
+    {
+        // The plan lacks what that run left in the record, such as a hook that it owes.
+        _ = lock.release(lock.record().await).await;
+        return untouched(
+            Outcome::Refused,
+            Some("another roll has run since this plan was made; run again".into()),
+        );
+    }
     let (memory, observer, waits, spans) = Default::default();
     let mut run = Run {
         world,
@@ -94,17 +115,22 @@ async fn locked_run(world: &impl World, operator: &impl Operator, plan: &Plan) -
         observer,
         waits,
         spans,
-        changed: false,
-        records_events: true,
+        changed: false.into(),
+        records_events: true.into(),
+        last_reading: None,
+        tried_evictions: None,
     };
     let Some(lock) = lock else { return run.roll_and_tidy().await };
     let mut summary =
         tokio::select! { biased; never = lock.keep() => never, summary = run.roll_and_tidy() => summary };
     let record = match summary.outcome {
-        Outcome::Done => plan.record_when_done(),
-        _ if policy.selection.abort => None,
-        _ if run.changed => plan.record.to_annotation(),
-        _ => plan.lease.as_ref().and_then(|lease| lease.record.clone()),
+        Outcome::Done => plan.record_when_done(run.record()),
+        // The instance that an abort has kept needs the baseline, should the operator try again.
+        _ if policy.selection.abort => run.record().without_force().to_annotation(),
+        _ if run.changed.get() || plan.record.owed_hooks != run.record().owed_hooks => {
+            run.record().to_annotation()
+        }
+        _ => found_record,
     };
     if let Err(fault) = lock.release(record).await {
         summary.notes.push(format!("The lock was not released, so the next run waits 30s for it: {fault}"));
@@ -141,29 +167,40 @@ impl<W: World, O: Operator> Run<'_, W, O> {
     async fn roll_and_tidy(&mut self) -> Summary {
         let (plan, total) = (self.plan, self.plan.to_replace());
         self.operator.emit(Event::Started { cluster: plan.cluster.clone(), instances: total });
+        self.take_over_owed_hooks();
         let ended = self.roll().await;
         self.spans.abandon();
-        self.waits.update(&[], Instant::now());
+        self.waits.report(&[], Instant::now());
+        let ask_why = matches!(ended, Err(Halt::Unhealthy(_)));
         let (mut outcome, mut error) = match ended {
             Ok(()) => (Outcome::Done, None),
-            Err(Halt::Failed(why)) => (Outcome::Failed, Some(why)),
-            Err(Halt::Unhealthy(why)) => (Outcome::Failed, Some(why + &self.diagnose().await)),
+            Err(Halt::Failed(why) | Halt::Unhealthy(why)) => (Outcome::Failed, Some(why)),
             Err(Halt::Stopped) => (Outcome::Stopped, None),
             Err(Halt::HandedOver) => (Outcome::HandedOver, None),
         };
-        let notes = if let Some(holder) = self.lock.and_then(Lock::lost_to) {
+        // An instance that survives owes no hook.
+        let memory = &mut self.memory;
+        memory.owed_hooks.retain(|owed| {
+            let id = &owed.instance;
+            memory.ending.contains(id)
+                || memory.vanished.contains(id)
+                || plan.record.owed_hooks.contains(owed) && !plan.known.contains(id)
+        });
+        let (replaced, mut notes) = self.account();
+        if let Some(holder) = self.lock.and_then(Lock::lost_to) {
             (outcome, error) = (Outcome::Failed, Some(format!("the lock was lost: {holder}")));
-            vec!["Marks were left as they are, for the lock's new holder.".into()]
+            notes.push("Marks were left as they are, for the lock's new holder.".into());
         } else if outcome == Outcome::HandedOver {
-            vec!["This pod's node stays cordoned; the Job's next pod goes on from there.".into()]
+            notes.push("This pod's node stays cordoned; the Job's next pod goes on from there.".into());
         } else {
             let tidied = self.tidy(error.as_deref()).await;
-            if outcome == Outcome::Done && !tidied.complete {
+            notes.extend(tidied.notes);
+            if outcome == Outcome::Done && tidied.incomplete {
                 (outcome, error) = (Outcome::Failed, Some("the roll left something behind".into()));
+            } else if let (Some(error), true) = (&mut error, ask_why) {
+                *error += &self.diagnose().await;
             }
-            tidied.notes
-        };
-        let replaced = self.memory.ended.len() + self.memory.vanished.len();
+        }
         Summary {
             outcome,
             error,
@@ -174,6 +211,53 @@ impl<W: World, O: Operator> Run<'_, W, O> {
             lock_lost: self.lock.and_then(Lock::lost_to).is_some(),
             seconds_by_cause: std::mem::take(&mut self.waits.seconds_by_cause),
         }
+    }
+
+    /// Whether the run has the operator's own `--after-replace` hook. The etcd migration puts a step of
+    /// its own in that place, and keeps its own record of it.
+    fn has_after_replace_hook(&self) -> bool {
+        self.plan.policy.after_replace
+            && self.operator.hook_name(Hook::AfterReplace) == Hook::AfterReplace.name()
+    }
+
+    fn take_over_owed_hooks(&mut self) {
+        let owed = &self.plan.record.owed_hooks;
+        let gone: Vec<_> =
+            owed.iter().filter(|owed| !self.plan.known.contains(&owed.instance)).cloned().collect();
+        if self.has_after_replace_hook() {
+            (self.memory.owed_hooks, self.memory.overdue_hooks) = (owed.clone(), gone);
+        } else if let Some(first) = gone.first() {
+            self.warn(format!("the after-replace hook for {first} never passed, and this run has none"));
+        }
+    }
+
+    /// What the Lease should remember now.
+    fn record(&self) -> Record {
+        let mut record = self.plan.record.clone();
+        if self.last_reading.is_some() {
+            record.baseline = self.memory.baseline.clone();
+            record.failing = self.memory.new_nodes.failing_workloads();
+        }
+        if self.has_after_replace_hook() {
+            record.owed_hooks = self.memory.owed_hooks.clone();
+        }
+        record
+    }
+
+    /// Stores the record, before any step relies on it. Each drain's hook is owed from its start, so that
+    /// no crash can fall between a termination and the note of its hook.
+    async fn save_record(&mut self, snapshot: &Snapshot) -> Result<(), Fault> {
+        let Some(lock) = self.lock else { return Ok(()) };
+        if self.has_after_replace_hook() {
+            for (group, instance) in self.plan.going(snapshot) {
+                let (id, memory) = (&instance.id, &mut self.memory);
+                if memory.drains.contains_key(id) && memory.owed_hooks.iter().all(|owed| owed.instance != *id)
+                {
+                    memory.owed_hooks.push(Subject::of(group, instance));
+                }
+            }
+        }
+        lock.save(self.record().to_annotation()).await
     }
 
     fn warn(&self, message: String) {

@@ -7,9 +7,10 @@ use std::{
 };
 
 use jiff::Timestamp;
+use kops_etcd::restore::QueuedRestore;
 use kops_model::{
     Fault, FaultKind, InstanceId, KubeView, NodeName, Probe,
-    fleet::{Balancer, Fleet, Target},
+    fleet::{Balancer, Fleet, Target, TargetState},
     lease::Lease,
     marks::NodePatch,
     node::Node,
@@ -31,6 +32,9 @@ use crate::{
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Op {
     ReadCloud,
+    /// A read of the cloud or the store that only adds a check.
+    ReadExtra,
+    ReadProtection,
     Tag,
     Untag,
     Detach,
@@ -39,6 +43,8 @@ pub enum Op {
     Terminate,
     TerminateInPool,
     ReadCluster,
+    /// A request to Kubernetes that the roll can do without.
+    AskExtra,
     Taint,
     Shield,
     Cordon,
@@ -55,6 +61,8 @@ pub enum Mishap {
     /// The request takes effect, and the process dies.
     CrashAfter,
     LostReply,
+    /// A write waits this long before it is sent, or the answer to a read takes this long.
+    Stall(Ms),
     /// The operator asks for a stop.
     Stop,
     /// The world changes just after it.
@@ -74,6 +82,10 @@ pub struct Faults {
     pub api_down_until: Ms,
     /// The instance for which `--before-drain` fails.
     pub failing_hook: Option<&'static str>,
+    /// How many more runs of `--after-replace` fail.
+    pub failing_after_replace: usize,
+    /// How long a hook takes, if not the usual time.
+    pub hook_time: Option<Ms>,
     pub answers: VecDeque<Answer>,
     /// When each run was first told of a lasting failure.
     pub told_no: BTreeMap<usize, Ms>,
@@ -156,7 +168,8 @@ impl<'a> Client<'a> {
         serve: impl FnOnce(&mut World) -> Result<T, Fault>,
     ) -> Result<T, Fault> {
         let fault = |kind, cause| Fault::new(kind, format!("call {op:?}"), cause);
-        let writes = !matches!(op, Op::ReadCloud | Op::ReadCluster | Op::ReadLease);
+        let optional = matches!(op, Op::ReadExtra | Op::ReadProtection | Op::AskExtra);
+        let writes = !optional && !matches!(op, Op::ReadCloud | Op::ReadCluster | Op::ReadLease);
         if writes {
             self.world().judge_sending(self.run, op);
             self.travel().await;
@@ -165,6 +178,14 @@ impl<'a> Client<'a> {
         let mishap = if refusal.is_none() { self.world().mishap(op) } else { None };
         if matches!(mishap, Some(Mishap::CrashDuring)) {
             return self.die("during", op).await;
+        }
+        let stall = if let Some(Mishap::Stall(time)) = mishap { time } else { 0 };
+        if stall > 0 {
+            self.world().strike("stall");
+            self.world().tell(format!("{op:?} stalls for {stall} ms"));
+        }
+        if stall > 0 && writes {
+            pause(stall).await;
         }
         let mut result = match refusal {
             Some((kind, cause)) => Err(fault(kind, cause)),
@@ -189,8 +210,12 @@ impl<'a> Client<'a> {
             return self.die("after", op).await;
         }
         self.travel().await;
-        // A pool that may not terminate is no failure, since the compute service is asked next.
-        if refusal.is_some_and(|(kind, _)| kind == FaultKind::Denied) && op != Op::TerminateInPool {
+        if stall > 0 && !writes {
+            pause(stall).await;
+        }
+        // The roll has a way around each of these.
+        let needed = !optional && !matches!(op, Op::TerminateInPool | Op::Register);
+        if refusal.is_some_and(|(kind, _)| kind == FaultKind::Denied) && needed {
             let mut world = self.world();
             let now = world.now;
             world.faults.told_no.entry(self.run).or_insert(now);
@@ -200,6 +225,10 @@ impl<'a> Client<'a> {
 
     async fn cloud<T>(&self, read: impl FnOnce(&mut World) -> T) -> Result<T, Fault> {
         self.request(Op::ReadCloud, |world| Ok(read(world))).await
+    }
+
+    async fn extra<T>(&self, read: impl FnOnce(&mut World) -> T) -> Result<T, Fault> {
+        self.request(Op::ReadExtra, |world| Ok(read(world))).await
     }
 
     async fn cluster<T>(&self, read: impl FnOnce(&mut World) -> T) -> Result<T, Fault> {
@@ -271,19 +300,29 @@ impl Cloud for Client<'_> {
     }
 
     async fn launch_error(&self, pool: &str) -> Result<Option<String>, Fault> {
-        self.cloud(|world| world.groups[group_of(world, pool)].launch_error.map(Into::into)).await
+        self.extra(|world| world.groups[group_of(world, pool)].launch_error.map(Into::into)).await
     }
 
     async fn active_refresh(&self, pool: &str) -> Result<Option<String>, Fault> {
-        self.cloud(|world| world.groups[group_of(world, pool)].refreshing.then(|| "r-1".into())).await
+        self.extra(|world| world.groups[group_of(world, pool)].refreshing.then(|| "r-1".into())).await
     }
 
     async fn console_tail(&self, _: &InstanceId) -> Result<String, Fault> {
-        self.cloud(|_| "nodeup: checksum mismatch".into()).await
+        self.extra(|_| "nodeup: checksum mismatch".into()).await
     }
 
     async fn stored_etcd(&self) -> Result<Option<kops_etcd::stored::Stored>, Fault> {
-        self.cloud(|_| None).await
+        self.extra(|_| None).await
+    }
+
+    async fn queued_restores(&self) -> Result<Vec<QueuedRestore>, Fault> {
+        let restore = |backup| QueuedRestore::new("main", backup, "s3://state/control/1/_command.json");
+        self.extra(|world| world.queued_restore.map(restore).into_iter().collect()).await
+    }
+
+    async fn is_protected_from_termination(&self, id: &InstanceId) -> Result<bool, Fault> {
+        self.request(Op::ReadProtection, |world| Ok(world.vms[world.find(id.as_str())].termination_protected))
+            .await
     }
 
     async fn may_terminate(&self, _: &InstanceId) -> Result<(), Fault> {
@@ -316,7 +355,9 @@ impl Cloud for Client<'_> {
     }
 
     async fn terminate(&self, id: &InstanceId) -> Result<(), Fault> {
-        self.write(Op::Terminate, id.as_str(), never, |world, vm| {
+        let refuse =
+            |world: &World, vm: usize| world.vms[vm].termination_protected.then_some(FaultKind::Rejected);
+        self.write(Op::Terminate, id.as_str(), refuse, |world, vm| {
             world.vms[vm].ended = true;
             world.terminate(vm);
         })
@@ -329,7 +370,7 @@ impl Cloud for Client<'_> {
         };
         self.write(Op::TerminateInPool, id.as_str(), refuse, |world, vm| {
             world.vms[vm].ended = true;
-            if world.vms[vm].lifecycle == Some("InService") {
+            if matches!(world.vms[vm].lifecycle, Some("Pending" | "InService" | "Standby")) {
                 world.terminate_in_pool(vm);
             }
         })
@@ -340,9 +381,18 @@ impl Cloud for Client<'_> {
         self.write(Op::Deregister, targets[0].id.as_str(), never, |world, vm| _ = world.deregister(vm)).await
     }
 
-    async fn register(&self, _: &Balancer, id: &InstanceId) -> Result<(), Fault> {
+    async fn register(&self, balancer: &Balancer, id: &InstanceId) -> Result<(), Fault> {
+        self.register_targets(balancer, &[Target { id: id.clone(), port: None, state: TargetState::Unused }])
+            .await
+    }
+
+    async fn register_targets(&self, _: &Balancer, targets: &[Target]) -> Result<(), Fault> {
         let refuse = |world: &World, vm: usize| (!world.vms[vm].runs()).then_some(FaultKind::Rejected);
-        self.write(Op::Register, id.as_str(), refuse, World::register).await
+        self.write(Op::Register, targets[0].id.as_str(), refuse, |world, vm| {
+            world.vms[vm].ports = targets.iter().map(|target| target.port.unwrap_or(80)).collect();
+            world.register(vm);
+        })
+        .await
     }
 }
 
@@ -416,14 +466,14 @@ impl Cluster for Client<'_> {
     }
 
     async fn heartbeat(&self, name: &NodeName) -> Result<Option<String>, Fault> {
-        self.cluster(|world| {
-            Some(world.vms[world.find(name.as_str())].silent_since.unwrap_or(world.now).to_string())
+        self.request(Op::AskExtra, |world| {
+            Ok(Some(world.vms[world.find(name.as_str())].silent_since.unwrap_or(world.now).to_string()))
         })
         .await
     }
 
     async fn allowed(&self, _: Right) -> Result<bool, Fault> {
-        self.cluster(|_| true).await
+        self.request(Op::AskExtra, |_| Ok(true)).await
     }
 
     async fn patch_node(&self, name: &NodeName, patch: &NodePatch) -> Result<(), Fault> {
@@ -441,12 +491,18 @@ impl Cluster for Client<'_> {
     }
 
     async fn evict(&self, pod: &Pod) -> Result<Eviction, Fault> {
-        self.write(Op::Evict, pod.node.as_ref().unwrap().as_str(), never, |world, _| world.evict(&pod.uid))
-            .await?
+        self.write(Op::Evict, pod.node.as_ref().unwrap().as_str(), never, |world, _| {
+            world.evict(&pod.uid, false)
+        })
+        .await?
+    }
+
+    async fn would_evict(&self, pod: &Pod) -> Result<Eviction, Fault> {
+        self.request(Op::ReadCluster, |world| world.evict(&pod.uid, true)).await
     }
 
     async fn record_event(&self, _: &Node, _: &str, _: &str, _: bool) -> Result<(), Fault> {
-        self.cluster(|_| ()).await
+        self.request(Op::AskExtra, |_| Ok(())).await
     }
 }
 
@@ -483,8 +539,20 @@ impl Operator for Client<'_> {
     }
 
     async fn run_hook(&self, hook: Hook, subject: &Subject) -> Result<(), String> {
-        pause(4 * SECOND).await;
+        let time = self.world().faults.hook_time.unwrap_or(4 * SECOND);
+        pause(time).await;
         let world = &mut *self.world();
+        if hook == Hook::AfterReplace && world.faults.failing_after_replace > 0 {
+            world.faults.failing_after_replace -= 1;
+            world.strike("failing hook");
+            world.failed_hook = Some(subject.instance.clone());
+            return Err("exit status 1".into());
+        }
+        if hook == Hook::AfterReplace {
+            let vm = world.find(subject.instance.as_str());
+            world.vms[vm].hooks_passed += 1;
+            world.failed_hook.take_if(|id| *id == subject.instance);
+        }
         if hook == Hook::BeforeDrain && world.faults.failing_hook == Some(subject.instance.as_str()) {
             world.faults.told_no.insert(self.run, world.now);
             return Err("exit status 1".into());

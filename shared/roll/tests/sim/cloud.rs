@@ -5,7 +5,7 @@ use kops_model::{
     fleet::{Balancer, Machine, Member, Pool, Power, Target, TargetState},
 };
 
-use crate::world::{CLUSTER, CURRENT, Ms, SECOND, World, timestamp};
+use crate::world::{CLUSTER, CURRENT, Defect, Ms, SECOND, World, timestamp};
 
 const START: Ms = SECOND;
 const SHUTDOWN: Ms = 8 * SECOND;
@@ -64,7 +64,11 @@ impl World {
             (own.lifecycle, own.power, own.launched) = (Some("Pending"), Some(Power::Pending), self.now);
             self.refill_warm_pool(group);
         }
-        self.tell(format!("launched {}", self.vms[vm].id));
+        match self.groups[group].good_launches.checked_sub(1) {
+            Some(left) => self.groups[group].good_launches = left,
+            None => self.vms[vm].defect = self.groups[group].defect,
+        }
+        self.tell(format!("launched {} with {:?}", self.vms[vm].id, self.vms[vm].defect));
         self.after(START, move |world| {
             let own = &mut world.vms[vm];
             if own.is_alive() {
@@ -98,7 +102,9 @@ impl World {
         self.after(HEALTH_CHECKS, move |world| {
             let bastion = world.role(vm) == Role::Bastion;
             let own = &mut world.vms[vm];
-            if own.target == Some(TargetState::Unhealthy) && own.runs() && (bastion || own.is_ready()) {
+            let passes =
+                own.runs() && (bastion || own.is_ready()) && own.defect != Some(Defect::FailsHealthCheck);
+            if own.target == Some(TargetState::Unhealthy) && passes {
                 own.target = Some(TargetState::Healthy);
             }
         });
@@ -108,17 +114,25 @@ impl World {
     pub fn deregister(&mut self, vm: usize) -> Ms {
         let delay = self.groups[self.vms[vm].group].balancer.filter(|_| self.vms[vm].target.is_some());
         let Some(delay) = delay else { return 0 };
-        self.vms[vm].target = Some(TargetState::Draining);
-        self.after(delay, move |world| {
-            _ = world.vms[vm].target.take_if(|state| *state == TargetState::Draining)
-        });
+        if self.vms[vm].target.replace(TargetState::Draining) != Some(TargetState::Draining) {
+            let began = self.now;
+            self.vms[vm].draining_since = began;
+            self.after(delay, move |world| {
+                let own = &mut world.vms[vm];
+                own.target.take_if(|state| *state == TargetState::Draining && own.draining_since == began);
+            });
+        }
         delay
     }
 
     pub fn detach(&mut self, vm: usize) {
-        (self.vms[vm].lifecycle, self.vms[vm].protected) = (Some("Detaching"), false);
-        let delay = self.deregister(vm);
-        self.after(delay + SECOND, move |world| world.vms[vm].lifecycle = None);
+        let own = &mut self.vms[vm];
+        (own.lifecycle, own.protected, own.deregistration_due) = (Some("Detaching"), false, true);
+        self.after(self.delays.detach, move |world| {
+            world.vms[vm].deregistration_due = false;
+            let delay = world.deregister(vm);
+            world.after(delay + SECOND, move |world| world.vms[vm].lifecycle = None);
+        });
     }
 
     pub fn terminate(&mut self, vm: usize) {
@@ -135,6 +149,12 @@ impl World {
             (own.power, own.has_volumes, own.target) = (None, false, None);
         });
         self.after(30 * SECOND, move |world| world.delete_node(vm));
+        let own = &self.vms[vm];
+        let unchecked =
+            own.lifecycle == Some("Standby") || self.groups[own.group].suspended.contains("HealthCheck");
+        if unchecked && !own.lifecycle.is_some_and(|state| state.contains("Terminat")) {
+            return;
+        }
         self.after(self.delays.notice, move |world| {
             world.vms[vm].lifecycle = world.vms[vm].lifecycle.map(|_| "Terminating");
             world.after(SHUTDOWN, move |world| world.vms[vm].lifecycle = None);
@@ -145,7 +165,8 @@ impl World {
         self.vms[vm].lifecycle = Some("Terminating");
         let (delay, hook) = (self.deregister(vm), self.groups[self.vms[vm].group].hook);
         self.after(delay, move |world| {
-            world.vms[vm].lifecycle = Some(if hook > 0 { "Terminating:Wait" } else { "Terminating" });
+            let state = if hook > 0 { "Terminating:Wait" } else { "Terminating" };
+            world.vms[vm].lifecycle = world.vms[vm].lifecycle.and(Some(state));
             world.after(hook, move |world| world.terminate(vm));
         });
     }
@@ -208,8 +229,10 @@ impl World {
             })
         });
         let machines = machines.collect();
-        let targets = self.vms.iter().filter_map(|vm| {
-            Some((vm.group, Target { state: vm.target?, id: vm.id.clone(), port: Some(80) }))
+        let targets = self.vms.iter().filter_map(|vm| Some((vm, vm.target?))).flat_map(|(vm, state)| {
+            vm.ports
+                .iter()
+                .map(move |port| (vm.group, Target { state, id: vm.id.clone(), port: Some(*port) }))
         });
         let targets = targets.collect();
         let at = [(); 3].map(|()| self.shows_at(self.delays.cloud));

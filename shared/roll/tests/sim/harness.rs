@@ -91,6 +91,7 @@ impl Sim {
                 Err(error) => End::Unplanned(error),
             }
         };
+        let found = self.world().found();
         let mut killed = client.killed.subscribe();
         let end = tokio::select! {
             biased;
@@ -99,6 +100,9 @@ impl Sim {
             () = pause(180 * MINUTE) => panic!("the run hangs"),
         };
         self.world().tell(format!("run {} ENDS {end:?}", client.run));
+        if let End::Finished(summary) = &end {
+            self.world().judge_unfinished(client.run, &found, summary);
+        }
         Ran { end, events: client.events.take() }
     }
 

@@ -54,15 +54,15 @@ impl World {
     }
 
     /// The cloud's lag, the 3 s for which a reading may be acted on, and the requests that read and write.
-    fn blind_spot(&self) -> Ms {
+    pub fn blind_spot(&self) -> Ms {
         self.delays.cloud + 3 * SECOND + 12 * self.delays.request
     }
 
-    fn just_lost(&self, vm: &Vm) -> bool {
+    pub fn just_lost(&self, vm: &Vm) -> bool {
         !vm.ended && vm.lost_at.is_some_and(|at| self.now <= at + self.blind_spot())
     }
 
-    fn is_draining(vm: &Vm) -> bool {
+    pub fn is_draining(vm: &Vm) -> bool {
         let record = vm.node.as_ref().and_then(|node| node.annotations.get(RECORD));
         vm.is_alive() && record.is_some_and(|record| record.contains("drain"))
     }
@@ -70,11 +70,13 @@ impl World {
     /// Without Kubernetes, an instance in service is all that can be known to be capacity.
     pub fn is_capacity(&self, vm: &Vm) -> bool {
         let nodeless = self.policy.cloud_only || self.groups[vm.group].role == Role::Bastion;
-        vm.runs() && vm.lifecycle != Some("Standby") && (nodeless || vm.is_ready() && !vm.is_cordoned())
+        vm.runs()
+            && vm.lifecycle != Some("Standby")
+            && (nodeless || vm.is_ready() && !vm.is_cordoned() && !vm.is_tainted())
     }
 
     /// A group's surge and unavailable limits. A percentage is of the most that the group has had.
-    fn limits(&self, group: usize) -> (usize, usize) {
+    pub fn limits(&self, group: usize) -> (usize, usize) {
         let (own, flags) = (&self.groups[group], &self.policy.overrides);
         let most = own.past_targets.iter().map(|(_, target)| *target).fold(own.target, usize::max);
         let surge = match flags.max_surge.or(own.settings.max_surge) {
@@ -126,8 +128,16 @@ impl World {
         if ends {
             self.judge_drained(index);
         }
+        assert!(!(ends && vm.termination_protected), "5: {id} is protected from termination");
         if ends || op == Op::Cordon {
             self.judge_capacity(run, vm);
+            self.judge_moved_workloads(index, op);
+        }
+        if op == Op::Cordon {
+            assert_eq!(self.failed_hook, None, "11: {id} is cordoned while a hook that failed is owed");
+        }
+        if op == Op::Evict {
+            self.judge_eviction(index);
         }
         if ends || matches!(op, Op::Cordon | Op::Detach) {
             self.judge_control_plane(index, op);
@@ -138,8 +148,9 @@ impl World {
                 others.any(|other| other.target == Some(TargetState::Healthy) || self.just_lost(other));
             assert!(
                 spared || self.role(index) == Role::Bastion,
-                "{id} is its target group's last healthy target"
+                "9: {id} is its target group's last healthy target"
             );
+            self.judge_balancer(index);
         }
         assert!(
             op != Op::Evict || vm.is_cordoned() || !self.policy.fail_on_drain_error,
@@ -165,10 +176,23 @@ impl World {
         }
         assert!(vm.is_cordoned(), "1: {id} is terminated without a cordon");
         assert!(self.pods_to_move(index) == 0, "1, 4: {id} is terminated with pods on it");
-        assert!(vm.target.is_none(), "1: {id} is terminated while {:?} in its target group", vm.target);
+        for (app, own) in self.apps.iter().enumerate() {
+            let lost =
+                self.pods.iter().filter(|pod| pod.app == Some(app) && pod.vm == Some(index) && pod.pod.ready);
+            let lost = lost.filter(|pod| !pod.pod.terminating).count();
+            let kept = own.budgets.iter().all(|least| lost == 0 || self.healthy(app) >= least + lost);
+            assert!(kept, "4: terminating {id} breaks the budget of {}", own.name);
+        }
+        let members = self.groups.iter().filter(|group| group.role == Role::ControlPlane).count();
+        let is_the_api = self.role(index) == Role::ControlPlane && members == 1;
+        assert!(
+            vm.target.is_none() || is_the_api,
+            "1: {id} is terminated while {:?} in its target group",
+            vm.target
+        );
     }
 
-    /// Leaves out a pod that came back to a cordoned node and is under no budget.
+    /// Leaves out a pod that came back to a cordoned node.
     fn pods_to_move(&self, vm: usize) -> usize {
         let cordoned = self.writes.iter().find(|write| write.vm == vm && write.op == Op::Cordon);
         let here = self.pods.iter().filter(|pod| pod.vm == Some(vm));
@@ -176,16 +200,27 @@ impl World {
             pod.app.map(|app| &self.apps[app]).is_some_and(|app| {
                 let came_back =
                     cordoned.is_some_and(|write| pod.pod.created >= crate::world::timestamp(write.at));
-                !(app.tolerates_cordon && app.budgets.is_empty() && came_back)
+                !((app.tolerates_cordon || app.pinned_to.is_some()) && came_back)
             })
         })
         .count()
     }
 
+    /// Whether only the group's new nodes can be what it lacks.
+    fn was_spared(&self, vm: &Vm) -> bool {
+        let mut others = self.vms.iter().filter(|other| other.group == vm.group && other.id != vm.id);
+        others.all(|other| other.is_new() || !other.is_alive() || self.is_capacity(other))
+    }
+
     fn judge_capacity(&self, run: usize, vm: &Vm) {
         let (group, policy) = (&self.groups[vm.group], &self.policy);
         let timed = policy.cloud_only && policy.node_interval.or(policy.control_plane_interval).is_some();
-        if !self.is_capacity(vm) || timed {
+        // A drained node could still be put back, so it is given up only when it is terminated.
+        let surged =
+            Self::is_draining(vm) && vm.is_detached() && vm.is_ready() && policy.fail_on_validate_error;
+        if !(self.is_capacity(vm) || surged && !self.groups[vm.group].karpenter && self.was_spared(vm))
+            || timed
+        {
             return;
         }
         let others = self.vms.iter().filter(|other| other.group == vm.group && other.id != vm.id);
@@ -195,8 +230,7 @@ impl World {
             return assert!(going < unavailable, "2: {} goes beside {going} others", vm.id);
         }
         let left = others.filter(|other| self.is_capacity(other) || self.just_lost(other)).count();
-        let recent = group.past_targets.iter().filter(|(until, _)| self.now <= until + self.blind_spot());
-        let target = recent.map(|(_, target)| *target).fold(group.target, usize::min);
+        let target = self.least_target(vm.group, self.now);
         // Without `--fail-on-validate-error`, one instance may go after each timeout.
         let last = self
             .writes
@@ -206,7 +240,7 @@ impl World {
             && self.now - last.map_or(0, |write| write.at) > millis(policy.validation_timeout);
         assert!(
             left + unavailable >= target || waived,
-            "2: without {}, {left} of {target} nodes are left",
+            "2, 9: without {}, {left} of {target} nodes are left",
             vm.id
         );
     }
@@ -215,7 +249,11 @@ impl World {
         let (vm, role) = (&self.vms[index], self.role(index));
         let hosts =
             (0..self.groups.len()).filter(|g| self.groups[*g].role == Role::ControlPlane && *g != vm.group);
-        for group in hosts.filter(|_| role != Role::Bastion && self.policy.control_plane_interval.is_none()) {
+        let is_dead_member = role == Role::ControlPlane && self.policy.cloud_only && !vm.has_volumes;
+        if role == Role::Bastion || self.policy.control_plane_interval.is_some() || is_dead_member {
+            return;
+        }
+        for group in hosts {
             let (name, id) = (&self.groups[group].name, &vm.id);
             let mut members = self.vms.iter().filter(|other| other.group == group);
             if role == Role::ControlPlane {
@@ -293,6 +331,10 @@ impl World {
         assert_eq!(self.marks_left(), [""; 0], "6: marks are left");
         for vm in self.vms.iter().filter(|vm| vm.is_alive()) {
             assert!(!vm.due && !vm.tagged, "6: {} is still there", vm.id);
+        }
+        let hooked = self.policy.after_replace && !self.policy.cloud_only;
+        for vm in self.vms.iter().filter(|vm| hooked && vm.ended && vm.launched < 0 && vm.lost_at.is_none()) {
+            assert!(vm.hooks_passed > 0, "6: --after-replace never passed for {}", vm.id);
         }
         for (index, group) in self.groups.iter().enumerate().filter(|(_, group)| !group.karpenter) {
             let size = self.vms.iter().filter(|vm| vm.group == index && vm.runs()).count();

@@ -10,7 +10,7 @@ use kops_model::{
     pod::{Critical, Eviction, Phase, Pod, Traits, Workload},
 };
 
-use crate::world::{App, LivePod, MINUTE, Ms, SECOND, World, timestamp};
+use crate::world::{App, Defect, LivePod, MINUTE, Ms, SECOND, World, timestamp};
 
 pub const RECORD: &str = "kops-plugins/marks";
 pub const TAINT: &str = "kops.k8s.io/scheduled-for-update";
@@ -21,6 +21,8 @@ pub const CORDON: &str = "cordon";
 pub const OTHER_TAINT: &str = "example.com/maintenance";
 /// How long after its Node a network pod becomes ready.
 pub const NETWORK_START: Ms = 2 * SECOND;
+/// The taint that a new Node has until its network pod is ready.
+const START_UP_TAINT: &str = "node.cilium.io/agent-not-ready";
 /// How long a silent kubelet's Node stays Ready.
 pub const NODE_GRACE: Ms = 10 * SECOND;
 
@@ -86,10 +88,32 @@ impl World {
         if role == Role::ControlPlane {
             pods.extend(example::STATIC_PODS.map(|app| example::static_pod(app, &name)));
         }
-        self.pods.extend(pods.into_iter().map(|pod| LivePod { pod: pod.into(), app: None, vm: Some(vm) }));
-        if !settled {
-            self.start_pod(uid, NETWORK_START);
+        self.pods.extend(pods.into_iter().map(|pod| LivePod {
+            pod: pod.into(),
+            app: None,
+            vm: Some(vm),
+            first_crash: None,
+        }));
+        if settled {
+            return;
         }
+        self.start_pod(uid, NETWORK_START);
+        self.taint(vm, START_UP_TAINT);
+        self.after(NETWORK_START, move |world| {
+            world.edit_node(vm, |node| node.taints.retain(|taint| taint.key != START_UP_TAINT));
+        });
+        if let Some(key) = self.groups[self.vms[vm].group].spec_taint {
+            self.taint(vm, key);
+        }
+        if let Some(Defect::Taint(key)) = self.vms[vm].defect {
+            self.taint(vm, key);
+        }
+    }
+
+    /// Workloads tolerate a taint whose key begins with `team`, and no other.
+    pub fn taint(&mut self, vm: usize, key: &str) {
+        let taint = Taint { key: key.into(), effect: "NoSchedule".into(), ..Taint::default() };
+        self.edit_node(vm, |node| node.taints.push(taint));
     }
 
     /// The kubelet stops for good, and the node controller reacts in its own time.
@@ -116,11 +140,11 @@ impl World {
 
     /// Adds a workload whose pods are running already, and returns its index.
     pub fn add_app(&mut self, app: App) -> usize {
-        let index = self.apps.len();
+        let (index, broken) = (self.apps.len(), app.broken);
         self.apps.push(app);
         self.run_workloads();
         for pod in self.pods.iter_mut().filter(|pod| pod.app == Some(index)) {
-            let (ready, pod) = (pod.vm.is_some(), Arc::make_mut(&mut pod.pod));
+            let (ready, pod) = (pod.vm.is_some() && !broken, Arc::make_mut(&mut pod.pod));
             (pod.ready, pod.created) = (ready, timestamp(-60 * MINUTE));
         }
         self.apps[index].fewest_ready = self.apps[index].replicas;
@@ -129,14 +153,30 @@ impl World {
 
     fn start_pod(&mut self, uid: String, delay: Ms) {
         self.after(delay, move |world| {
-            let pod = world.pods.iter_mut().find(|pod| pod.pod.uid == uid);
-            if let Some(pod) = pod.filter(|pod| world.vms[pod.vm.unwrap()].silent_since.is_none()) {
-                Arc::make_mut(&mut pod.pod).ready = true;
+            let Some(pod) = world.pods.iter_mut().find(|pod| pod.pod.uid == uid) else { return };
+            let host = &world.vms[pod.vm.unwrap()];
+            let defect = match pod.app {
+                Some(app) if world.apps[app].broken => Some(Defect::PodsCrash),
+                Some(_) => host.defect,
+                None => None,
+            };
+            if host.silent_since.is_some() || defect == Some(Defect::PodsHang) {
+                return;
+            }
+            let crashes =
+                defect == Some(Defect::PodsCrash) || defect == Some(Defect::PodsFlap) && pod.pod.ready;
+            if crashes {
+                pod.first_crash.get_or_insert(world.now);
+            }
+            let pod = Arc::make_mut(&mut pod.pod);
+            (pod.ready, pod.trouble) = (!crashes, crashes.then(|| "CrashLoopBackOff: back-off 20s".into()));
+            if defect == Some(Defect::PodsFlap) {
+                world.start_pod(uid, if crashes { 20 * SECOND } else { 2 * SECOND });
             }
         });
     }
 
-    fn healthy(&self, app: usize) -> usize {
+    pub fn healthy(&self, app: usize) -> usize {
         self.pods.iter().filter(|pod| pod.app == Some(app) && pod.pod.ready && !pod.pod.terminating).count()
     }
 
@@ -158,7 +198,7 @@ impl World {
                     trouble: Some("Insufficient cpu".into()),
                     ..Pod::default()
                 };
-                self.pods.push(LivePod { pod: pod.into(), app: Some(app), vm: None });
+                self.pods.push(LivePod { pod: pod.into(), app: Some(app), vm: None, first_crash: None });
             }
         }
         for index in 0..self.pods.len() {
@@ -175,9 +215,13 @@ impl World {
         let replicas = |vm| self.pods.iter().filter(|pod| pod.vm == Some(vm) && pod.app == Some(app)).count();
         let fits = |vm: &usize| {
             let host = &self.vms[*vm];
+            if let Some(pinned) = own.pinned_to {
+                return *vm == pinned && host.node.is_some();
+            }
             host.is_ready()
                 && host.runs()
-                && (own.tolerates_cordon || !host.is_cordoned())
+                && host.defect != Some(Defect::TooSmall)
+                && (own.tolerates_cordon || !host.is_cordoned() && !host.is_tainted())
                 && own.group.is_none_or(|group| group == host.group)
                 && (own.group.is_none() || replicas(*vm) < self.groups[host.group].slots)
         };
@@ -185,7 +229,15 @@ impl World {
         let best = (0..self.vms.len())
             .filter(fits)
             .min_by_key(|vm| (self.role(*vm) != Role::Node, tainted(*vm), load(*vm)));
-        let Some(vm) = best else { return };
+        let Some(vm) = best else {
+            // A pod that names a Node which is gone has a node all the same, and stays pending.
+            if let (Some(gone), None) = (own.pinned_to, &self.pods[index].pod.node) {
+                let pod = Arc::make_mut(&mut self.pods[index].pod);
+                (pod.node, pod.unschedulable, pod.trouble) =
+                    (Some(self.vms[gone].id.as_str().into()), false, None);
+            }
+            return;
+        };
         self.pods[index].vm = Some(vm);
         let pod = Arc::make_mut(&mut self.pods[index].pod);
         pod.node = Some(self.vms[vm].id.as_str().into());
@@ -197,12 +249,15 @@ impl World {
         self.start_pod(uid, own.start);
     }
 
-    pub fn evict(&mut self, uid: &str) -> Result<Eviction, Fault> {
+    pub fn evict(&mut self, uid: &str, dry_run: bool) -> Result<Eviction, Fault> {
         let Some(index) = self.pods.iter().position(|pod| pod.pod.uid == uid) else {
             return Ok(Eviction::Gone);
         };
-        let LivePod { pod, app, vm } = &self.pods[index];
+        let LivePod { pod, app, vm, .. } = &self.pods[index];
         let (app, vm) = (app.expect("a pod that belongs to its node was evicted"), vm.unwrap());
+        if self.now < *self.apps[app].first_eviction.get_or_insert(self.now) + self.apps[app].webhook_delay {
+            return Ok(Eviction::Refused("admission webhook denied the request".into()));
+        }
         match self.apps[app].budgets[..] {
             _ if pod.terminating => return Ok(Eviction::Accepted),
             [least] if self.healthy(app) < least + usize::from(pod.ready) => {
@@ -216,6 +271,12 @@ impl World {
                 ));
             }
             _ => {}
+        }
+        if dry_run {
+            return Ok(Eviction::Accepted);
+        }
+        if pod.ready {
+            self.apps[app].evicted_from.push(vm);
         }
         Arc::make_mut(&mut self.pods[index].pod).terminating = true;
         let (uid, volume) = (uid.to_owned(), self.apps[app].volume);
@@ -270,7 +331,7 @@ impl World {
         let view = KubeView {
             nodes: self.nodes(),
             pods: self.pods.iter().map(|pod| pod.pod.clone()).collect(),
-            budgets: Some(budgets.map(|(app, n)| self.budget(app, n)).collect()),
+            budgets: (!self.budgets_hidden).then(|| budgets.map(|(app, n)| self.budget(app, n)).collect()),
             ..KubeView::default()
         };
         let at = self.shows_at(self.delays.cache);

@@ -1,7 +1,8 @@
 //! Whole rolls against a simulated cloud and cluster, on a paused clock.
 //!
 //! [`world`], [`cloud`] and [`kube`] hold the true state and move it along. [`client`] serves it to the
-//! real planner and executor, late and unreliably. [`judge`] checks each write against the true state.
+//! real planner and executor, late and unreliably. [`judge`] and [`judge_harm`] check each write and
+//! each ending against the true state.
 //! `SIM_SEED=7 cargo test -p kops-roll --test sim random -- --nocapture` replays one random roll,
 //! and `SIM_ROLLS` sets how many there are.
 
@@ -11,6 +12,7 @@ mod client;
 mod cloud;
 mod harness;
 mod judge;
+mod judge_harm;
 mod kube;
 mod random;
 mod scenarios;

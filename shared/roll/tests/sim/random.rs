@@ -17,7 +17,7 @@ use crate::{
     client::{Faults, Mishap, Op},
     harness::{End, Sim, pause},
     kube::{CORDON, EXCLUDE, OTHER_TAINT, SHIELD},
-    world::{App, CURRENT, Delays, MINUTE, Ms, SECOND, World},
+    world::{App, CURRENT, Defect, Delays, MINUTE, Ms, SECOND, World},
 };
 
 const ROLLS: u64 = 2000;
@@ -62,8 +62,10 @@ fn cluster(world: &mut World, rng: &mut Rng) {
         launch: rng.i64(0..8 * SECOND),
         boot: rng.i64(5 * SECOND..25 * SECOND),
         notice: rng.i64(SECOND..30 * SECOND),
+        detach: rng.i64(0..6 * SECOND),
     };
     world.proxy_closed = one_in(rng, 5);
+    world.budgets_hidden = one_in(rng, 5);
     world.add_control_plane(pick(rng, &[1, 1, 3]), one_in(rng, 3));
     for (name, role) in [("bastions", Role::Bastion), ("api", Role::ApiServer)] {
         if one_in(rng, 8) {
@@ -76,6 +78,7 @@ fn cluster(world: &mut World, rng: &mut Rng) {
         let group = world.add_group(name, Role::Node, size, rng.usize(1..=2 * size));
         world.groups[group].settings = settings(rng);
         world.groups[group].hook = pick(rng, &[0, 0, 40 * SECOND]);
+        world.groups[group].spec_taint = one_in(rng, 6).then_some("team");
         match rng.u32(..8) {
             0 => {
                 world.hand_to_karpenter(group);
@@ -99,7 +102,15 @@ fn cluster(world: &mut World, rng: &mut Rng) {
             _ => app.tolerates_cordon = one_in(rng, 4),
         }
         app.critical = *name == "dns";
+        app.webhook_delay = if one_in(rng, 10) { 30 * SECOND } else { 0 };
         world.add_app(app);
+    }
+    if one_in(rng, 5) {
+        world.add_app(App { broken: true, ..App::new("broken", rng.usize(1..=2)) });
+    }
+    if one_in(rng, 5) {
+        let pinned_to = (0..world.vms.len()).rfind(|vm| world.vms[*vm].is_ready());
+        world.add_app(App { pinned_to, ..App::new("pinned", 1) });
     }
     // Pods need somewhere to go even if every other worker is broken.
     world.add_group("spare", Role::Node, 1, 0);
@@ -151,7 +162,7 @@ fn befall(world: &mut World, rng: &mut Rng, fault: &'static str, change: fn(&mut
 fn faults(world: &mut World, rng: &mut Rng) {
     for _ in 0..rng.usize(0..=5) {
         let (op, skip) = (pick(rng, &WRITES), pick(rng, &[0, 0, 1, 2, 4]));
-        match rng.u32(..18) {
+        match rng.u32(..23) {
             0..=2 => world.on(op, skip, Mishap::CrashAfter),
             3 | 4 => world.on(op, skip, Mishap::CrashDuring),
             5 | 6 => world.on(op, skip, Mishap::LostReply),
@@ -208,6 +219,23 @@ fn faults(world: &mut World, rng: &mut Rng) {
                     world.delete_node(vm);
                 }
             }
+            17 | 18 => {
+                // The roll must finish without these, whether they are denied or broken.
+                let op = pick(rng, &[Op::ReadExtra, Op::ReadProtection, Op::AskExtra, Op::Register]);
+                world.strike("missing right");
+                if rng.bool() {
+                    world.faults.denied.insert(op)
+                } else {
+                    world.faults.unreachable.insert(op)
+                };
+            }
+            19 => world.faults.failing_after_replace = rng.usize(1..=3),
+            20 => world.on(
+                pick(rng, &[Op::ReadCloud, Op::ReadCluster]),
+                rng.usize(..200),
+                Mishap::Stall(20 * SECOND),
+            ),
+            21 => world.on(pick(rng, &[Op::Taint, Op::Evict, Op::Unmark]), skip, Mishap::Stall(90 * SECOND)),
             _ => {
                 let members: Vec<_> = (0..world.vms.len()).filter(|vm| world.vms[*vm].serves).collect();
                 let vm = pick(rng, &members);
@@ -235,15 +263,83 @@ fn faults(world: &mut World, rng: &mut Rng) {
     });
 }
 
+/// The group's good nodes that are still there, and each application's ready pods on good nodes.
+fn what_works(sim: &Sim, group: usize) -> Vec<usize> {
+    let world = sim.world();
+    let good = |vm: usize| world.vms[vm].runs() && world.vms[vm].defect.is_none();
+    let nodes =
+        world.members(group).into_iter().filter(|vm| good(*vm) && world.is_capacity(&world.vms[*vm])).count();
+    let pods = (0..world.apps.len()).map(|app| {
+        let pods =
+            world.pods.iter().filter(|pod| pod.app == Some(app) && pod.pod.ready && !pod.pod.terminating);
+        pods.filter(|pod| pod.vm.is_some_and(good)).count()
+    });
+    [nodes].into_iter().chain(pods).collect()
+}
+
+/// Rolls one group onto an image with a defect. If that stops the roll, neither a rerun nor an abort
+/// may make things worse, and once the image is mended the roll must finish.
+async fn roll_bad_image(mut world: World, rng: &mut Rng) -> BTreeSet<String> {
+    use Defect::*;
+    let defect =
+        pick(rng, &[PodsCrash, PodsFlap, PodsHang, TooSmall, Taint("example.com/broken"), FailsHealthCheck]);
+    let group = world.groups.iter().position(|group| group.name == "a").unwrap();
+    (world.groups[group].defect, world.groups[group].good_launches) = (Some(defect), pick(rng, &[0, 0, 1]));
+    // The replicas of a group's only node could not stay ready without a surge.
+    let replicas = if world.groups[group].target > 1 { rng.usize(1..=4) } else { 1 };
+    world.add_app(App { group: Some(group), ..App::new("shop", replicas) });
+    world.policy.validation_timeout = Duration::from_mins(4);
+    world.on(pick(rng, &WRITES), rng.usize(..8), Mishap::CrashAfter);
+    let sim = Sim::new(world);
+    let mut ran = sim.run().await;
+    while matches!(ran.end, End::Killed) {
+        ran = sim.run().await;
+    }
+    sim.world().faults.mishaps.clear();
+    if ran.outcome() == Some(Outcome::Failed) {
+        sim.world().strike(format!("{defect:?}"));
+        for abort in [false, false, true] {
+            pause(pick(rng, &[20 * SECOND, 20 * MINUTE])).await;
+            let before = what_works(&sim, group);
+            sim.world().policy.selection.abort = abort;
+            sim.run().await;
+            pause(MINUTE).await;
+            let after = what_works(&sim, group);
+            let lost_pods = before[1..].iter().zip(&after[1..]).any(|(before, after)| after < before);
+            let may_have_lost_a_node = abort && !matches!(defect, PodsCrash | PodsFlap);
+            assert!(
+                after[0] >= before[0] || may_have_lost_a_node && !lost_pods,
+                "11: {before:?} became {after:?}"
+            );
+        }
+        sim.world().policy.selection.abort = false;
+        // The other selections do not take in what has become outdated.
+        if sim.world().policy.selection.instances.is_empty() && !sim.world().policy.selection.force {
+            sim.world().mend_image();
+            pause(MINUTE).await;
+            assert_eq!(sim.run().await.outcome(), Some(Outcome::Done), "6: a mended roll does not finish");
+            sim.judge_finished().await;
+        }
+    }
+    std::mem::take(&mut sim.world().faults.struck)
+}
+
 /// Runs the command again and again until it is done, and returns the faults that struck.
 async fn roll(seed: u64) -> BTreeSet<String> {
     let (mut world, rng) = (World::new(seed), &mut Rng::with_seed(!seed));
     cluster(&mut world, rng);
     policy(&mut world, rng);
-    faults(&mut world, rng);
     let settings: Vec<_> =
-        world.groups.iter().map(|g| (&g.name, g.target, g.karpenter, &g.settings)).collect();
+        world.groups.iter().map(|g| (&g.name, g.target, g.karpenter, g.balancer, &g.settings)).collect();
     world.tell(format!("{:?}\n{settings:?}", world.policy));
+    let policy = &world.policy;
+    let watchful = policy.fail_on_validate_error
+        && !policy.cloud_only
+        && policy.wait_for_workloads != WorkloadWait::None;
+    if watchful && one_in(rng, 3) {
+        return roll_bad_image(world, rng).await;
+    }
+    faults(&mut world, rng);
     let (cloud_only, lag) = (world.policy.cloud_only, world.delays.cloud);
     let mut rival = (!cloud_only && one_in(rng, 6)).then(|| pick(rng, &[0, 100, 20 * SECOND]));
     let sim = Sim::new(world);
@@ -261,7 +357,8 @@ async fn roll(seed: u64) -> BTreeSet<String> {
             End::Finished(summary) if summary.outcome == Outcome::Stopped => sim.world().strike("stop"),
             End::Finished(summary) if summary.outcome == Outcome::Failed => {
                 let struck = &sim.world().faults.struck;
-                let lasting = struck.contains("denial") || struck.contains("outage");
+                let lasting =
+                    ["denial", "outage", "failing hook"].iter().any(|fault| struck.contains(*fault));
                 assert!(lasting || contested, "passing faults ended the run: {summary:?}");
             }
             // An instance that was chosen by name went away before any run had recorded the choice.
@@ -307,7 +404,8 @@ fn random_rolls_keep_every_invariant_and_finish() {
 
     let struck: BTreeSet<_> = results.into_iter().flatten().flatten().collect();
     let kinds = "stale cloud,stale cache,throttling,server error,outage,denial,stop,second run,spot loss,resize,\
-                 foreign mark,dead kubelet,never joined,member loss";
+                 foreign mark,dead kubelet,never joined,member loss,missing right,failing hook,stall,\
+                 PodsCrash,PodsFlap,PodsHang,TooSmall,FailsHealthCheck";
     let points = WRITES
         .iter()
         .flat_map(|op| ["crash during", "crash after", "lost reply to"].map(|how| format!("{how} {op:?}")));

@@ -14,6 +14,7 @@ use kops_model::{
     node::Node,
     pod::Pod,
     spec::{Cluster, EtcdCluster, EtcdMember, InstanceGroup, RollingUpdate, Specs},
+    taints::SPEC_TAINTS,
 };
 use kops_roll::Policy;
 
@@ -55,6 +56,29 @@ pub struct Group {
     pub bad_image: bool,
     /// New instances join, but their etcd member stays down.
     pub bad_etcd: bool,
+    /// What is wrong with its new nodes, which Kubernetes calls Ready all the same.
+    pub defect: Option<Defect>,
+    /// How many of its launches are free of that defect, before all the others have it.
+    pub good_launches: usize,
+    /// The taint that its spec asks for, and its new nodes have.
+    pub spec_taint: Option<&'static str>,
+}
+
+/// What can be wrong with a Node that is Ready.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Defect {
+    /// Application pods crash on it.
+    PodsCrash,
+    /// They are ready for a moment between crashes, since they have no readiness probe.
+    PodsFlap,
+    /// They run, and never become ready.
+    PodsHang,
+    /// They do not fit on it.
+    TooSmall,
+    /// It has this taint for good.
+    Taint(&'static str),
+    /// It never passes its load balancer's health check.
+    FailsHealthCheck,
 }
 
 #[derive(Default)]
@@ -69,7 +93,17 @@ pub struct Vm {
     pub power: Option<Power>,
     pub tagged: bool,
     pub protected: bool,
+    /// Whether the compute service refuses to terminate it.
+    pub termination_protected: bool,
     pub target: Option<TargetState>,
+    pub draining_since: Ms,
+    /// The ports that it is registered on.
+    pub ports: Vec<u16>,
+    /// It was detached, and its pool has yet to deregister it.
+    pub deregistration_due: bool,
+    pub defect: Option<Defect>,
+    /// How often `--after-replace` has passed for it.
+    pub hooks_passed: usize,
     pub node: Option<Arc<Node>>,
     pub silent_since: Option<Ms>,
     pub has_volumes: bool,
@@ -107,6 +141,16 @@ impl Vm {
         self.node.as_ref().is_some_and(|node| node.unschedulable)
     }
 
+    /// Whether a taint that no workload tolerates keeps pods off it.
+    pub fn is_tainted(&self) -> bool {
+        let mut taints = self.node.iter().flat_map(|node| &node.taints);
+        taints.any(|taint| taint.effect != "PreferNoSchedule" && !taint.key.starts_with("team"))
+    }
+
+    pub fn is_new(&self) -> bool {
+        self.launched >= 0 && self.version == CURRENT && !self.due
+    }
+
     pub fn is_detached(&self) -> bool {
         self.tagged && matches!(self.lifecycle, None | Some("Detaching"))
     }
@@ -127,6 +171,15 @@ pub struct App {
     pub volume: Option<Ms>,
     pub critical: bool,
     pub tolerates_cordon: bool,
+    /// The instance that its pods name as their node, so that they skip the scheduler.
+    pub pinned_to: Option<usize>,
+    /// For how long after the first try an admission webhook refuses to evict its pods.
+    pub webhook_delay: Ms,
+    pub first_eviction: Option<Ms>,
+    /// Its pods crash on any node.
+    pub broken: bool,
+    /// The instances from which a ready pod of it was evicted, once for each.
+    pub evicted_from: Vec<usize>,
     pub fewest_ready: usize,
 }
 
@@ -141,6 +194,7 @@ pub struct LivePod {
     /// Absent for the pods that belong to their node.
     pub app: Option<usize>,
     pub vm: Option<usize>,
+    pub first_crash: Option<Ms>,
 }
 
 /// A value as readers see it: each version shows some time after it was true, and never out of order.
@@ -191,6 +245,8 @@ pub struct Delays {
     pub boot: Ms,
     /// How long a pool takes to notice an instance that was terminated behind its back.
     pub notice: Ms,
+    /// How long after a detach the pool deregisters the instance.
+    pub detach: Ms,
 }
 
 type Change = Box<dyn FnOnce(&mut World)>;
@@ -211,11 +267,17 @@ pub struct World {
     pub pods: Vec<LivePod>,
     pub lease: Option<Lease>,
     pub proxy_closed: bool,
+    /// We may not list budgets.
+    pub budgets_hidden: bool,
+    /// The backup whose restore is queued.
+    pub queued_restore: Option<&'static str>,
     pub pools: Lagging<Vec<Pool>>,
     pub machines: Lagging<Vec<Machine>>,
     pub targets: Lagging<Vec<(usize, Target)>>,
     pub cache: Lagging<KubeView>,
     pub writes: Vec<Write>,
+    /// The instance whose `--after-replace` has failed, and has not passed since.
+    pub failed_hook: Option<InstanceId>,
     /// Whether a forced roll has been recorded.
     pub forced: bool,
     pub story: Vec<String>,
@@ -223,8 +285,15 @@ pub struct World {
 
 impl World {
     pub fn new(seed: u64) -> Self {
-        let delays =
-            Delays { request: 10, cloud: 0, cache: 0, launch: 0, boot: 30 * SECOND, notice: 20 * SECOND };
+        let delays = Delays {
+            request: 10,
+            cloud: 0,
+            cache: 0,
+            launch: 0,
+            boot: 30 * SECOND,
+            notice: 20 * SECOND,
+            detach: 5 * SECOND,
+        };
         Self { rng: fastrand::Rng::with_seed(seed), delays, ..Self::default() }
     }
 
@@ -248,6 +317,9 @@ impl World {
             slots: usize::MAX,
             bad_image: false,
             bad_etcd: false,
+            defect: None,
+            good_launches: 0,
+            spec_taint: None,
         });
         let group = self.groups.len() - 1;
         for n in 0..size {
@@ -293,10 +365,34 @@ impl World {
         let id = format!("{}-{}", own.name, self.members(group).len()).into();
         let lifecycle = Some(lifecycle).filter(|_| !own.karpenter);
         let (launched, power) = (self.now, Some(power));
-        self.vms.push(Vm { id, group, version, launched, lifecycle, power, ..Vm::default() });
+        self.vms.push(Vm {
+            id,
+            group,
+            version,
+            launched,
+            lifecycle,
+            power,
+            ports: vec![80],
+            ..Vm::default()
+        });
         let members = self.vms.iter().filter(|vm| vm.group == group && vm.power.is_some()).count();
         self.groups[group].most_members = self.groups[group].most_members.max(members);
         self.vms.len() - 1
+    }
+
+    /// The operator mends the image, which makes the instances that have a defect outdated.
+    pub fn mend_image(&mut self) {
+        self.tell("mended the image");
+        self.groups.iter_mut().for_each(|group| group.defect = None);
+        for vm in 0..self.vms.len() {
+            match self.vms[vm].defect {
+                Some(_) if self.groups[self.vms[vm].group].karpenter => self.annotate(vm),
+                Some(_) => self.vms[vm].version = CURRENT - 1,
+                None => {}
+            }
+        }
+        self.select();
+        self.settle();
     }
 
     /// Every instance that a group has ever had.
@@ -315,6 +411,7 @@ impl World {
     pub fn spec(&self, group: usize) -> InstanceGroup {
         let own = &self.groups[group];
         let mut spec = InstanceGroup::named(own.name.as_str().into(), own.role);
+        spec.labels.extend(own.spec_taint.map(|key| (SPEC_TAINTS.into(), key.into())));
         spec.spec.rolling_update = own.settings.clone();
         spec.spec.manager = own.karpenter.then(|| "Karpenter".into());
         spec

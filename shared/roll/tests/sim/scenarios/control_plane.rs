@@ -1,6 +1,6 @@
 //! etcd members and API servers.
 
-use kops_roll::plan::BlockerKind;
+use kops_roll::{blocker::Kind, plan::BlockerKind};
 
 use super::*;
 
@@ -113,4 +113,58 @@ async fn no_worker_goes_while_the_last_new_member_is_down_whatever_the_flags() {
     let sim = Sim::new(world);
     sim.run().await.ended_naming(Outcome::Failed, &["cp2-1", "etcd"]);
     assert_eq!(sim.terminated(), ["cp0-0", "cp1-0", "cp2-0"]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_queued_restore_blocks_the_control_plane_and_no_worker() {
+    let mut world = outdated(3);
+    world.queued_restore = Some("2026-01-02T03:04:05Z-000007");
+    let sim = Sim::new(world);
+    sim.run()
+        .await
+        .ended_naming(Outcome::Refused, &["queued-restore", "Z-000007", "delete s3://state/control/1/"]);
+    sim.world().policy.ignored.insert(BlockerKind::Etcd);
+    let mut plan = sim.plan().await;
+    assert_eq!(plan.blockers.len(), 1);
+    plan.ignore_blockers(&[Kind::QueuedRestore]);
+    assert!(
+        plan.blockers().is_empty() && plan.warnings.iter().any(|warning| warning.kind == "queued-restore")
+    );
+    sim.world().policy.selection.roles.insert(Role::Node);
+    assert_eq!(sim.plan().await.blockers, []);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_timeout_while_a_member_boots_says_what_etcd_is_at() {
+    let mut world = outdated(3);
+    world.policy.timeout = Some(Duration::from_secs(45));
+    let ran = Sim::new(world).run().await;
+    let summary = ran.ended(Outcome::Failed);
+    assert_eq!((summary.replaced, summary.remaining), (0, 5));
+    assert_names(
+        &summary.notes.join("\n"),
+        &["cp0 lacks a ready replacement", "etcd is at 2 of 3", "kops-validate"],
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn cloudonly_replaces_one_of_two_dead_members_at_once_and_not_the_live_one() {
+    for (chosen, outcome) in [("cp0-0", Outcome::Done), ("cp2-0", Outcome::Failed)] {
+        let mut world = World::new(0);
+        world.add_control_plane(3, false);
+        for dead in 0..2 {
+            world.delete_node(dead);
+            let vm = &mut world.vms[dead];
+            (vm.serves, vm.has_volumes, vm.launched) = (false, false, -SECOND);
+        }
+        world.policy.cloud_only = true;
+        world.policy.selection.instances.insert(chosen.into());
+        world.policy.timeout = Some(Duration::from_mins(5));
+        let sim = Sim::new(world);
+        assert_names(&sim.run().await.ended(outcome).notes.join("\n"), &["etcd is at", "cp1"]);
+        assert_eq!(
+            sim.terminations().iter().filter(|(at, _)| *at < SECOND).count(),
+            usize::from(chosen == "cp0-0")
+        );
+    }
 }

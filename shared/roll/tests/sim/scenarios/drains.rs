@@ -1,6 +1,5 @@
-//! Pods, budgets, volumes and load balancers.
+//! Pods, budgets and volumes.
 
-use kops_model::fleet::TargetState;
 use kops_roll::{WorkloadWait, plan::BlockerKind};
 
 use super::*;
@@ -43,7 +42,7 @@ async fn a_pod_under_two_budgets_is_no_passing_fault() {
 #[tokio::test(start_paused = true)]
 async fn waiting_for_ready_keeps_a_replica_of_an_app_without_a_budget() {
     for (wait, nodes, fewest) in
-        [(WorkloadWait::Ready, 2, 1), (WorkloadWait::Ready, 1, 1), (WorkloadWait::Scheduled, 2, 0)]
+        [(WorkloadWait::Ready, 2, 1), (WorkloadWait::Ready, 1, 1), (WorkloadWait::None, 2, 0)]
     {
         let mut world = workers(nodes);
         world.add_app(App { start: 3 * MINUTE, ..app("slow", 2) });
@@ -57,12 +56,16 @@ async fn waiting_for_ready_keeps_a_replica_of_an_app_without_a_budget() {
 
 #[tokio::test(start_paused = true)]
 async fn pods_that_stay_pending_stop_the_roll_with_the_schedulers_reason() {
-    let mut world = workers(3);
-    world.add_app(app("web", 3));
-    world.groups[NODES].slots = 0;
-    let sim = Sim::new(world);
-    sim.run().await.ended_naming(Outcome::Failed, &["default/web", "Insufficient cpu"]);
-    assert_eq!(sim.terminated(), ["nodes-0"]);
+    // Without a surge only the termination can make room, so that node goes.
+    for (surge, lost) in [("1", 0), ("0", 1)] {
+        let mut world = workers(3);
+        world.add_app(app("web", 3));
+        world.groups[NODES].slots = 0;
+        world.groups[NODES].settings = limits(surge, "");
+        let sim = Sim::new(world);
+        sim.run().await.ended_naming(Outcome::Failed, &["default/web", "Insufficient cpu"]);
+        assert_eq!(sim.terminated().len(), lost);
+    }
 }
 
 #[tokio::test(start_paused = true)]
@@ -107,6 +110,105 @@ async fn a_pod_that_tolerates_the_cordon_is_evicted_once() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_pod_that_names_its_node_is_evicted_once_and_not_awaited_afterwards() {
+    let mut world = workers(2);
+    let pinned_to = Some(world.find("nodes-0"));
+    world.add_app(App { pinned_to, critical: true, ..app("pinned", 1) });
+    let sim = Sim::new(world);
+    sim.finish().await;
+    assert_eq!(sim.writes(&[Op::Evict]).len(), 1);
+}
+
+#[tokio::test(start_paused = true)]
+async fn pods_that_came_back_do_not_end_with_their_node_against_a_budget_seen_or_unseen() {
+    for hidden in [false, true] {
+        let mut world = workers(2);
+        let pinned_to = Some(world.find("nodes-0"));
+        world.add_app(App { pinned_to, budgets: vec![1], ..app("pair", 2) });
+        world.budgets_hidden = hidden;
+        let sim = Sim::new(world);
+        sim.run()
+            .await
+            .ended_naming(Outcome::Failed, &["default/pair-", "came back", "--fail-on-drain-error=false"]);
+        assert_eq!((sim.terminated().len(), sim.writes(&[Op::Evict]).len() < 9), (0, true));
+        assert_eq!(sim.world().apps[0].evicted_from.len(), 2);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn without_the_right_to_list_budgets_a_dry_run_decides_about_a_pod_that_came_back() {
+    for (least, outcome) in [(0, Outcome::Done), (1, Outcome::Failed)] {
+        let mut world = workers(1);
+        let pinned_to = Some(world.find("nodes-0"));
+        world.add_app(App { pinned_to, ..app("pinned", 1) });
+        world.budgets_hidden = true;
+        world.on(Op::Evict, 0, then(move |world| world.apps[0].budgets.push(least)));
+        Sim::new(world).run().await.ended(outcome);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_webhook_that_refuses_for_now_is_asked_at_a_slow_pace_and_named() {
+    let mut world = workers(1);
+    world.add_app(App { webhook_delay: 5 * MINUTE, budgets: vec![0], ..app("kafka", 1) });
+    let sim = Sim::new(world);
+    let ran = sim.finish().await;
+    assert!(sim.writes(&[Op::Evict]).len() < 70, "{}", sim.writes(&[Op::Evict]).len());
+    assert!(ran.events.iter().any(|(_, event)| format!("{event:?}").contains("admission webhook")));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_node_that_is_not_ready_and_stops_no_pods_ends_the_run_with_a_way_out_that_works() {
+    let mut world = workers(2);
+    world.add_app(App { stop: 600 * MINUTE, ..app("web", 1) });
+    world.set_ready(world.find("nodes-0"), "False");
+    let sim = Sim::new(world);
+    let way_out = "--instance nodes-0 --fail-on-drain-error=false --drain-timeout 1m";
+    sim.run().await.ended_naming(Outcome::Failed, &["not ready", way_out]);
+    {
+        let policy = &mut sim.world().policy;
+        policy.selection.instances.insert("nodes-0".into());
+        (policy.fail_on_drain_error, policy.drain_timeout) = (false, Some(Duration::from_mins(1)));
+    }
+    sim.run().await.ended(Outcome::Done);
+    assert_eq!(sim.terminated(), ["nodes-0"]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn no_drain_times_out_while_a_hook_or_an_outage_holds_the_roll() {
+    for outage in [false, true] {
+        let mut world = workers(1);
+        let other = world.add_group("other", Role::Node, 1, 1);
+        world.add_app(App { stop: 8 * SECOND, ..app("web", 1) });
+        world.add_app(App { critical: true, ..app("dns", 1) });
+        world.add_app(App { group: Some(other), ..App::new("db", 1) });
+        let policy = &mut world.policy;
+        (policy.max_parallel_groups, policy.max_draining) = (2, Some(2));
+        (policy.drain_timeout, policy.before_drain) = (Some(Duration::from_secs(15)), !outage);
+        world.faults.hook_time = Some(16 * SECOND);
+        if outage {
+            world.on(
+                Op::Evict,
+                0,
+                then(|world| world.after(SECOND, |world| world.faults.api_down_until = world.now + MINUTE)),
+            );
+        }
+        Sim::new(world).finish().await;
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_drain_that_is_given_up_still_evicts_the_pods_whose_turn_had_not_come() {
+    let mut world = workers(1);
+    world.add_app(App { budgets: vec![1], ..app("solo", 1) });
+    world.add_app(App { critical: true, ..app("dns", 1) });
+    world.policy.fail_on_drain_error = false;
+    let sim = Sim::new(world);
+    sim.finish().await;
+    assert_eq!(sim.world().apps[1].evicted_from.len(), 1);
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_pod_that_the_cache_does_not_show_yet_is_still_evicted() {
     let mut world = workers(1);
     world.on(
@@ -131,51 +233,6 @@ async fn failing_evictions_are_tried_again() {
     let sim = Sim::new(world);
     sim.finish().await;
     assert!(sim.terminations()[0].0 > 3 * MINUTE);
-}
-
-#[tokio::test(start_paused = true)]
-async fn an_instance_leaves_its_target_group_while_its_pods_move() {
-    let mut world = workers(3);
-    world.add_balancer(NODES, 30 * SECOND);
-    world.add_app(app("web", 3));
-    world.groups[NODES].settings = limits("0", "3");
-    let sim = Sim::new(world);
-    sim.finish().await;
-    for (at, id) in sim.terminations() {
-        assert!(at >= sim.when(Op::Deregister, &id) + 30 * SECOND);
-        assert!(sim.when(Op::Evict, &id) < sim.when(Op::Deregister, &id) + SECOND);
-    }
-}
-
-#[tokio::test(start_paused = true)]
-async fn a_lone_target_is_a_blocker() {
-    let mut world = workers(1);
-    world.add_balancer(NODES, 30 * SECOND);
-    Sim::new(world).run().await.ended_naming(Outcome::Refused, &["last-target", "nodes-0"]);
-}
-
-#[tokio::test(start_paused = true)]
-async fn a_target_that_never_leaves_ends_the_run_and_is_put_back() {
-    let mut world = workers(2);
-    world.add_balancer(NODES, 600 * MINUTE);
-    let sim = Sim::new(world);
-    sim.run().await.ended_naming(Outcome::Failed, &["target group nodes"]);
-    pause(MINUTE).await;
-    let world = sim.world();
-    assert_eq!(world.vms[world.find("nodes-0")].target, Some(TargetState::Healthy));
-}
-
-#[tokio::test(start_paused = true)]
-async fn without_fail_on_drain_error_a_denied_deregistration_does_not_skip_the_evictions() {
-    let mut world = workers(2);
-    world.add_balancer(NODES, 30 * SECOND);
-    world.add_app(app("web", 2));
-    world.groups[NODES].settings = limits("0", "");
-    world.faults.denied.insert(Op::Deregister);
-    world.policy.fail_on_drain_error = false;
-    let sim = Sim::new(world);
-    assert_names(sim.finish().await.warnings()[0], &["Deregister"]);
-    assert!(sim.terminations().iter().all(|(at, id)| sim.when(Op::Evict, id) < *at));
 }
 
 #[tokio::test(start_paused = true)]

@@ -1,10 +1,14 @@
 //! Situations that operators meet. The judge watches every write in these too.
 
+mod balancers;
 mod control_plane;
 mod drains;
 mod groups;
+mod new_nodes;
 mod recovery;
+mod released;
 mod settings;
+mod terminations;
 
 use std::time::Duration;
 
@@ -17,7 +21,7 @@ use kops_roll::{
 use crate::{
     client::{Mishap, Op},
     harness::{End, Ran, Sim, pause},
-    world::{App, MINUTE, Ms, SECOND, World},
+    world::{App, Defect, MINUTE, Ms, SECOND, World},
 };
 
 /// The index of the group `nodes` in [`workers`].

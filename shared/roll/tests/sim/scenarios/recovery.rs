@@ -234,3 +234,80 @@ async fn a_roll_that_kops_abandoned_is_finished() {
     assert_eq!(sim.terminated()[0], "nodes-0");
     assert_eq!(sim.world().members(NODES).len(), 6);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_hook_that_failed_must_pass_before_another_node_goes() {
+    let mut world = workers(3);
+    (world.policy.after_replace, world.faults.failing_after_replace) = (true, 3);
+    let sim = Sim::new(world);
+    for _ in 0..3 {
+        let ran = sim.run().await;
+        ran.ended_naming(Outcome::Failed, &["after-replace hook", "nodes-0"]);
+        assert_names(&ran.ended(Outcome::Failed).notes.join("\n"), &["The next run begins with it"]);
+        assert_eq!((sim.terminated().len(), sim.writes(&[Op::Detach]).len()), (1, 1));
+    }
+    sim.finish().await;
+    assert!(sim.world().lease.as_ref().unwrap().record.is_none());
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_hook_of_a_run_that_was_killed_is_run_by_the_next() {
+    for size in [1, 2] {
+        let mut world = workers(size);
+        world.policy.after_replace = true;
+        let sim = killed(world, Op::Terminate, 0).await;
+        sim.finish().await;
+        assert_eq!(sim.world().vms[1].hooks_passed, 1);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_stop_cleans_a_large_group_over_a_slow_link_in_seconds_and_uncordons_first() {
+    let mut world = workers(100);
+    world.delays.request = 80;
+    world.groups[NODES].settings = limits("0", "");
+    world.policy.selection.instances = (0..100).map(|n| format!("nodes-{n}")).collect();
+    world.set_ready(world.find("nodes-99"), "False");
+    world.on(Op::Cordon, 0, Mishap::Stop);
+    let sim = Sim::new(world);
+    sim.run().await.ended(Outcome::Stopped);
+    sim.assert_no_marks();
+    assert!(sim.now() < sim.when(Op::Cordon, "nodes-99") + 2 * SECOND);
+    assert!(sim.writes(&[Op::Unmark])[..32].iter().any(|(_, id)| id == "nodes-99"));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_write_that_is_held_up_does_not_outlast_the_lock() {
+    let mut world = workers(2);
+    world.on(Op::Terminate, 0, Mishap::Stall(MINUTE));
+    world.on(
+        Op::Cordon,
+        0,
+        then(|world| {
+            world.after(6 * SECOND, |world| _ = world.faults.unreachable.insert(Op::PutLease));
+            world.after(40 * SECOND, |world| world.lease.as_mut().unwrap().holder = Some("rival".into()));
+        }),
+    );
+    let sim = Sim::new(world);
+    sim.run().await.ended(Outcome::Failed);
+    assert_eq!(sim.terminated(), [""; 0]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_reading_that_was_held_up_is_made_again_and_a_link_that_is_always_slow_still_serves() {
+    let mut world = workers(2);
+    world.on(
+        Op::Cordon,
+        0,
+        then(|world| {
+            world.after(4 * SECOND, |world| world.on(Op::ReadCloud, 0, Mishap::Stall(30 * SECOND)));
+            world.after(15 * SECOND, |world| world.reclaim(world.find("nodes-2")));
+            world.delays.cache = 2 * MINUTE;
+        }),
+    );
+    Sim::new(world).finish().await;
+
+    let mut world = workers(2);
+    world.delays.request = 1500;
+    Sim::new(world).finish().await;
+}

@@ -1,0 +1,333 @@
+//! How workloads fare on the new nodes: whether they start there, and whether they fail there.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
+
+use kops_model::{
+    GroupName, NodeName, Snapshot, duration,
+    pod::{Phase, Pod, Workload},
+};
+use tokio::time::Instant;
+
+use crate::{Plan, WorkloadWait};
+
+/// How long a pod that has failed must be ready before we believe it. A container without a readiness
+/// probe is ready for a moment between its crashes.
+const RECOVERY: Duration = Duration::from_secs(30);
+/// How long a moved workload may fail before the roll stops. Pods often crash once or twice on a fresh
+/// node, and the kubelet limits its rate of image pulls.
+const FAILURE_LIMIT: Duration = Duration::from_mins(2);
+/// A pod that is not ready at a greater age than this is unwell, and not just starting.
+const USUAL_START: Duration = Duration::from_mins(2);
+/// How far our clock may be from the API server's.
+const CLOCK_SLACK: Duration = Duration::from_mins(15);
+/// The baseline is kept in an annotation, and those are limited to 256 KiB.
+const MOST_UNWELL_WORKLOADS: usize = 500;
+
+/// One version of a workload's pod template. A new version that someone deploys during the roll may well
+/// crash, but that says nothing about the nodes.
+type Revision = (Workload, String);
+
+fn revision(pod: &Pod) -> Option<Revision> {
+    let labels = &pod.traits.labels;
+    let hash = labels.get("pod-template-hash").or(labels.get("controller-revision-hash"));
+    Some((service_of(pod)?.clone(), hash.cloned().unwrap_or_default()))
+}
+
+/// The workload of a pod that is meant to keep running. A Job's pods are not.
+pub(crate) fn service_of(pod: &Pod) -> Option<&Workload> {
+    pod.traits.owner.as_ref().filter(|owner| owner.kind != "Job")
+}
+
+/// For each workload that is unwell, how many of its pods are.
+pub(crate) fn unready_pods(snapshot: &Snapshot) -> BTreeMap<String, usize> {
+    let mut counts = BTreeMap::new();
+    for pod in snapshot.pods().filter(|pod| !pod.ready && pod.is_active() && pod.node.is_some()) {
+        let unwell = pod.is_failing() || duration::since(pod.created, snapshot.taken) > USUAL_START;
+        if let Some(owner) = service_of(pod)
+            && unwell
+            && counts.len() < MOST_UNWELL_WORKLOADS
+        {
+            *counts.entry(owner.to_string()).or_default() += 1;
+        }
+    }
+    counts
+}
+
+/// What we have seen of one pod on a new node.
+#[derive(Debug, Clone, Default)]
+struct History {
+    ready_since: Option<Instant>,
+    /// When it was last seen failing, and why. Cleared once it has recovered.
+    failure: Option<(Instant, String)>,
+}
+
+/// How far a workload's pods have come on the new nodes of one group.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Start {
+    /// None is ready. The text names one, with its reason.
+    NotReady(String),
+    /// One is ready, since less than `--min-ready`.
+    JustReady,
+    Proven,
+}
+
+#[derive(Debug, Clone)]
+struct Failure {
+    /// The workload, the pod and its reason, as a sentence.
+    message: String,
+    /// Every workload that fails.
+    workloads: BTreeSet<String>,
+    /// Since when it has failed with nothing left to wait for. Absent while it may yet recover.
+    hopeless_since: Option<Instant>,
+    /// Whether a pod is failing in the latest reading, and is not just between two crashes.
+    is_current: bool,
+}
+
+/// The pods of one workload in one reading.
+#[derive(Default)]
+struct Count<'a> {
+    /// On new nodes, those that have failed and not recovered.
+    failed: Vec<(&'a Pod, String)>,
+    /// On any node.
+    unready: usize,
+    failing_on_old_nodes: usize,
+    starts: BTreeMap<&'a GroupName, Start>,
+}
+
+/// What the run knows of the pods on new nodes.
+#[derive(Debug, Clone, Default)]
+pub(crate) struct NewNodes {
+    /// The revisions that were ready on a node which the roll has drained.
+    moved: BTreeSet<Revision>,
+    /// By UID. It holds only the pods that are not ready, have failed, or are on trial.
+    pods: BTreeMap<String, History>,
+    starts: BTreeMap<Workload, BTreeMap<GroupName, Start>>,
+    failure: Option<Failure>,
+    has_observed: bool,
+}
+
+impl NewNodes {
+    /// Why the new nodes are bad, judged by one reading alone.
+    pub(crate) fn failure_in(snapshot: &Snapshot, plan: &Plan) -> Option<String> {
+        let (mut new_nodes, mut baseline) = (Self::default(), plan.record.baseline.unready_pods.clone());
+        new_nodes.resume(snapshot, plan);
+        new_nodes.observe(snapshot, plan, &mut baseline, &BTreeSet::new(), Instant::now());
+        new_nodes.failure.map(|failure| failure.message)
+    }
+
+    /// Takes the pods that came to new nodes during an earlier run for moved, and returns their workloads.
+    pub(crate) fn resume(&mut self, snapshot: &Snapshot, plan: &Plan) -> BTreeSet<Workload> {
+        let Some(active) = plan.resumes() else { return BTreeSet::new() };
+        let hosts = new_hosts(snapshot, plan);
+        let arrived = snapshot.pods().filter(|pod| {
+            pod.node.as_ref().is_some_and(|node| hosts.contains_key(node))
+                && !pod.stays_with_node()
+                && duration::since(pod.created, *active.start()) <= CLOCK_SLACK
+                && duration::since(*active.end(), pod.created) <= CLOCK_SLACK
+        });
+        self.moved.extend(arrived.filter_map(|pod| revision(pod)));
+        self.moved.iter().map(|(workload, _)| workload.clone()).collect()
+    }
+
+    /// Has the workloads that an earlier run saw failing prove that they have recovered. They may be
+    /// between two crashes.
+    pub(crate) fn distrust(&mut self, snapshot: &Snapshot, plan: &Plan, now: Instant) {
+        let hosts = new_hosts(snapshot, plan);
+        for pod in
+            snapshot.pods().filter(|pod| pod.node.as_ref().is_some_and(|node| hosts.contains_key(node)))
+        {
+            if service_of(pod).is_some_and(|workload| plan.record.failing.contains(&workload.to_string())) {
+                self.watch(pod);
+                let failure = Some((now, "it failed in the last run".into()));
+                self.pods.insert(pod.uid.clone(), History { ready_since: None, failure });
+            }
+        }
+    }
+
+    /// Notes that `pod` was ready on a node whose drain has begun.
+    pub(crate) fn watch(&mut self, pod: &Pod) {
+        self.moved.extend(revision(pod));
+    }
+
+    /// Takes in a reading. `unwell` is how many pods of each workload may be unready without blame on the
+    /// new nodes, and grows by what fails on old nodes. `on_trial` are the workloads whose start is awaited.
+    pub(crate) fn observe(
+        &mut self,
+        snapshot: &Snapshot,
+        plan: &Plan,
+        unwell: &mut BTreeMap<String, usize>,
+        on_trial: &BTreeSet<&Workload>,
+        now: Instant,
+    ) {
+        if plan.policy.wait_for_workloads == WorkloadWait::None {
+            return;
+        }
+        let counts = self.count(snapshot, plan, on_trial, now);
+        let (mut failures, mut others_start) = (Vec::new(), false);
+        self.starts.clear();
+        for (workload, mut count) in counts {
+            let name = workload.to_string();
+            let known = unwell.get(&name).copied().unwrap_or_default();
+            let excused = known.max(count.failing_on_old_nodes);
+            if excused > known && unwell.len() < MOST_UNWELL_WORKLOADS {
+                unwell.insert(name, excused);
+            }
+            // A DaemonSet that fails anywhere else gains a failing pod with each node.
+            let worse = match workload.kind.as_str() {
+                "DaemonSet" => excused == 0,
+                _ => count.failed.len() + count.failing_on_old_nodes > excused,
+            };
+            count.failed.retain(|(pod, _)| worse && self.ran_on_old_nodes(pod, snapshot, plan));
+            if count.unready <= excused {
+                count.starts.retain(|_, start| !matches!(start, Start::NotReady(_)));
+            }
+            let starting = count.starts.values().any(|start| matches!(start, Start::NotReady(_)));
+            others_start |= starting && count.failed.is_empty() && self.has_moved(workload);
+            failures.extend(count.failed.into_iter().map(|(pod, reason)| (workload, pod, reason)));
+            let starts = count.starts.into_iter().map(|(group, start)| (group.clone(), start));
+            self.starts.insert(workload.clone(), starts.collect());
+        }
+        let earlier = self.failure.take().and_then(|failure| failure.hopeless_since);
+        let worst =
+            failures.iter().min_by_key(|(_, pod, _)| (pod.stays_with_node(), pod.ready, !pod.is_failing()));
+        self.failure = worst.map(|(workload, pod, reason)| {
+            let node = pod.node.clone().unwrap_or_default();
+            // It may be crashing only for want of another moved workload, such as its database. And
+            // while only a DaemonSet fails, nothing has been moved and waiting costs nothing.
+            let may_recover = others_start || pod.stays_with_node();
+            Failure {
+                message: format!("{workload} fails on the new node {node} (pod {}: {reason})", pod.name),
+                workloads: failures
+                    .iter()
+                    .take(MOST_UNWELL_WORKLOADS)
+                    .map(|(it, ..)| it.to_string())
+                    .collect(),
+                hopeless_since: if may_recover { None } else { earlier.or(Some(now)) },
+                is_current: pod.is_failing() || pod.is_finished(),
+            }
+        });
+        self.has_observed = true;
+    }
+
+    /// Brings each pod's history up to date, and sorts the pods that matter by workload.
+    fn count<'a>(
+        &mut self,
+        snapshot: &'a Snapshot,
+        plan: &Plan,
+        on_trial: &BTreeSet<&Workload>,
+        now: Instant,
+    ) -> BTreeMap<&'a Workload, Count<'a>> {
+        let hosts = new_hosts(snapshot, plan);
+        let from_this_roll: BTreeSet<_> = snapshot
+            .instances()
+            .filter(|(_, instance)| plan.launched(instance))
+            .filter_map(|(_, instance)| Some(&instance.node.as_ref()?.name))
+            .collect();
+        let recovery = RECOVERY.min(plan.policy.validation_timeout / 2);
+        let (mut earlier, mut counts) = (std::mem::take(&mut self.pods), BTreeMap::<_, Count>::new());
+        for pod in snapshot.pods().filter(|pod| !pod.terminating && pod.phase != Phase::Succeeded) {
+            let (Some(workload), Some(node)) = (service_of(pod), &pod.node) else { continue };
+            let known = earlier.remove(&pod.uid);
+            if pod.ready && known.is_none() && !on_trial.contains(workload) {
+                continue;
+            }
+            let count = counts.entry(workload).or_default();
+            count.unready += usize::from(!pod.ready && pod.is_active());
+            let Some(group) = hosts.get(node) else {
+                count.failing_on_old_nodes += usize::from(pod.is_failing() && !from_this_roll.contains(node));
+                continue;
+            };
+            // A pod that the kubelet rejects or evicts is left as a record, and its controller makes another.
+            let just_died =
+                pod.is_finished() && known.is_none() && self.has_observed && !pod.has_custom_controller();
+            let mut history = known.unwrap_or_default();
+            if pod.is_failing() || just_died {
+                history.failure = Some((now, pod.trouble.clone().unwrap_or_else(|| "it has failed".into())));
+            }
+            history.ready_since = if pod.ready { history.ready_since.or(Some(now)) } else { None };
+            let calm_since = match &history.failure {
+                Some((failed, _)) if pod.is_finished() => Some(*failed),
+                _ => history.ready_since,
+            };
+            if calm_since.is_some_and(|since| now >= since + recovery) {
+                history.failure = None;
+            }
+            count.failed.extend(history.failure.as_ref().map(|(_, reason)| (&**pod, reason.clone())));
+            if pod.is_active() {
+                let start = match history.ready_since {
+                    Some(since) if now >= since + plan.policy.min_ready => Start::Proven,
+                    Some(_) => Start::JustReady,
+                    None => Start::NotReady(pod.describe()),
+                };
+                let best = count.starts.remove(group).into_iter().chain([start]).max();
+                count.starts.extend(best.map(|start| (*group, start)));
+            }
+            if !pod.ready || history.failure.is_some() || on_trial.contains(workload) {
+                self.pods.insert(pod.uid.clone(), history);
+            }
+        }
+        counts
+    }
+
+    fn has_moved(&self, workload: &Workload) -> bool {
+        let mut from_here = self.moved.range((workload.clone(), String::new())..);
+        from_here.next().is_some_and(|(moved, _)| moved == workload)
+    }
+
+    /// Whether the revision of `pod` is ready on a selected node, or was until we drained that node.
+    fn ran_on_old_nodes(&self, pod: &Pod, snapshot: &Snapshot, plan: &Plan) -> bool {
+        let Some(wanted) = revision(pod) else { return false };
+        let is_selected = |name: &NodeName| {
+            plan.going(snapshot).any(|(_, old)| old.node.as_ref().is_some_and(|node| node.name == *name))
+        };
+        self.moved.contains(&wanted)
+            || snapshot.pods().any(|other| {
+                other.ready
+                    && other.traits.owner == pod.traits.owner
+                    && revision(other).as_ref() == Some(&wanted)
+                    && other.node.as_ref().is_some_and(is_selected)
+            })
+    }
+
+    /// The workload that ran on old nodes and fails on a new one, with its pod and the reason.
+    pub(crate) fn failure(&self) -> Option<&str> {
+        self.failure.as_ref().map(|failure| failure.message.as_str())
+    }
+
+    pub(crate) fn failing_workloads(&self) -> BTreeSet<String> {
+        self.failure.as_ref().map(|failure| failure.workloads.clone()).unwrap_or_default()
+    }
+
+    /// Whether [`Self::failure`] has lasted too long to be waited out.
+    pub(crate) fn has_failed_for_good(&self, plan: &Plan, now: Instant) -> bool {
+        let limit = FAILURE_LIMIT.min(plan.policy.validation_timeout);
+        self.failure.as_ref().is_some_and(|failure| {
+            failure.is_current && failure.hopeless_since.is_some_and(|since| now >= since + limit)
+        })
+    }
+
+    /// How far `workload` has come in the group where it is furthest behind. `None` if it has no pod on a
+    /// new node.
+    pub(crate) fn start_of(&self, workload: &Workload) -> Option<&Start> {
+        self.starts.get(workload)?.values().min()
+    }
+
+    /// Whether `workload` has been ready for `--min-ready` on a new node of `group`.
+    pub(crate) fn is_proven_in(&self, workload: &Workload, group: &GroupName) -> bool {
+        self.starts.get(workload).and_then(|starts| starts.get(group)) == Some(&Start::Proven)
+    }
+
+    /// The moments at which a pod will have been ready for `margin`.
+    pub(crate) fn alarms(&self, margin: Duration) -> impl Iterator<Item = Instant> {
+        self.pods.values().filter_map(move |history| Some(history.ready_since? + margin))
+    }
+}
+
+/// The new nodes, each with its group.
+fn new_hosts<'a>(snapshot: &'a Snapshot, plan: &Plan) -> BTreeMap<&'a NodeName, &'a GroupName> {
+    let new = snapshot.instances().filter(|(group, instance)| plan.is_new(group, instance));
+    new.filter_map(|(group, instance)| Some((&instance.node.as_ref()?.name, group.name()))).collect()
+}

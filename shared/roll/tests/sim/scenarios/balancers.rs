@@ -1,0 +1,154 @@
+//! Load balancers.
+
+use std::{cell::Cell, rc::Rc};
+
+use kops_model::fleet::TargetState;
+
+use super::*;
+
+/// Counts the healthy targets each second, and returns the fewest so far.
+fn watch_healthy_targets(world: &mut World) -> Rc<Cell<usize>> {
+    let fewest = Rc::new(Cell::new(usize::MAX));
+    for second in 0..1200 {
+        let fewest = fewest.clone();
+        world.after(second * SECOND, move |world| {
+            let healthy = world.vms.iter().filter(|vm| vm.target == Some(TargetState::Healthy)).count();
+            fewest.set(fewest.get().min(healthy));
+        });
+    }
+    fewest
+}
+
+#[tokio::test(start_paused = true)]
+async fn traffic_leaves_a_node_before_its_pods_do() {
+    let mut world = workers(3);
+    world.add_balancer(NODES, 30 * SECOND);
+    world.add_app(app("web", 3));
+    world.groups[NODES].settings = limits("0", "3");
+    world.policy.drain_timeout = Some(Duration::from_secs(20));
+    let sim = Sim::new(world);
+    sim.finish().await;
+    for id in sim.terminated() {
+        assert!(sim.when(Op::Evict, &id) >= sim.when(Op::Deregister, &id) + 30 * SECOND);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_lone_control_plane_node_is_drained_while_it_is_in_its_load_balancer() {
+    let mut world = World::new(0);
+    world.add_control_plane(1, true);
+    world.add_balancer(0, 30 * SECOND);
+    let sim = Sim::new(world);
+    sim.finish().await;
+    assert_eq!(sim.writes(&[Op::Deregister]), []);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_wide_surge_stays_wide_and_takes_one_target_out_at_a_time() {
+    let mut world = workers(12);
+    world.add_balancer(NODES, 30 * SECOND);
+    world.delays.boot = 3 * MINUTE;
+    world.groups[NODES].settings = limits("100%", "");
+    let fewest = watch_healthy_targets(&mut world);
+    let sim = Sim::new(world);
+    sim.finish().await;
+    let detaches = sim.writes(&[Op::Detach]);
+    assert!(detaches[11].0 < detaches[1].0 + 3 * MINUTE, "the replacements boot together: {detaches:?}");
+    assert_eq!(fewest.get(), 11);
+}
+
+#[tokio::test(start_paused = true)]
+async fn without_the_right_to_register_a_wide_surge_waits_for_its_replacements() {
+    let mut world = workers(4);
+    world.add_balancer(NODES, 30 * SECOND);
+    world.groups[NODES].settings = limits("100%", "");
+    world.faults.denied.insert(Op::Register);
+    let fewest = watch_healthy_targets(&mut world);
+    let sim = Sim::new(world);
+    assert_names(sim.finish().await.warnings()[0], &["Register", "the surge waits"]);
+    assert_eq!(fewest.get(), 3);
+}
+
+#[tokio::test(start_paused = true)]
+async fn new_nodes_that_fail_the_health_check_cost_one_target_however_often_the_roll_is_run() {
+    let mut world = workers(4);
+    world.add_balancer(NODES, 10 * SECOND);
+    world.groups[NODES].defect = Some(Defect::FailsHealthCheck);
+    let sim = Sim::new(world);
+    for _ in 0..3 {
+        sim.run()
+            .await
+            .ended_naming(Outcome::Failed, &["target group nodes", "--ignore-blocker last-target"]);
+    }
+    assert_eq!(sim.terminated(), ["nodes-0"]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_load_balancer_that_only_some_nodes_serve_does_not_need_the_others() {
+    let mut world = workers(4);
+    world.add_balancer(NODES, 10 * SECOND);
+    for name in ["nodes-0", "nodes-1"] {
+        let idle = world.find(name);
+        (world.vms[idle].target, world.vms[idle].defect) =
+            (Some(TargetState::Unhealthy), Some(Defect::FailsHealthCheck));
+    }
+    let sim = Sim::new(world);
+    assert!(
+        sim.finish().await.ended(Outcome::Done).seconds < 300.0,
+        "no replacement waited for the balancer"
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_stop_just_after_a_detach_leaves_the_instance_registered_on_every_port() {
+    let mut world = workers(3);
+    world.add_balancer(NODES, 30 * SECOND);
+    world.vms[1].ports = vec![80, 8443];
+    world.on(Op::Detach, 0, Mishap::Stop);
+    let sim = Sim::new(world);
+    sim.run().await.ended(Outcome::Stopped);
+    pause(2 * MINUTE).await;
+    let world = sim.world();
+    assert_eq!((world.vms[1].target, &world.vms[1].ports[..]), (Some(TargetState::Healthy), &[80, 8443][..]));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_deregistration_that_comes_too_late_for_the_cleanup_gets_its_command_printed() {
+    let mut world = workers(3);
+    world.add_balancer(NODES, 30 * SECOND);
+    world.delays.detach = MINUTE;
+    world.on(Op::Detach, 0, Mishap::Stop);
+    let ran = Sim::new(world).run().await;
+    assert_names(&ran.ended(Outcome::Stopped).notes.join("\n"), &["register-targets", "Id=nodes-0,Port=80"]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_lone_target_is_a_blocker() {
+    let mut world = workers(1);
+    world.add_balancer(NODES, 30 * SECOND);
+    Sim::new(world).run().await.ended_naming(Outcome::Refused, &["last-target", "nodes-0"]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_target_that_never_leaves_ends_the_run_and_is_put_back() {
+    let mut world = workers(2);
+    world.add_balancer(NODES, 600 * MINUTE);
+    let sim = Sim::new(world);
+    sim.run().await.ended_naming(Outcome::Failed, &["target group nodes"]);
+    pause(MINUTE).await;
+    let world = sim.world();
+    assert_eq!(world.vms[world.find("nodes-0")].target, Some(TargetState::Healthy));
+}
+
+#[tokio::test(start_paused = true)]
+async fn without_fail_on_drain_error_a_denied_deregistration_does_not_skip_the_evictions() {
+    let mut world = workers(2);
+    world.add_balancer(NODES, 30 * SECOND);
+    world.add_app(app("web", 2));
+    world.groups[NODES].settings = limits("0", "");
+    world.faults.denied.insert(Op::Deregister);
+    world.policy.fail_on_drain_error = false;
+    let sim = Sim::new(world);
+    assert_names(sim.finish().await.warnings()[0], &["Deregister"]);
+    assert!(sim.terminations().iter().all(|(at, id)| sim.when(Op::Evict, id) < *at));
+}
