@@ -3,7 +3,10 @@
 use std::{
     fs,
     io::{self, PipeReader, Read, Write},
-    os::{fd::AsRawFd, unix::fs::OpenOptionsExt},
+    os::{
+        fd::AsRawFd,
+        unix::{fs::OpenOptionsExt, process::CommandExt},
+    },
     path::PathBuf,
     process::{Child, Command, Stdio},
     thread::sleep,
@@ -92,6 +95,15 @@ fn roll_with_hook(lab: &Lab, words: &str, script: &str) -> Command {
     lab.recorder().allow_unavailable(1);
     let mut command = roll(lab, &format!("--max-surge 0 --max-unavailable 1 {words}"));
     command.arg("--before-drain").arg(script).env("HOME", lab.home());
+    // The tests themselves may run under nohup.
+    #[allow(unsafe_code)]
+    // SAFETY: between fork and exec the closure makes one system call and allocates nothing.
+    unsafe {
+        command.pre_exec(|| {
+            libc::signal(libc::SIGHUP, libc::SIG_DFL);
+            Ok(())
+        });
+    }
     command
 }
 

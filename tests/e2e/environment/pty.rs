@@ -45,8 +45,6 @@ impl Terminal {
         // SAFETY: between fork and exec the closure makes system calls and allocates nothing.
         unsafe {
             command.stderr(slave).pre_exec(|| {
-                // The tests themselves may run under nohup.
-                libc::signal(libc::SIGHUP, libc::SIG_DFL);
                 if libc::setsid() < 0 || libc::ioctl(0, libc::TIOCSCTTY, 0) < 0 {
                     return Err(io::Error::last_os_error());
                 }

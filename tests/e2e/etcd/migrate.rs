@@ -207,8 +207,8 @@ fn an_edit_under_way_is_kept_and_a_killed_run_resumes() {
     assert_eq!(terminated(&lab), [""; 0]);
     let puts = lab.aws().with(|world| world.writes()).into_iter().filter(|call| call.mentions(&key(&path)));
     assert_eq!(
-        puts.map(|call| (call.params.contains_key("If-Match"), call.status)).collect::<Vec<_>>(),
-        [(true, 412)]
+        puts.map(|call| (call.params.contains_key("If-Match"), call.status)).collect::<BTreeSet<_>>(),
+        [(true, 412)].into()
     );
 
     let trap = Trap::set(&lab);

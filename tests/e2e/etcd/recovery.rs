@@ -66,12 +66,18 @@ fn no_time_limit_signal_or_unrelated_fault_undoes_a_group_whose_node_still_boots
     interrupt(&running);
     assert_begun(lab, running.wait().exits(3), a, 1);
 
+    // With no record of a roll, as after `abort`, the migration does that waiting itself.
+    lab.delete(LEASE);
+    let running = start_waiting("");
+    interrupt(&running);
+    assert_begun(lab, running.wait().exits(3).says(WATCHING), a, 1);
+    assert_begun(lab, migrate(lab, "--timeout 8s").run().exits(1).says("within --timeout 8s"), a, 1);
+
     // The node's time runs out while a second member is down, which takes the API with it.
     let (running, other) = (start_waiting("--validation-timeout 8s"), node(lab, c));
     lab.fleet().set_etcd_fault(&other, Some(EtcdFault::Hidden));
     assert_begun(lab, running.wait().exits(1), a, 1).says("cannot be seen");
     lab.fleet().set_etcd_fault(&other, None);
-    clear_dead_holder(lab);
 
     // The node comes up after all. While the next group's node boots, AWS takes a right away.
     lab.fleet().bar_group(a, false);

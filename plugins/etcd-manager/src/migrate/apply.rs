@@ -120,7 +120,7 @@ impl<'a> Migration<'a> {
                 let lead = if self.plan.has_work() { "refusing to migrate" } else { "a need is not met" };
                 (total.outcome, total.error) =
                     (Outcome::Refused, Some(format!("{lead}: {}", explain(check))));
-                total.notes.extend(at(Stage::Begun).filter(is_open).map(|group| begun_note(group)));
+                total.notes.extend(at(Stage::Begun).filter(is_open).map(begun_note));
             }
             None if rest.is_empty() => {}
             None => total = self.advance(&rest, total).await,

@@ -106,8 +106,11 @@ impl<'a> Migration<'a> {
         let bounded = async |lock: &HeldLock| timeout(CLEAN_UP, restore(lock)).await;
         match lock::locked(self.sources, self, &self.policy, sleep(CLEAN_UP), bounded).await {
             Ok(Ok(restored)) if !restored.is_empty() => notes.extend(restored),
-            Ok(Err(_)) => notes.push(maybe_restored(&group.name)),
-            _ => notes.push(begun_note(group)),
+            _ => notes.push(format!(
+                "{} may still have its new manifests, which are not proven. `migrate` shows its stage, \
+                 and `migrate --rollback --yes` restores the originals.",
+                group.name
+            )),
         }
     }
 
