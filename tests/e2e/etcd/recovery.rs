@@ -15,8 +15,6 @@ use crate::{
     roll::support::*,
 };
 
-const WATCHING: &str = "before anything is undone";
-
 fn is_termination(write: &Write) -> bool {
     matches!(write, Write::Aws(call) if call.action.starts_with("TerminateInstance"))
 }
@@ -58,7 +56,7 @@ fn no_time_limit_signal_or_unrelated_fault_undoes_a_group_whose_node_still_boots
     let start_waiting = |words| {
         let running = migrate(lab, words).start();
         lab.wait_until("it waits for the node", Lab::PATIENCE, || {
-            ["waiting for", WATCHING].iter().any(|text| running.so_far("stderr").contains(text))
+            running.so_far("stderr").contains("waiting for")
         });
         running
     };
@@ -66,12 +64,13 @@ fn no_time_limit_signal_or_unrelated_fault_undoes_a_group_whose_node_still_boots
     interrupt(&running);
     assert_begun(lab, running.wait().exits(3), a, 1);
 
-    // With no record of a roll, as after `abort`, the migration does that waiting itself.
-    lab.delete(LEASE);
-    let running = start_waiting("");
+    // One look is no evidence, even when the node's time is up.
+    let running = start_waiting("--validation-timeout 12s");
+    lab.wait_until("it watches the member", Lab::PATIENCE, || {
+        running.so_far("stderr").contains("watching it before anything is undone")
+    });
     interrupt(&running);
-    assert_begun(lab, running.wait().exits(3).says(WATCHING), a, 1);
-    assert_begun(lab, migrate(lab, "--timeout 8s").run().exits(1).says("within --timeout 8s"), a, 1);
+    assert_begun(lab, running.wait().exits(3), a, 1);
 
     // The node's time runs out while a second member is down, which takes the API with it.
     let (running, other) = (start_waiting("--validation-timeout 8s"), node(lab, c));
