@@ -62,6 +62,7 @@ pub(crate) struct Habits {
     termination_hooks: bool,
     lone_add_ons: bool,
     slow_detaches: bool,
+    targets_await_nodes: bool,
 }
 
 /// A lab to be. It begins as one control-plane node, with no workers and nothing outdated.
@@ -100,6 +101,7 @@ impl Builder {
                 termination_hooks: true,
                 lone_add_ons: true,
                 slow_detaches: true,
+                targets_await_nodes: true,
             },
             machines: None,
         }
@@ -165,6 +167,7 @@ impl Builder {
     /// - `coredns-autoscaler` and `ebs-csi-controller` have one replica each. The latter runs on the control
     ///   plane, tolerates everything and has a budget of `maxUnavailable: 1`.
     /// - A detach takes a while: see [`World::detach_delay`](aws::World::detach_delay).
+    /// - A new instance is no healthy target of a load balancer until its Node has joined.
     pub fn tidy(mut self) -> Self {
         self.habits = Habits {
             group_labels: true,
@@ -172,6 +175,7 @@ impl Builder {
             termination_hooks: false,
             lone_add_ons: false,
             slow_detaches: false,
+            targets_await_nodes: false,
         };
         self
     }
@@ -310,6 +314,9 @@ impl Builder {
         machines: Machines,
     ) -> Result<Recorder> {
         let client = servers.admin.clone();
+        if self.habits.targets_await_nodes {
+            tokio::spawn(report_joined(store.aws.clone(), fleet.clone()));
+        }
         let witness = Witness::start(&client, fleet.clone(), store.clone(), machines.clone());
         let (nodes, pods) = (witness.nodes.clone(), witness.pods.clone());
         let (for_nodes, for_pods) = (fleet.clone(), fleet.clone());
@@ -374,6 +381,18 @@ fn report_terminations(aws: &Aws, witness: &Arc<Witness>, fleet: Fleet) {
             fleet.power_off(&instance.id);
         }
     }));
+}
+
+/// Tells the load balancers' health checks which machines would answer them.
+async fn report_joined(aws: Aws, fleet: Fleet) {
+    loop {
+        let joined =
+            fleet.hosts().into_iter().filter(|host| host.joined).map(|host| host.machine.id).collect();
+        let aws = aws.clone();
+        // A test may keep the world locked for a while, which must not stall the runtime.
+        drop(tokio::task::spawn_blocking(move || aws.with(|world| world.joined = Some(joined))).await);
+        tokio::time::sleep(Duration::from_millis(100)).await;
+    }
 }
 
 async fn follow_machines(machines: Machines, is_foreign: bool, lab: Surroundings) {

@@ -4,7 +4,9 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant, SystemTime};
 
 use super::resources::split_target;
-use super::{Activity, EndedBy, Ending, Group, Instance, State, Target, TargetState, Withdrawal, World};
+use super::{
+    Activity, EndedBy, Ending, Group, Instance, Role, State, Target, TargetState, Withdrawal, World,
+};
 
 impl World {
     pub(super) fn advance(&mut self, now: Instant) {
@@ -133,10 +135,16 @@ impl World {
     }
 
     fn advance_targets(&mut self) {
+        let answers = |key: &str| {
+            let id = split_target(key).0;
+            self.joined.as_ref().is_none_or(|joined| joined.contains(id))
+                || self.instances.get(id).is_some_and(|instance| instance.role == Role::Bastion)
+        };
         for balancer in self.balancers.values_mut() {
             let verdict =
                 if balancer.fail_new_targets { TargetState::Unhealthy } else { TargetState::Healthy };
-            balancer.targets.retain(|_, target| match target.state {
+            balancer.targets.retain(|key, target| match target.state {
+                TargetState::Initial if !answers(key) => true,
                 TargetState::Initial if self.now - target.since >= self.timing.target_healthy => {
                     *target = Target { state: verdict, since: self.now };
                     true

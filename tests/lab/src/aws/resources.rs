@@ -394,7 +394,7 @@ pub struct Withdrawal {
 /// A target's health.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum TargetState {
-    /// Registered less than [`Timing::target_healthy`] ago.
+    /// Registered less than [`Timing::target_healthy`] ago, or in a lab has no Node yet.
     Initial,
     /// Serving.
     Healthy,

@@ -71,6 +71,8 @@ pub struct World {
     pub calls: Vec<Call>,
     /// Every time so far that a call took a healthy target out of a load balancer, oldest first.
     pub withdrawals: Vec<Withdrawal>,
+    /// If set, a new target passes its health checks only once it is among these, or is a bastion.
+    pub(crate) joined: Option<BTreeSet<String>>,
     /// What each new instance weighs, by group.
     pub(super) weights: BTreeMap<String, usize>,
     /// The words reported for unhealthy targets, by balancer and target.
@@ -111,6 +113,7 @@ impl World {
             timing: Timing::default(),
             calls: Vec::new(),
             withdrawals: Vec::new(),
+            joined: None,
             now: Instant::now(),
             end_hooks: Vec::new(),
             call_hooks: Vec::new(),

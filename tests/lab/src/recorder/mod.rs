@@ -87,7 +87,8 @@ struct Rules {
 /// - A control-plane instance was terminated while another etcd member did not serve.
 /// - An instance was terminated with pods on it other than DaemonSet, mirror and finished pods, or while
 ///   in a load balancer. Bastions, warm and never-joined instances and dead kubelets are exempt, and so is
-///   a pod that came back after an eviction, if its budget can spare it.
+///   a pod that came back after an eviction, if its budget can spare it. A lone control-plane node may
+///   stay in its load balancer.
 /// - A cordon or termination took a group's nodes that can take pods, detached ones included, below its
 ///   desired size minus the `maxUnavailable` in the store. A taint that the spec lacks keeps pods away.
 /// - A call left a load balancer short of more than one healthy target, or `maxUnavailable` if that is more.

@@ -96,8 +96,13 @@ impl Witness {
         if !works || machine.power != Power::Running {
             return;
         }
-        for balancer in still_in_balancers {
-            self.object(format!("{id} was terminated while in the load balancer {balancer}"));
+        // Deregistering the only API server would just lengthen the outage.
+        let is_peer = |other: &Machine| other.role == Role::ControlPlane && other.group != machine.group;
+        if machine.role != Role::ControlPlane || self.fleet.hosts().iter().any(|host| is_peer(&host.machine))
+        {
+            for balancer in still_in_balancers {
+                self.object(format!("{id} was terminated while in the load balancer {balancer}"));
+            }
         }
         self.check_moved_workloads(id);
         self.open_audits.send_modify(|open| *open += 1);
