@@ -67,3 +67,33 @@ fn workers_drain_from_their_target_group_and_its_last_target_blocks() {
     assert_replaced(&lab, &["pair"], &old);
     assert!(lab.aws().with(|world| world.balancers.values().all(|balancer| balancer.lowest_healthy >= 1)));
 }
+
+#[test]
+fn a_queued_restore_blocks_the_control_plane_and_not_the_workers() {
+    let lab = Lab::builder().workers("nodes", 1).outdated().etcd_manifests().start();
+    let backup = lab.store().back_up("main", Duration::from_hours(48), "3.5.21");
+    let command = json!({"timestamp": "1766000000000000000", "restoreBackup": {"backup": backup}});
+    let path = "backups/etcd/main/control/2025-12-17T19:33:20Z-000000/_command.json";
+    lab.store().write(path, &command.to_string());
+
+    let blocker = only_blocker(&kubectl(&lab, "kops-rolling-update -o json").run().exits(0));
+    assert_eq!(blocker["kind"], "queued-restore");
+    roll(&lab, "").run().exits(1).says(&backup).says(path);
+    assert_nothing_changed(&lab);
+    let workers = kubectl(&lab, "kops-rolling-update --ig nodes -o json").run().exits(0).json();
+    assert_eq!(workers["blockers"], json!([]));
+}
+
+#[test]
+fn a_node_that_the_termination_handler_drains_is_no_cordon_to_undo() {
+    let lab = Lab::builder().workers("nodes", 2).start();
+    let [leaving, selected] = &lab.instances("nodes")[..] else { panic!("two instances") };
+    let plan = || kubectl(&lab, &format!("kops-rolling-update --instance {selected} -o json")).run().exits(0);
+    lab.patch(&node_path(leaving), json!({"spec": {"unschedulable": true}}));
+    assert_eq!(only_blocker(&plan())["kind"], "cordoned");
+
+    let label =
+        json!({"node.kubernetes.io/exclude-from-external-load-balancers": "aws-node-termination-handler"});
+    lab.patch(&node_path(leaving), json!({"metadata": {"labels": label}}));
+    assert_eq!(plan().json()["blockers"], json!([]));
+}

@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use kops_lab::{ApiState, Budget, EventKind, Lab, Object};
 
 use super::support::*;
-use crate::plugin::{Launch, roll};
+use crate::plugin::{Launch, column, roll};
 
 /// Longer than the Lease lasts.
 const HANG: jiff::SignedDuration = jiff::SignedDuration::from_secs(35);
@@ -100,4 +100,30 @@ fn a_bad_image_stops_the_roll_at_the_first_replacement_and_shows_its_console() {
     assert_eq!(terminated(&lab), [""; 0]);
     let leftovers = lab.recorder().leftovers();
     assert!(matches!(&leftovers[..], [one] if one.ends_with("detached and still runs")), "{leftovers:?}");
+}
+
+#[test]
+fn an_optional_read_that_always_fails_is_skipped_and_stops_no_roll() {
+    let lab = Lab::builder().workers("nodes", 1).start();
+    lab.outdate("nodes");
+    let old = lab.instances("nodes");
+    lab.aws().with(|world| world.failing.insert("autoscaling:DescribeInstanceRefreshes".into()));
+
+    let rolled = roll(&lab, "--cloudonly -o json").run().exits(0);
+
+    assert!(column(&rolled.events()[0]["skipped"], "check").contains(&"instance refreshes"), "{rolled:?}");
+    assert_eq!(terminated(&lab), old);
+}
+
+#[test]
+fn a_timeout_while_a_control_plane_node_boots_says_what_etcd_is_left_with() {
+    let lab = Lab::builder().control_plane(3).start();
+    lab.outdate(CONTROL_PLANE[0]);
+    lab.fleet().bar_group(CONTROL_PLANE[0], true);
+
+    let summary = roll(&lab, "--timeout 25s -o json").run().exits(1).events().pop().unwrap();
+
+    assert_eq!(terminated(&lab).len(), 1);
+    assert_eq!(summary["replaced"], 0);
+    assert!(summary["notes"].to_string().contains("2 of 3"), "{summary}");
 }

@@ -13,22 +13,7 @@ fn grant_only_kops_rights(lab: &Lab) -> std::path::PathBuf {
             world.faults.denied.insert(call.iam_action());
         }
     }));
-    let (version, metadata) = ("rbac.authorization.k8s.io/v1", json!({"name": "kops"}));
-    lab.apply(json!({"apiVersion": version, "kind": "ClusterRole", "metadata": metadata, "rules": [
-        {"apiGroups": [""], "resources": ["nodes"], "verbs": ["list", "patch"]},
-        {"apiGroups": [""], "resources": ["pods"], "verbs": ["list", "get"]},
-        {"apiGroups": [""], "resources": ["pods/eviction"], "verbs": ["create"]},
-        {"apiGroups": ["apps"], "resources": ["daemonsets"], "verbs": ["get"]},
-        {"apiGroups": ["coordination.k8s.io"], "resources": ["leases"], "verbs": ["create"]},
-        {"apiGroups": ["coordination.k8s.io"], "resources": ["leases"], "verbs": ["get", "update"],
-            "resourceNames": ["kops-rolling-update"]},
-    ]}));
-    lab.apply(json!({
-        "apiVersion": version, "kind": "ClusterRoleBinding", "metadata": metadata,
-        "roleRef": {"apiGroup": "rbac.authorization.k8s.io", "kind": "ClusterRole", "name": "kops"},
-        "subjects": [{"kind": "ServiceAccount", "name": "kops", "namespace": "default"}],
-    }));
-    lab.service_account_kubeconfig("default", "kops")
+    kubeconfig_with_the_rights_of_kops(lab)
 }
 
 fn add_karpenter_node(lab: &Lab) -> String {
@@ -90,4 +75,17 @@ fn cloudonly_rolls_with_the_api_down_and_one_etcd_member_at_a_time() {
     assert_eq!(instances(&lab, &groups).len(), old.len());
     let loose_volumes: Vec<_> = endings.try_iter().take(CONTROL_PLANE.len()).collect();
     assert_eq!(loose_volumes, [0, 0, 0]);
+}
+
+#[test]
+fn only_the_warm_pool_of_the_group_that_rolls_is_polled() {
+    let lab = Lab::builder().workers("rolled", 2).workers("idle", 1).start();
+    ["rolled", "idle"].iter().for_each(|group| drop(lab.add_warm_node(group)));
+    lab.outdate("rolled");
+
+    roll(&lab, "").run().exits(0);
+
+    let (idle, calls) = (lab.asg("idle"), lab.aws().with(|world| world.calls.clone()));
+    let reads = calls.iter().filter(|call| call.action == "DescribeWarmPool" && call.mentions(&idle)).count();
+    assert!(reads <= 2, "the idle pool was read {reads} times");
 }

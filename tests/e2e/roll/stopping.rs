@@ -1,12 +1,17 @@
 //! Rolls that are stopped, killed or raced, and what the next command makes of them.
 
-use std::fs::{self, File};
+use std::{
+    fs::{self, File},
+    sync::{Mutex, mpsc},
+    thread::sleep,
+    time::{Duration, Instant},
+};
 
 use kops_lab::{Budget, Lab, Object, annotation};
 use serde_json::{Value, json};
 
 use super::support::*;
-use crate::plugin::{BRISK, Launch, kubectl, roll};
+use crate::plugin::{Launch, kubectl, roll};
 
 /// Starts a roll of `group`, and kills it before it hears that the `fatal` write was made.
 #[track_caller]
@@ -90,7 +95,7 @@ fn status_offers_no_command_that_could_widen_a_stopped_roll_or_hit_another_clust
 #[test]
 fn a_second_run_finishes_a_roll_that_was_killed_after_any_kind_of_change() {
     let groups = ["taint", "detach", "cordon", "eviction", "termination"];
-    let lab = groups.iter().fold(Lab::builder(), |lab, group| lab.workers(group, 2)).start();
+    let lab = groups.iter().fold(Lab::builder().group_labels(), |lab, group| lab.workers(group, 2)).start();
     for group in groups {
         lab.deploy_with(group, 2, Budget::MaxUnavailable(1), |pod| {
             pod["spec"]["nodeSelector"] = json!({"kops.k8s.io/instancegroup": group});
@@ -166,10 +171,49 @@ fn one_of_two_runs_acts_and_once_it_is_dead_abort_undoes_its_work() {
     clear_dead_holder(&lab);
     lab.fleet().bar_group("nodes", false);
     kubectl(&lab, "kops-rolling-update abort").run().exits(0).prints("Must specify --yes to abort.");
-    kubectl(&lab, &format!("kops-rolling-update abort --yes {}", BRISK.join(" "))).run().exits(0);
+    abort(&lab, "").run().exits(0);
     lab.recorder().assert_no_harm();
     assert_eq!(terminated(&lab), detached);
     assert_eq!(lab.instances("nodes").len(), 2);
     assert_eq!(lab.recorder().leftovers(), [""; 0]);
     assert_eq!(status(0)["state"], "idle");
+}
+
+#[test]
+fn a_stopped_roll_unmarks_many_nodes_at_once_and_the_cordoned_one_first() {
+    let lab = Lab::builder().workers("nodes", 36).start();
+    lab.outdate("nodes");
+    // A detached node is drained first. It is the last by name, so that name order would free it last.
+    let last = lab.instances("nodes").pop().unwrap();
+    lab.aws().with(|world| world.detach(&last));
+    lab.deploy_with("slow", 1, Budget::None, |pod| {
+        pod["metadata"]["annotations"][annotation::STOP_MS] = json!("600000");
+        pod["spec"]["nodeName"] = json!(last);
+    });
+    lab.wait_for_deployment("slow");
+    let running = roll(&lab, "").start();
+    lab.wait_until("it drains", Lab::PATIENCE, || lab.pods("slow").iter().any(Object::is_terminating));
+
+    // No other node's patch is answered until the cordoned node's has come, and several more.
+    let (cordoned, seen) = (last.clone(), Mutex::new(Vec::new()));
+    let (sender, in_vain) = mpsc::channel();
+    lab.front().after_request(move |request| {
+        if !request.is_write() || !request.path.contains("/nodes/") {
+            return;
+        }
+        seen.lock().unwrap().push(request.path.clone());
+        let is_enough = |seen: &[String]| seen.len() >= 4 && seen.iter().any(|path| path.contains(&cordoned));
+        let began = Instant::now();
+        while !request.path.contains(&cordoned) && !is_enough(&seen.lock().unwrap()) {
+            if began.elapsed() > Duration::from_secs(5) {
+                return drop(sender.send(request.path.clone()));
+            }
+            sleep(Duration::from_millis(20));
+        }
+    });
+    interrupt(&running);
+    running.wait().exits(3);
+
+    assert_eq!(Vec::from_iter(in_vain.try_iter()), [""; 0]);
+    assert_eq!(lab.recorder().leftovers(), [format!("{last} is detached and still runs")]);
 }

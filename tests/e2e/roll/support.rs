@@ -1,21 +1,23 @@
 //! What the tests of a roll share: ways to catch it in the act, and to judge how it ended.
 
 use std::{
+    path::PathBuf,
     process::Command,
     sync::mpsc::{self, Receiver, Sender},
     time::Instant,
 };
 
 use kops_lab::{
-    ApiRequest, EventKind, Lab, Object,
+    ApiRequest, Budget, EventKind, Lab, Object,
     aws::{Call, Target, TargetState},
 };
 use serde_json::{Value, json};
 
-use crate::plugin::{Ended, Running};
+use crate::plugin::{BRISK, Ended, Running, kubectl};
 
 pub const CONTROL_PLANE: [&str; 3] =
     ["control-plane-us-east-1a", "control-plane-us-east-1b", "control-plane-us-east-1c"];
+pub const WITHOUT_SURGE: &str = "--max-surge 0 --max-unavailable 1";
 pub const LEASE: &str = "/apis/coordination.k8s.io/v1/namespaces/kube-system/leases/kops-rolling-update";
 
 /// The IAM actions that kOps' own rolling update needs.
@@ -154,6 +156,42 @@ pub fn add_classic_balancer(lab: &Lab, group: &str) {
         world.group(&asg).classic.push(name);
         world.reset_lowest_healthy();
     });
+}
+
+/// A kubeconfig with the rights that kOps needs, and the Lease. They do not include listing budgets.
+pub fn kubeconfig_with_the_rights_of_kops(lab: &Lab) -> PathBuf {
+    let (version, metadata) = ("rbac.authorization.k8s.io/v1", json!({"name": "kops"}));
+    lab.apply(json!({"apiVersion": version, "kind": "ClusterRole", "metadata": metadata, "rules": [
+        {"apiGroups": [""], "resources": ["nodes"], "verbs": ["list", "patch"]},
+        {"apiGroups": [""], "resources": ["pods"], "verbs": ["list", "get"]},
+        {"apiGroups": [""], "resources": ["pods/eviction"], "verbs": ["create"]},
+        {"apiGroups": ["apps"], "resources": ["daemonsets"], "verbs": ["get"]},
+        {"apiGroups": ["coordination.k8s.io"], "resources": ["leases"], "verbs": ["create"]},
+        {"apiGroups": ["coordination.k8s.io"], "resources": ["leases"], "verbs": ["get", "update"],
+            "resourceNames": ["kops-rolling-update"]},
+    ]}));
+    lab.apply(json!({
+        "apiVersion": version, "kind": "ClusterRoleBinding", "metadata": metadata,
+        "roleRef": {"apiGroup": "rbac.authorization.k8s.io", "kind": "ClusterRole", "name": "kops"},
+        "subjects": [{"kind": "ServiceAccount", "name": "kops", "namespace": "default"}],
+    }));
+    lab.service_account_kubeconfig("default", "kops")
+}
+
+/// Deploys an app with no budget whose pods are sure to start on different nodes, and to move to new ones.
+pub fn deploy_one_per_node(lab: &Lab, app: &str, replicas: usize) {
+    lab.deploy_with(app, replicas, Budget::None, |pod| {
+        let apart =
+            json!({"topologyKey": "kubernetes.io/hostname", "labelSelector": {"matchLabels": {"app": app}}});
+        pod["spec"]["affinity"]["podAntiAffinity"]["requiredDuringSchedulingIgnoredDuringExecution"] =
+            json!([apart]);
+    });
+    lab.wait_for_deployment(app);
+}
+
+/// `abort --yes` with [`BRISK`] margins and these further words.
+pub fn abort(lab: &Lab, words: &str) -> Command {
+    kubectl(lab, &format!("kops-rolling-update abort --yes {} {words}", BRISK.join(" ")))
 }
 
 #[track_caller]
