@@ -6,6 +6,7 @@
 
 pub mod blocker;
 mod compat;
+mod critical;
 pub mod decide;
 pub mod event;
 mod limits;

@@ -44,8 +44,12 @@ pub(crate) fn service_of(pod: &Pod) -> Option<&Workload> {
 /// For each workload that is unwell, how many of its pods are.
 pub(crate) fn unready_pods(snapshot: &Snapshot) -> BTreeMap<String, usize> {
     let mut counts = BTreeMap::new();
-    for pod in snapshot.pods().filter(|pod| !pod.ready && pod.is_active() && pod.node.is_some()) {
-        let unwell = pod.is_failing() || duration::since(pod.created, snapshot.taken) > USUAL_START;
+    for pod in snapshot.pods().filter(|pod| !pod.ready && pod.is_active()) {
+        let unwell = match pod.node {
+            Some(_) => pod.is_failing() || duration::since(pod.created, snapshot.taken) > USUAL_START,
+            // A pod without a Node can hold up a roll only if it is critical.
+            None => pod.traits.critical.is_some(),
+        };
         if let Some(owner) = service_of(pod)
             && unwell
             && counts.len() < MOST_UNWELL_WORKLOADS

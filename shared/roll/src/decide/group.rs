@@ -354,7 +354,12 @@ impl<'a> Roll<'a> {
             return why;
         }
         // A broken node's pods are down already, and may be the very ones that need its replacement.
-        let why = scene.workload_hold().filter(|_| !self.waived && worth != Worth::Lost);
+        let mut why = if self.waived || worth == Worth::Lost { None } else { scene.workload_hold() };
+        // Nor does a node wait for critical workloads if it may be what ails them.
+        if !self.waived && worth == Worth::Sound && !scene.plan.launched(instance) {
+            let critical = instance.node.as_ref().and_then(|node| scene.memory.critical.hold(&node.name));
+            why = why.or(critical.map(|message| (WaitKind::Workload, message.to_owned())));
+        }
         let evicting = scene.memory.drains.iter().filter(|(id, drain)| {
             let mut groups = scene.snapshot.instances().filter(|(_, other)| &&other.id == id);
             drain.emptied.is_none() && groups.any(|(group, _)| scene.memory.is_active(group.name()))

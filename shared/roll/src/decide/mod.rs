@@ -64,6 +64,10 @@ fn overdue_hook(scene: &Scene, subject: &Subject) -> Next {
 
 /// Why a roll whose groups are all finished is not done.
 fn closing_hold(scene: &Scene) -> Option<scene::Hold> {
+    // An abort that drains nothing has moved nothing, and is there to put nodes back at once.
+    if scene.plan.policy.selection.abort && scene.plan.to_replace() == 0 {
+        return None;
+    }
     if scene.memory.closing_waived {
         return scene.failure_hold();
     }

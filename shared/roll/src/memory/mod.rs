@@ -19,7 +19,7 @@ pub(crate) use self::{
     drains::{Drain, GivenUp, Trial},
     targets::{Registration, TargetPhase},
 };
-use crate::{Plan, event::Subject, new_nodes::NewNodes, record::Baseline, workloads::Workloads};
+use crate::{Plan, critical::CriticalWorkloads, event::Subject, new_nodes::NewNodes, record::Baseline, workloads::Workloads};
 
 /// A run's memory. It starts empty, also when the run continues an earlier one.
 #[derive(Debug, Clone, Default)]
@@ -50,6 +50,7 @@ pub struct Memory {
     pub(crate) vanished: BTreeSet<InstanceId>,
     pub(crate) workloads: Workloads,
     pub(crate) new_nodes: NewNodes,
+    pub(crate) critical: CriticalWorkloads,
     pub(crate) trials: BTreeMap<GroupName, Trial>,
     pub(crate) baseline: Baseline,
     /// The place of each selected instance in each load balancer of its group.

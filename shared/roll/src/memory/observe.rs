@@ -11,6 +11,7 @@ use super::{
 };
 use crate::{
     Plan,
+    critical::CriticalWorkloads,
     decide::Scene,
     event::{Event, Subject},
     new_nodes, usable,
@@ -46,6 +47,7 @@ impl Memory {
         events.extend(self.observe_drains(snapshot, consistent, plan, now));
         let on_trial = self.trials.values().flat_map(|trial| &trial.workloads).collect();
         self.new_nodes.observe(snapshot, plan, &mut self.baseline.unready_pods, &on_trial, now);
+        self.critical = CriticalWorkloads::of(snapshot, &self.baseline.unready_pods);
         for group in &snapshot.groups {
             if self.is_active(group.name()) {
                 self.observe_targets(snapshot, group, plan, now);

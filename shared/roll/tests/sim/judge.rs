@@ -89,6 +89,7 @@ impl World {
             _ if own.role == Role::ControlPlane => 1,
             None | Some(Amount::Count(0)) => usize::from(surge == 0),
             Some(Amount::Count(count)) => count as usize,
+            Some(Amount::Percent(share)) if own.karpenter => (own.most_members * share as usize / 100).max(1),
             Some(Amount::Percent(share)) => (most * share as usize / 100).max(1),
         };
         (surge, unavailable)

@@ -101,6 +101,29 @@ async fn a_broken_critical_deployment_elsewhere_blocks_nothing() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_critical_deployment_that_breaks_during_the_roll_stops_it_though_it_was_not_moved() {
+    let mut world = workers(2);
+    let other = world.add_group("other", Role::Node, 1, 0);
+    let add_on = App { critical: true, broken: true, group: Some(other), ..App::new("add-on", 1) };
+    world.on(Op::Terminate, 0, then(|world| _ = world.add_app(add_on)));
+    world.policy.wait_for_workloads = WorkloadWait::None;
+    let sim = Sim::new(world);
+    sim.run().await.ended_naming(Outcome::Failed, &["critical Deployment default/add-on"]);
+    assert_eq!(sim.terminated(), ["nodes-0"]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_last_ready_pod_of_a_critical_workload_that_is_unwell_stays() {
+    let mut world = workers(2);
+    world.add_app(App { critical: true, ..app("dns", 2) });
+    let on_second = world.pods.iter_mut().find(|pod| pod.app.is_some() && pod.vm == Some(2)).unwrap();
+    std::sync::Arc::make_mut(&mut on_second.pod).ready = false;
+    let sim = Sim::new(world);
+    sim.finish().await;
+    assert_eq!(sim.terminated(), ["nodes-1", "nodes-0"]);
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_pod_that_tolerates_the_cordon_is_evicted_once() {
     let mut world = workers(1);
     world.add_app(App { tolerates_cordon: true, kind: "StatefulSet", ..app("clingy", 1) });
