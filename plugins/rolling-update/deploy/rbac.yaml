@@ -23,7 +23,8 @@ rules:
   - apiGroups: [""]
     resources: [nodes, pods]
     verbs: [watch]
-  # Optional: lets the plan name budgets that would block. Evictions honour them either way.
+  # Optional: lets the plan name budgets that would block, and a drain judge pods that come back.
+  # Evictions honour budgets either way.
   - apiGroups: [policy]
     resources: [poddisruptionbudgets]
     verbs: [list, watch]
@@ -73,6 +74,7 @@ metadata:
   namespace: kube-node-lease
 rules:
   # Optional: confirms that a silent node is dead; without it, the Node's condition decides.
+  # Needed where port 3990 is closed between control-plane nodes.
   - apiGroups: [coordination.k8s.io]
     resources: [leases]
     verbs: [get]

@@ -112,7 +112,7 @@ impl Connection {
                 refuse(format!("its AWS region is unknown, so set AWS_REGION; {}", self.alternative))
             })?;
             tracing::info!("AWS region: {region}");
-            Aws::new(session, &self.located.name, &region).await
+            Aws::for_specs(session, &specs, &region).await
         };
         once(&self.aws, Box::pin(open)).await
     }

@@ -49,18 +49,27 @@ impl Taint {
         self.effect != "PreferNoSchedule" && self.key != "node.kubernetes.io/unschedulable"
     }
 
-    /// Whether its name says that the Node is broken or still starting. Something is meant to remove such
-    /// a taint, so it counts against the Node even where the spec sets it or every Node has it.
+    /// Whether its name says that the Node is broken or still starting.
     pub fn marks_a_fault(&self) -> bool {
-        const PREFIXES: [&str; 6] = [
+        self.must_clear() || self.key.ends_with("not-ready")
+    }
+
+    /// Whether it is one that Kubernetes or a well-known agent removes once the Node works. Specs set some
+    /// of these, so that no pod starts too early, and they count against the Node all the same.
+    fn must_clear(&self) -> bool {
+        const PREFIXES: [&str; 10] = [
             "node.kubernetes.io/",
             "node.cloudprovider.kubernetes.io/",
+            "readiness.k8s.io/",
             "startup-taint.cluster-autoscaler.kubernetes.io/",
             "ignore-taint.cluster-autoscaler.kubernetes.io/",
-            "readiness.k8s.io/",
             "karpenter.sh/unregistered",
+            "node.cilium.io/agent-not-ready",
+            "ebs.csi.aws.com/agent-not-ready",
+            "efs.csi.aws.com/agent-not-ready",
+            "cni.istio.io/not-ready",
         ];
-        PREFIXES.iter().any(|prefix| self.key.starts_with(prefix)) || self.key.ends_with("not-ready")
+        PREFIXES.iter().any(|prefix| self.key.starts_with(prefix))
     }
 }
 
@@ -90,7 +99,7 @@ impl Snapshot {
         };
         node.taints
             .iter()
-            .filter(move |taint| taint.repels_pods() && (taint.marks_a_fault() || !is_meant(taint)))
+            .filter(move |taint| taint.repels_pods() && (taint.must_clear() || !is_meant(taint)))
     }
 }
 
@@ -125,7 +134,9 @@ mod tests {
     }
 
     #[test]
-    fn a_start_up_taint_must_clear_even_if_the_spec_sets_it() {
+    fn only_a_well_known_start_up_taint_must_clear_even_if_the_spec_sets_it() {
+        let taint = "storage.example.com/agent-not-ready:NoExecute";
+        assert!(is_unexpected("", taint) && !is_unexpected(&format!("taints: ['{taint}']"), taint));
         let taint = "node.cilium.io/agent-not-ready:NoExecute";
         assert!(is_unexpected(&format!("taints: ['{taint}']"), taint));
     }

@@ -10,7 +10,7 @@ use kops_model::{
     pod::{Critical, Pod},
 };
 
-use crate::new_nodes::service_of;
+use crate::new_nodes::{Excuses, service_of};
 
 /// What the critical workloads in one reading keep a drain waiting for.
 #[derive(Debug, Clone, Default)]
@@ -22,13 +22,18 @@ pub(crate) struct CriticalWorkloads {
 }
 
 impl CriticalWorkloads {
-    /// `unready_before` is how many pods of each workload were unready before the roll.
-    pub(crate) fn of(snapshot: &Snapshot, unready_before: &BTreeMap<String, usize>) -> Self {
+    pub(crate) fn of(snapshot: &Snapshot, excuses: &Excuses) -> Self {
+        // A pod that names a Node which is gone will never start, and no node that we keep would help it.
+        let is_orphan = |pod: &Pod| {
+            let mut nodes = snapshot.kube.iter().flat_map(|kube| &kube.nodes);
+            !pod.ready && pod.node.as_ref().is_some_and(|name| nodes.all(|node| node.name != *name))
+        };
         let mut pods = BTreeMap::<_, Vec<&Pod>>::new();
         for pod in snapshot.pods().filter(|pod| pod.traits.critical == Some(Critical::Cluster)) {
             if let Some(workload) = service_of(pod)
                 && pod.is_active()
                 && !pod.stays_with_node()
+                && !is_orphan(pod)
             {
                 pods.entry(workload).or_default().push(pod);
             }
@@ -37,13 +42,15 @@ impl CriticalWorkloads {
         for (workload, pods) in pods {
             let (ready, unready): (Vec<_>, Vec<_>) = pods.into_iter().partition(|pod| pod.ready);
             let Some(example) = unready.first().map(|pod| pod.describe()) else { continue };
-            if unready.len() > unready_before.get(&workload.to_string()).copied().unwrap_or_default() {
+            if unready.len() > excuses.of(workload) {
                 found.worse = Some(format!("the critical {workload} to be ready ({example})"));
             }
             if let Some(node) = ready.first().and_then(|pod| pod.node.as_ref())
                 && ready.iter().all(|pod| pod.node.as_ref() == Some(node))
             {
-                let message = format!("the critical {workload} to have a ready pod besides those on {node} ({example})");
+                let message = format!(
+                    "the critical {workload} to have a ready pod besides those on {node} ({example})"
+                );
                 found.last_ready.insert(node.clone(), message);
             }
         }

@@ -24,6 +24,12 @@ pub struct Selection {
     pub abort: bool,
 }
 
+impl Selection {
+    pub(crate) fn names_instances(&self) -> bool {
+        self.exact || !self.instances.is_empty()
+    }
+}
+
 /// What must be true of the workloads that a drain moved before the next drain begins.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum WorkloadWait {

@@ -27,7 +27,13 @@ pub struct Record {
     /// The instances that were terminated, or were about to be, and whose `--after-replace` has not passed.
     #[serde(default, rename = "owedHooks", skip_serializing_if = "Vec::is_empty")]
     pub(crate) owed_hooks: Vec<Subject>,
-    /// The workloads that were last seen failing on new nodes.
+    /// The groups that are in the roll only for instances which were named.
+    #[serde(default, rename = "namedOnly", skip_serializing_if = "BTreeSet::is_empty")]
+    pub(crate) named_only: BTreeSet<GroupName>,
+    /// The revisions of workloads that were last moved, oldest first.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(crate) moved: Vec<String>,
+    /// The revisions that were last seen failing on new nodes.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub(crate) failing: BTreeSet<String>,
     #[serde(default, skip_serializing_if = "Baseline::is_empty")]
@@ -39,7 +45,7 @@ pub struct Record {
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub(crate) struct Baseline {
-    /// When the youngest instance was launched, by the cloud's clock, which may differ from ours.
+    /// When the youngest instance was launched. Any that is younger is one of the roll's replacements.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) last_launch: Option<Timestamp>,
     /// For each workload that was unwell, how many of its pods were.
@@ -48,12 +54,12 @@ pub(crate) struct Baseline {
     /// For each group, the keys of the taints that all its old nodes had and its spec does not ask for.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub(crate) taints: BTreeMap<GroupName, BTreeSet<String>>,
-    /// For each group that has begun, how many of its nodes were healthy in each load balancer.
+    /// For each load balancer that was read, how many nodes were healthy in it.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
-    pub(crate) healthy_targets: BTreeMap<GroupName, BTreeMap<String, HealthyTargets>>,
+    pub(crate) healthy_targets: BTreeMap<String, HealthyTargets>,
 }
 
-/// How many of a group's nodes are healthy in a load balancer when nothing is wrong.
+/// How many nodes of the groups behind a load balancer are healthy in it when nothing is wrong.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub(crate) enum HealthyTargets {
@@ -80,8 +86,24 @@ pub struct Forced {
 
 impl Record {
     pub(crate) fn new(began: Timestamp) -> Self {
-        let (groups, chosen, owed_hooks, failing, baseline) = Default::default();
-        Self { version: VERSION, began, groups, chosen, forced: None, owed_hooks, failing, baseline }
+        let (groups, chosen, owed_hooks, named_only, moved, failing, baseline) = Default::default();
+        Self {
+            version: VERSION,
+            began,
+            groups,
+            chosen,
+            forced: None,
+            owed_hooks,
+            named_only,
+            moved,
+            failing,
+            baseline,
+        }
+    }
+
+    /// Whether the first release began this roll. It kept no baseline.
+    pub(crate) fn is_of_first_release(&self) -> bool {
+        self.baseline.last_launch.is_none()
     }
 
     pub(crate) fn without_force(self) -> Self {
@@ -93,7 +115,7 @@ impl Record {
         self.groups.retain(|name| !finished(name));
         self.owed_hooks.retain(|owed| !finished(&owed.group));
         self.baseline.taints.retain(|name, _| !finished(name));
-        self.baseline.healthy_targets.retain(|name, _| !finished(name));
+        self.named_only.retain(|name| !finished(name));
         // However the roll was finished, the next `--force` must start afresh.
         if self.groups.is_empty() {
             self.forced = None;

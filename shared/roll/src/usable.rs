@@ -26,7 +26,7 @@ pub(crate) fn blocking_taint<'a>(
     instance: &'a Instance,
 ) -> Option<&'a Taint> {
     let node = instance.node.as_ref()?;
-    let on_old_nodes = |taint: &Taint| {
+    let all_old_nodes_have = |taint: &Taint| {
         plan.record.baseline.taints.get(group.name()).is_some_and(|keys| keys.contains(&taint.key))
     };
     // Someone set this node aside for certain workloads before the roll, and it runs them. A pod that
@@ -38,5 +38,5 @@ pub(crate) fn blocking_taint<'a>(
     };
     snapshot
         .unexpected_taints(group, node)
-        .find(|taint| taint.marks_a_fault() || !(on_old_nodes(taint) || is_dedicated()))
+        .find(|taint| taint.marks_a_fault() || !(all_old_nodes_have(taint) || is_dedicated()))
 }

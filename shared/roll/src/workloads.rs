@@ -13,7 +13,7 @@ use kops_model::{
 };
 use tokio::time::Instant;
 
-use crate::WorkloadWait;
+use crate::{WorkloadWait, new_nodes::Excuses};
 
 /// How long a controller gets to create the successor of a pod that is gone. After that, a workload
 /// with fewer pods than before is taken to have been scaled down.
@@ -121,10 +121,9 @@ impl Workloads {
     }
 
     /// Does not wait for more pods of a workload than were well before the roll.
-    pub(crate) fn excuse(&mut self, unready_before: &BTreeMap<String, usize>) {
+    pub(crate) fn excuse(&mut self, excuses: &Excuses) {
         for (owner, moved) in &mut self.moved {
-            let unready = unready_before.get(&owner.to_string()).copied().unwrap_or_default();
-            moved.before.unready = moved.before.unready.max(unready);
+            moved.before.unready = moved.before.unready.max(excuses.of(owner));
         }
     }
 
@@ -212,6 +211,11 @@ impl Workloads {
 
     pub(crate) fn placement_of(&self, owner: &Workload) -> Placement {
         self.moved.get(owner).map_or(Placement::Done, |moved| moved.placement)
+    }
+
+    /// The workloads that are being watched.
+    pub(crate) fn owners(&self) -> impl Iterator<Item = &Workload> {
+        self.moved.keys()
     }
 
     /// Gives up on the workloads that have not recovered.

@@ -40,18 +40,21 @@ impl<'a> Scene<'a> {
         group.balancers().iter().filter(move |balancer| !self.memory.denied_balancers.contains(balancer))
     }
 
-    fn usual_targets(&self, group: &Group, balancer: &Balancer) -> Option<HealthyTargets> {
-        self.memory.baseline.healthy_targets.get(group.name())?.get(&balancer.to_string()).copied()
+    fn usual_targets(&self, balancer: &Balancer) -> HealthyTargets {
+        self.memory.healthy_targets.get(&balancer.to_string()).copied().unwrap_or(HealthyTargets::All)
     }
 
     /// A load balancer in which all the group's nodes should be healthy, and `instance` is not.
-    pub(super) fn balancer_without(&self, group: &'a Group, instance: &Instance) -> Option<&'a Balancer> {
+    pub(super) fn balancer_that_rejects(
+        &self,
+        group: &'a Group,
+        instance: &Instance,
+    ) -> Option<&'a Balancer> {
         if !self.memory.is_active(group.name()) {
             return None;
         }
         self.balancers(group).find(|balancer| {
-            !matches!(self.usual_targets(group, balancer), Some(HealthyTargets::Only(_)))
-                && !self.is_healthy_in(balancer, instance)
+            self.usual_targets(balancer) == HealthyTargets::All && !self.is_healthy_in(balancer, instance)
         })
     }
 
@@ -94,15 +97,18 @@ impl<'a> Scene<'a> {
         if others.is_empty() {
             return hold(format!("{balancer} to have a healthy target besides {}", instance.id));
         }
-        // Groups that the roll has not begun are left out: what they lack is not our doing.
-        let lacking = attached.iter().filter_map(|group| {
-            let usual = match self.usual_targets(group, balancer)? {
-                HealthyTargets::All => group.target(),
-                HealthyTargets::Only(count) => count.min(group.target()),
-            };
-            Some(usual.saturating_sub(group.instances.iter().filter(|i| others.contains(&i.id)).count()))
-        });
-        let lacking: usize = lacking.sum();
+        let healthy_in = |group: &Group| group.instances.iter().filter(|i| others.contains(&i.id)).count();
+        let lacking = match self.usual_targets(balancer) {
+            // What a group lacks before the roll has come to it is not our doing.
+            HealthyTargets::All => (attached.iter().filter(|group| self.may_have_changed(group)))
+                .map(|group| group.target().saturating_sub(healthy_in(group)))
+                .sum(),
+            // The pods that answer the health check move freely between the groups.
+            HealthyTargets::Only(count) => {
+                let usual = count.min(attached.iter().map(|group| group.target()).sum());
+                usual.saturating_sub(attached.iter().map(|group| healthy_in(group)).sum())
+            }
+        };
         let allowed = self.plan.group(group.name()).map_or(0, |plan| plan.limits.max_unavailable).max(1);
         let waived = self.memory.groups.get(group.name()).is_some_and(|memory| memory.waived);
         if lacking > allowed && !waived {
@@ -112,6 +118,11 @@ impl<'a> Scene<'a> {
             ));
         }
         None
+    }
+
+    fn may_have_changed(&self, group: &Group) -> bool {
+        self.memory.groups.contains_key(group.name())
+            || self.plan.is_resumed && self.plan.record.groups.contains(group.name())
     }
 
     /// Whether `instance` is on its way out of `balancer`, however healthy a stale reading shows it.
@@ -124,8 +135,11 @@ impl<'a> Scene<'a> {
         }
         match self.memory.registration(&instance.id, balancer).phase {
             TargetPhase::Back => false,
-            // An earlier run's cleanup has put it back, if the detach is over and it still shows.
-            TargetPhase::Untouched => !instance.lifecycle.is_empty() || self.is_early(),
+            // If it still shows after its pool has stopped listing it, an earlier run has put it back.
+            TargetPhase::Untouched => {
+                let is_listed_by_pool = !instance.lifecycle.is_empty();
+                is_listed_by_pool || self.just_began()
+            }
             TargetPhase::Detaching
             | TargetPhase::Deregistering
             | TargetPhase::Out
@@ -133,8 +147,8 @@ impl<'a> Scene<'a> {
         }
     }
 
-    /// Whether the last writes of an earlier run may have yet to show in the cloud.
-    pub(super) fn is_early(&self) -> bool {
+    /// Whether this run began so recently that an earlier run's last writes may not show yet.
+    pub(super) fn just_began(&self) -> bool {
         self.memory.began.is_none_or(|began| self.now < began + CLOUD_LAG)
     }
 
@@ -148,7 +162,10 @@ impl<'a> Scene<'a> {
                 self.targets(group).filter(|i| self.memory.detached.contains(&i.id) && !self.is_going(i))
             {
                 let registration = self.memory.registration(&instance.id, balancer);
-                if registration.phase == TargetPhase::Out && self.is_healthy(instance) {
+                if registration.phase == TargetPhase::Out
+                    && !registration.never_was_in()
+                    && self.is_healthy(instance)
+                {
                     let targets = registration.targets_to_restore(&instance.id, peers);
                     found.push(Reregistration {
                         subject: Subject::of(group, instance),

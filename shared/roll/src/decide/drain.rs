@@ -43,8 +43,8 @@ impl Draining<'_> {
     pub(super) fn step(&self, shortage: Option<&Hold>) -> Result<Step, Wait> {
         let (scene, policy) = (self.scene, &self.scene.plan.policy);
         if self.is_working() {
-            self.wait_for_health(scene.failure_hold())?;
-            self.wait_for_health(shortage.map(|(_, message)| (WaitKind::Boot, message.clone())))?;
+            self.unless_held(scene.failure_hold())?;
+            self.unless_held(shortage.map(|(_, message)| (WaitKind::Boot, message.clone())))?;
         }
         if let Some(step) = self.deregistration()? {
             return Ok(step);
@@ -70,11 +70,11 @@ impl Draining<'_> {
         self.wait_for_balancers()?;
         self.wait_for_the_node_to_settle()?;
         if self.is_working() && !self.drain.given_up.contains(&GivenUp::Workloads) {
-            self.wait_for_health(self.workloads_hold())?;
+            self.unless_held(self.reason_to_keep())?;
         }
         let member = self.group.role() == Role::ControlPlane;
         if member && !scene.is_timed(Role::ControlPlane) {
-            self.wait_for_health(scene.control_plane_hold(Some(self.group)))?;
+            self.unless_held(scene.control_plane_hold(Some(self.group)))?;
         }
         // A drain that another run began may have had no hook, or one that has been undone since.
         if policy.before_drain && !scene.memory.hooked.contains(&self.instance.id) {
@@ -112,7 +112,7 @@ impl Draining<'_> {
         Wait { instance: Some(self.instance.id.clone()), ..self.scene.wait(Some(self.group), hold) }
     }
 
-    fn wait_for_health(&self, hold: Option<Hold>) -> Result<(), Wait> {
+    fn unless_held(&self, hold: Option<Hold>) -> Result<(), Wait> {
         hold.map_or(Ok(()), |hold| Err(self.health_wait(hold)))
     }
 
@@ -134,7 +134,7 @@ impl Draining<'_> {
     }
 
     /// Why the workloads that left the node may need it back.
-    fn workloads_hold(&self) -> Option<Hold> {
+    fn reason_to_keep(&self) -> Option<Hold> {
         let scene = self.scene;
         let on_trial =
             scene.memory.trials.get(self.group.name()).into_iter().flat_map(|trial| &trial.workloads);
@@ -166,7 +166,7 @@ impl Draining<'_> {
         let registration = self.scene.memory.registration(id, balancer);
         let seen_leaving = registration.was_seen() && self.drain.deregistered.contains_key(balancer);
         let may_be_back = matches!(registration.phase, TargetPhase::Registering(_))
-            || self.scene.is_early() && self.scene.plan.is_resumed && !seen_leaving;
+            || self.scene.just_began() && self.scene.plan.is_resumed && !seen_leaving;
         let draining = own.iter().any(|target| target.state == TargetState::Draining);
         own.retain(|target| target.state != TargetState::Draining);
         if !own.is_empty() {

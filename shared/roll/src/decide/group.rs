@@ -335,7 +335,11 @@ impl<'a> Roll<'a> {
         if worth == Worth::Joining {
             return Some((WaitKind::Boot, format!("{}, which has not joined", instance.id)));
         }
-        if in_flight >= if counts { self.limits.max_draining } else { 1 } {
+        // A lost node is not held by the drain of a live one, whose budget may be waiting for its pods to go.
+        let is_lost = |other: &&Instance| scene.is_going(other) && self.worth(other) == Worth::Lost;
+        let in_its_way =
+            if worth == Worth::Lost { scene.targets(group).filter(is_lost).count() } else { in_flight };
+        if in_its_way >= if counts { self.limits.max_draining } else { 1 } {
             return Some((WaitKind::Turn, "another drain in the group".into()));
         }
         if scene.is_working(group, instance)
@@ -350,22 +354,26 @@ impl<'a> Roll<'a> {
         let why = why
             .or_else(|| self.capacity_hold(self.floor() + 1, worth).filter(|_| counts && self.floor() > 0));
         let why = why.or_else(|| scene.balancer_hold(group, instance));
-        if why.is_some() || instance.node.is_none() {
+        // A lost node's pods are down already, and may be the very ones that need its replacement.
+        if why.is_some() || worth == Worth::Lost {
             return why;
         }
-        // A broken node's pods are down already, and may be the very ones that need its replacement.
-        let mut why = if self.waived || worth == Worth::Lost { None } else { scene.workload_hold() };
-        // Nor does a node wait for critical workloads if it may be what ails them.
-        if !self.waived && worth == Worth::Sound && !scene.plan.launched(instance) {
-            let critical = instance.node.as_ref().and_then(|node| scene.memory.critical.hold(&node.name));
-            why = why.or(critical.map(|message| (WaitKind::Workload, message.to_owned())));
+        let node = instance.node.as_ref()?;
+        // A replacement that is outdated again may be what the workloads suffer from.
+        if !self.waived && !scene.plan.launched(instance) {
+            let critical = if worth == Worth::Sound { scene.memory.critical.hold(&node.name) } else { None };
+            let why =
+                scene.workload_hold().or(critical.map(|message| (WaitKind::Workload, message.to_owned())));
+            if why.is_some() {
+                return why;
+            }
         }
         let evicting = scene.memory.drains.iter().filter(|(id, drain)| {
             let mut groups = scene.snapshot.instances().filter(|(_, other)| &&other.id == id);
             drain.emptied.is_none() && groups.any(|(group, _)| scene.memory.is_active(group.name()))
         });
         let full = evicting.count() >= drain_cap(&scene.plan.groups, &scene.plan.policy);
-        why.or_else(|| full.then(|| (WaitKind::Turn, "a drain in another group (--max-draining)".into())))
+        full.then(|| (WaitKind::Turn, "a drain in another group (--max-draining)".into()))
     }
 
     /// The fewest ready, schedulable nodes that we may leave the group with.

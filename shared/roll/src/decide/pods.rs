@@ -23,12 +23,12 @@ impl<'a> Scene<'a> {
             let only_a_record = pod.terminating && pod.is_finished();
             if pod.stays_with_node()
                 || only_a_record
-                || drain.given_up.contains(&GivenUp::Pod(pod.uid.clone()))
+                || drain.given_up.contains(&GivenUp::Eviction(pod.uid.clone()))
             {
                 return false;
             }
             if self.came_back(pod, drain) {
-                return !will_not_wait && self.why_it_must_not_end(instance, pod, drain).is_some();
+                return !will_not_wait && self.why_pod_must_survive(instance, pod, drain).is_some();
             }
             let asked = self.is_evicted(pod) || drain.refusals.contains_key(&pod.uid);
             !(asked && will_not_wait)
@@ -52,19 +52,20 @@ impl<'a> Scene<'a> {
 
     /// Why a pod that came back may not end with its node. No API server checks that against its budget,
     /// so we must.
-    fn why_it_must_not_end(&self, instance: &Instance, pod: &Pod, drain: &Drain) -> Option<String> {
+    fn why_pod_must_survive(&self, instance: &Instance, pod: &Pod, drain: &Drain) -> Option<String> {
         if !pod.ready || !pod.is_active() {
             return None;
         }
         // A termination spends nothing of a budget, so instances that go together must share what it allows.
-        let goes_first = |other: &Instance| {
+        // Those with a lower id get their share first, or two drains would wait for each other.
+        let goes_with_it = |other: &Instance| {
             let (id, memory) = (&other.id, self.memory);
             *id == instance.id
                 || *id < instance.id && memory.drains.contains_key(id)
                 || memory.ending.contains(id)
         };
         let ending: Vec<_> = (self.snapshot.instances())
-            .filter(|(_, other)| goes_first(other))
+            .filter(|(_, other)| goes_with_it(other))
             .flat_map(|(_, other)| self.pods_on(other))
             .filter(|other| other.ready && other.is_active())
             .collect();
@@ -120,7 +121,7 @@ impl<'a> Scene<'a> {
         for pod in turn {
             if self.came_back(pod, drain) {
                 holds.extend(
-                    self.why_it_must_not_end(instance, pod, drain).map(|why| (WaitKind::Budget, why)),
+                    self.why_pod_must_survive(instance, pod, drain).map(|why| (WaitKind::Budget, why)),
                 );
             } else if self.is_evicted(pod) {
                 let unready = instance.node.as_ref().is_some_and(|node| !node.is_ready());
@@ -191,8 +192,9 @@ impl<'a> Scene<'a> {
             return None;
         }
         let workloads = &self.memory.workloads;
-        let owner =
-            drain.evicted_owners.iter().find(|owner| workloads.placement_of(owner) == Placement::NoRoom)?;
+        let mut left_here =
+            workloads.owners().filter(|owner| drain.adopted || drain.evicted_owners.contains(owner));
+        let owner = left_here.find(|owner| workloads.placement_of(owner) == Placement::NoRoom)?;
         Some((WaitKind::Workload, workloads.lag_of(owner)?.to_owned()))
     }
 

@@ -110,7 +110,7 @@ impl<'a> Scene<'a> {
         if policy.cloud_only || steady >= BALANCER_PATIENCE.min(policy.validation_timeout / 2) {
             return None;
         }
-        let lagging = self.balancer_without(group, instance)?;
+        let lagging = self.balancer_that_rejects(group, instance)?;
         Some((WaitKind::LoadBalancer, format!("{} to be healthy in {lagging}", instance.id)))
     }
 
@@ -134,9 +134,11 @@ impl<'a> Scene<'a> {
                 .instances
                 .iter()
                 .filter(|i| i.standing != Standing::Leaving && !self.memory.ending.contains(&i.id));
-            // `--cloudonly` is the way out of a dead control plane, so old members need not be well.
+            // `--cloudonly` is the way out of a dead control plane. Where not even the volumes can be seen,
+            // nothing could show an old member to be well.
+            let is_blind = policy.cloud_only && self.snapshot.etcd_volumes.is_none();
             let serves = live.any(|instance| {
-                policy.cloud_only
+                is_blind
                     && self.plan.known.contains(&instance.id)
                     && (self.is_target(instance) || !self.is_young(instance))
                     || self

@@ -33,8 +33,10 @@ const MOST_LATE_EVICTIONS: usize = 10;
 /// An instance between its cordon and its termination.
 #[derive(Debug, Clone, Default)]
 pub(crate) struct Drain {
-    /// Whether it began with a cordon. An instance without a Node gets none.
-    pub(crate) cordoned: bool,
+    /// Whether the instance had a Node to cordon when it began.
+    pub(crate) had_node: bool,
+    /// Whether an earlier run began it, so that we do not know what it has evicted.
+    pub(crate) adopted: bool,
     /// The UIDs of the pods that a consistent read found on it after the cordon.
     pub(crate) first_pods: Option<BTreeSet<String>>,
     /// The workloads that have had a pod evicted from it.
@@ -66,7 +68,8 @@ pub(crate) struct Refusal {
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum GivenUp {
     Cordon,
-    Pod(String),
+    /// Evicting the pod with this UID.
+    Eviction(String),
     /// Waiting for pods. Each still gets one eviction.
     Pods,
     Balancers,
@@ -148,7 +151,7 @@ impl Memory {
             let scene = Scene { snapshot, memory: self, plan, now };
             let empty = scene.awaited_pods(instance, &self.drains[&instance.id]).is_empty();
             let Some(drain) = self.drains.get_mut(&instance.id) else { continue };
-            if empty && drain.emptied.is_none() && drain.cordoned {
+            if empty && drain.emptied.is_none() && drain.had_node {
                 events.push(Event::Drained(Subject::of(group, instance)));
             }
             drain.emptied = empty.then(|| drain.emptied.unwrap_or(now));
@@ -163,13 +166,13 @@ impl Memory {
         match self.drains.get(id) {
             // An earlier run began it, or the reply to our cordon was lost.
             None if consistent && begun && node.unschedulable && !self.ended.contains(id) => {
-                self.drains.insert(id.clone(), Drain { cordoned: true, ..Drain::default() });
+                self.drains.insert(id.clone(), Drain { had_node: true, adopted: true, ..Drain::default() });
                 self.groups.get_mut(group.name()).into_iter().for_each(|group| group.waived = false);
             }
             // Someone uncordoned it, or it joined after all. It must pass the gates afresh.
             Some(drain)
                 if !drain.given_up.contains(&GivenUp::Cordon)
-                    && (!drain.cordoned || !node.unschedulable && (consistent || begun)) =>
+                    && (!drain.had_node || !node.unschedulable && (consistent || begun)) =>
             {
                 self.drains.remove(id);
             }
@@ -190,7 +193,7 @@ impl Memory {
         }
         let trial = self.trials.entry(group.name().clone()).or_default();
         for pod in pods.into_iter().filter(|pod| pod.ready) {
-            self.new_nodes.watch(pod);
+            self.new_nodes.moved.add(pod);
             if !trial.passed && !pod.stays_with_node() {
                 trial.workloads.extend(service_of(pod).cloned());
             }

@@ -19,7 +19,14 @@ pub(crate) use self::{
     drains::{Drain, GivenUp, Trial},
     targets::{Registration, TargetPhase},
 };
-use crate::{Plan, critical::CriticalWorkloads, event::Subject, new_nodes::NewNodes, record::Baseline, workloads::Workloads};
+use crate::{
+    Plan,
+    critical::CriticalWorkloads,
+    event::Subject,
+    new_nodes::{Excuses, NewNodes},
+    record::HealthyTargets,
+    workloads::Workloads,
+};
 
 /// A run's memory. It starts empty, also when the run continues an earlier one.
 #[derive(Debug, Clone, Default)]
@@ -52,7 +59,9 @@ pub struct Memory {
     pub(crate) new_nodes: NewNodes,
     pub(crate) critical: CriticalWorkloads,
     pub(crate) trials: BTreeMap<GroupName, Trial>,
-    pub(crate) baseline: Baseline,
+    pub(crate) excuses: Excuses,
+    /// By load balancer, as in the baseline.
+    pub(crate) healthy_targets: BTreeMap<String, HealthyTargets>,
     /// The place of each selected instance in each load balancer of its group.
     pub(crate) registrations: BTreeMap<(InstanceId, Balancer), Registration>,
     /// The load balancers that we may not read, which `--fail-on-drain-error=false` lets us do without.

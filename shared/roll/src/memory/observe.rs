@@ -14,7 +14,8 @@ use crate::{
     critical::CriticalWorkloads,
     decide::Scene,
     event::{Event, Subject},
-    new_nodes, usable,
+    new_nodes::{Excuses, NewNodes},
+    usable,
 };
 
 /// The longest gap between two readings across which health still counts as unbroken.
@@ -45,9 +46,7 @@ impl Memory {
         self.workloads.observe(snapshot, now);
         let mut events = self.observe_departures(snapshot, plan, now);
         events.extend(self.observe_drains(snapshot, consistent, plan, now));
-        let on_trial = self.trials.values().flat_map(|trial| &trial.workloads).collect();
-        self.new_nodes.observe(snapshot, plan, &mut self.baseline.unready_pods, &on_trial, now);
-        self.critical = CriticalWorkloads::of(snapshot, &self.baseline.unready_pods);
+        self.observe_workloads(snapshot, plan, now);
         for group in &snapshot.groups {
             if self.is_active(group.name()) {
                 self.observe_targets(snapshot, group, plan, now);
@@ -60,23 +59,35 @@ impl Memory {
 
     /// Takes over what an earlier run left, or else notes how the cluster is before the roll.
     fn begin(&mut self, snapshot: &Snapshot, plan: &Plan, now: Instant) {
-        self.baseline = plan.record.baseline.clone();
+        self.healthy_targets = plan.record.baseline.healthy_targets.clone();
         // An abort may follow a roll by kOps, so what it finds failing may be that roll's doing.
-        if !plan.is_resumed && !plan.policy.selection.abort {
-            self.baseline.unready_pods = new_nodes::unready_pods(snapshot);
-        }
+        self.excuses = match plan.is_resumed || plan.policy.selection.abort {
+            true => Excuses::saved(&plan.record.baseline.unready_pods),
+            false => Excuses::before_the_roll(snapshot),
+        };
+        self.new_nodes = NewNodes::resume(snapshot, plan, now);
         let Some(active) = plan.resumes() else { return };
-        // If the image has been changed again, what the earlier run left failing needs this run to mend it.
-        if plan.going(snapshot).any(|(_, instance)| plan.launched(instance)) {
-            return;
-        }
         self.workloads.resume(snapshot, &active, plan.policy.wait_for_workloads, now);
-        self.workloads.excuse(&self.baseline.unready_pods);
-        self.new_nodes.distrust(snapshot, plan, now);
-        let moved = self.new_nodes.resume(snapshot, plan);
+        self.workloads.excuse(&self.excuses);
+        let moved =
+            snapshot.pods().filter(|pod| !pod.stays_with_node() && self.new_nodes.moved.contains(pod));
+        let moved: BTreeSet<_> = moved.filter_map(|pod| pod.traits.owner.clone()).collect();
         for group in plan.groups.iter().filter(|group| group.to_replace() > 0) {
             self.trials.entry(group.name.clone()).or_default().workloads = moved.clone();
         }
+    }
+
+    fn observe_workloads(&mut self, snapshot: &Snapshot, plan: &Plan, now: Instant) {
+        // Containers also fail on a node that is shutting down, which excuses nothing.
+        let old = snapshot.instances().filter(|(group, instance)| {
+            let is_new = plan.launched(instance) || plan.is_new(group, instance);
+            !is_new && instance.standing != Standing::Leaving && !self.ending.contains(&instance.id)
+        });
+        let old: BTreeSet<_> = old.filter_map(|(_, instance)| Some(&instance.node.as_ref()?.name)).collect();
+        self.excuses.observe(snapshot, |node| old.contains(node), now);
+        let on_trial = self.trials.values().flat_map(|trial| &trial.workloads).collect();
+        self.new_nodes.observe(snapshot, plan, &self.excuses, &on_trial, now);
+        self.critical = CriticalWorkloads::of(snapshot, &self.excuses);
     }
 
     /// Why a Node that Kubernetes calls ready is no good as a replacement. Other Nodes that cannot take

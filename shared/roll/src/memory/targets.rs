@@ -3,7 +3,7 @@
 use std::{collections::BTreeSet, time::Duration};
 
 use kops_model::{
-    Group, Instance, InstanceId, Snapshot, Standing, duration,
+    Group, Instance, InstanceId, Reason, Snapshot, Standing, duration,
     fleet::{Balancer, Target, TargetState},
 };
 use tokio::time::Instant;
@@ -19,6 +19,8 @@ const REGISTER_AGAIN: Duration = Duration::from_secs(30);
 pub(crate) struct Registration {
     /// Every port that we have seen it registered on.
     ports: BTreeSet<Option<u16>>,
+    /// Whether we first looked for it before any roll had detached or drained the instance.
+    seen_before_any_change: bool,
     pub(crate) phase: TargetPhase,
 }
 
@@ -32,7 +34,7 @@ pub(crate) enum TargetPhase {
     Detaching,
     /// We have deregistered it, and that has not shown yet.
     Deregistering,
-    /// It is draining, or gone.
+    /// It is draining, or is not registered.
     Out,
     /// We registered it again at this time, and that has not shown yet.
     Registering(Instant),
@@ -46,8 +48,13 @@ impl Registration {
         !self.ports.is_empty()
     }
 
+    /// Whether it was out before the roll touched it, so that it is not ours to put in.
+    pub(crate) fn never_was_in(&self) -> bool {
+        self.seen_before_any_change && !self.was_seen()
+    }
+
     /// Whether `targets` have the instance on every port that it had, and not draining.
-    pub(crate) fn is_whole(&self, id: &InstanceId, targets: &[Target]) -> bool {
+    pub(crate) fn is_on_all_ports(&self, id: &InstanceId, targets: &[Target]) -> bool {
         let registered = |port: &Option<u16>| {
             targets.iter().any(|t| t.id == *id && t.port == *port && t.state != TargetState::Draining)
         };
@@ -88,13 +95,19 @@ impl Memory {
     pub(super) fn observe_targets(&mut self, snapshot: &Snapshot, group: &Group, plan: &Plan, now: Instant) {
         for balancer in group.balancers() {
             let Ok(targets) = snapshot.targets_of(balancer) else { continue };
-            let usual = self.usual_healthy_targets(snapshot, group, plan, targets);
-            let baseline = self.baseline.healthy_targets.entry(group.name().clone()).or_default();
-            baseline.entry(balancer.to_string()).or_insert(usual);
+            if !self.healthy_targets.contains_key(&balancer.to_string()) {
+                let usual = self.usual_healthy_targets(snapshot, balancer, plan, targets);
+                self.healthy_targets.insert(balancer.to_string(), usual);
+            }
             for instance in group.instances.iter().filter(|instance| plan.targets.contains(&instance.id)) {
-                let own = self.registrations.entry((instance.id.clone(), balancer.clone())).or_default();
+                let own =
+                    self.registrations.entry((instance.id.clone(), balancer.clone())).or_insert_with(|| {
+                        let drained = instance.reasons.contains(&Reason::HalfDrained);
+                        let untouched = !drained && !instance.reasons.contains(&Reason::Detached);
+                        Registration { seen_before_any_change: untouched, ..Registration::default() }
+                    });
                 own.note_ports(&instance.id, targets);
-                own.phase = match (own.phase, own.is_whole(&instance.id, targets)) {
+                own.phase = match (own.phase, own.is_on_all_ports(&instance.id, targets)) {
                     (TargetPhase::Out | TargetPhase::Registering(_), true) => TargetPhase::Back,
                     (phase, true) => phase,
                     (TargetPhase::Registering(at), false) if now < at + REGISTER_AGAIN => own.phase,
@@ -104,11 +117,11 @@ impl Memory {
         }
     }
 
-    /// A load balancer is meant to have every node of the group, unless it rejects a good, old one.
+    /// A load balancer is meant to have every node of its groups, unless it rejects a good, old one.
     fn usual_healthy_targets(
         &self,
         snapshot: &Snapshot,
-        group: &Group,
+        balancer: &Balancer,
         plan: &Plan,
         targets: &[Target],
     ) -> HealthyTargets {
@@ -126,9 +139,10 @@ impl Memory {
                 && matches!(self.health.get(&instance.id), Some(Health::Since(_)))
                 && instance.node.as_ref().is_none_or(|node| !node.unschedulable)
         };
-        if group.instances.iter().any(|instance| is_good_and_old(instance) && !healthy.contains(&instance.id))
-        {
-            HealthyTargets::Only(group.attached().filter(|instance| healthy.contains(&instance.id)).count())
+        let groups = snapshot.groups.iter().filter(|group| group.balancers().contains(balancer));
+        let members: Vec<_> = groups.flat_map(Group::attached).collect();
+        if members.iter().any(|instance| is_good_and_old(instance) && !healthy.contains(&instance.id)) {
+            HealthyTargets::Only(members.iter().filter(|instance| healthy.contains(&instance.id)).count())
         } else {
             HealthyTargets::All
         }

@@ -17,7 +17,7 @@ use std::{
 use jiff::Timestamp;
 use kops_etcd::{backup::Backups, restore::QueuedRestore, stored::Stored};
 use kops_model::{
-    Group, GroupName, Instance, InstanceId, NodeName, Role, Skipped, Snapshot, Standing, closest,
+    Group, GroupName, Instance, InstanceId, NodeName, Role, Skipped, Snapshot, Standing, closest, duration,
     lease::Lease, marks::Mark, node::Node, spec::Specs,
 };
 use serde::Serialize;
@@ -35,6 +35,9 @@ use crate::{
 
 /// etcd-manager restarts members by itself while it changes their version, so a short calm proves little.
 const ETCD_UPGRADE_MARGIN: Duration = Duration::from_mins(2);
+
+/// How far a launch time may be from what our clock showed at that moment.
+const CLOCK_ERROR: Duration = Duration::from_secs(30);
 
 /// A selection that names something the cluster does not have.
 #[derive(Debug, thiserror::Error)]
@@ -183,9 +186,17 @@ impl Plan {
             .map(|group| plan_group(snapshot, group, &policy, &record))
             .collect();
         record.groups.retain(|name| snapshot.group(name).is_some_and(|group| group.pool.is_some()));
-        record
-            .groups
-            .extend(groups.iter().filter(|group| group.to_replace() > 0).map(|group| group.name.clone()));
+        if record.is_of_first_release() && !record.chosen.is_empty() {
+            record.named_only.clone_from(&record.groups);
+        }
+        for group in groups.iter().filter(|group| group.to_replace() > 0) {
+            let is_added = record.groups.insert(group.name.clone());
+            if !selection.names_instances() {
+                record.named_only.remove(&group.name);
+            } else if is_added {
+                record.named_only.insert(group.name.clone());
+            }
+        }
         record.chosen.extend(selection.instances.iter().cloned());
         if !is_resumed {
             record.baseline.last_launch = present().filter_map(|(_, instance)| instance.launched).max();
@@ -351,8 +362,11 @@ impl Plan {
 
     /// Whether this roll launched `instance`, in this run or in an earlier one.
     pub(crate) fn launched(&self, instance: &Instance) -> bool {
-        let start = self.record.baseline.last_launch.unwrap_or(self.record.began);
-        !self.known.contains(&instance.id) || instance.launched.is_some_and(|at| at > start)
+        let is_later = |at: Timestamp| {
+            duration::since(at, self.record.began) < CLOCK_ERROR
+                && at > self.record.baseline.last_launch.unwrap_or(self.record.began)
+        };
+        !self.known.contains(&instance.id) || instance.launched.is_some_and(is_later)
     }
 
     /// Whether `instance` runs what the roll is bringing in, so that pods which fail on it speak against that.
@@ -365,7 +379,18 @@ impl Plan {
 
     /// What the Lease should remember once this run is done: only what it did not cover.
     pub(crate) fn record_when_done(&self, mut record: Record) -> Option<String> {
-        record.forget_groups(|name| self.group(name).is_some());
+        let (named_only, forced) = (record.named_only.clone(), record.forced.clone());
+        let is_left = |instance: &InstancePlan| {
+            let is_forced = forced.as_ref().is_some_and(|forced| forced.instances.contains(&instance.id));
+            !instance.selected && (instance.needs_update || is_forced)
+        };
+        // Replacing a few instances by name does not finish a roll of their whole group.
+        let is_finished = |group: &GroupPlan| {
+            !self.policy.selection.names_instances()
+                || named_only.contains(&group.name)
+                || !group.instances.iter().any(is_left)
+        };
+        record.forget_groups(|name| self.group(name).is_some_and(is_finished));
         if self.policy.selection.abort { None } else { record.to_annotation() }
     }
 }
@@ -420,7 +445,7 @@ fn plan_group(snapshot: &Snapshot, group: &Group, policy: &Policy, record: &Reco
         let chosen = names(instance).any(|name| selection.instances.contains(name));
         let selected = if selection.abort {
             can_spare && instance.standing == Standing::Detached
-        } else if selection.instances.is_empty() && !selection.exact {
+        } else if !selection.names_instances() {
             forced || instance.needs_update()
         } else {
             chosen

@@ -281,7 +281,7 @@ impl<W: World, O: Operator> Run<'_, W, O> {
             )
             .await;
         }
-        self.drain(subject).cordoned = subject.node.is_some();
+        self.drain(subject).had_node = subject.node.is_some();
         self.memory.group(&subject.group).waived = false;
         Ok(())
     }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use futures::{StreamExt, future::join_all, stream};
 use kops_model::{
-    Fault, Group, Instance, InstanceId, KubeView, Reason, Snapshot, Standing,
+    Fault, Group, Instance, InstanceId, KubeView, NodeName, Reason, Snapshot, Standing,
     fleet::Power,
     marks::{self, Mark},
     node::Node,
@@ -127,6 +127,31 @@ impl<W: World, O: Operator> Run<'_, W, O> {
             tidied.notes.insert(0, format!("Removed the roll's marks from {restored} node(s)."));
         }
         tidied
+    }
+
+    /// Puts back the nodes that an earlier run half drained and that this one leaves alone. Their groups
+    /// may need them before they can spare another node.
+    pub(super) async fn restore_unselected(&self) {
+        let plan = self.plan;
+        let is_marked = |node: &NodeName| plan.marked.contains(node);
+        if plan.to_replace() == 0
+            || !plan
+                .instances()
+                .any(|i| !i.selected && i.needs_update && i.node.as_ref().is_some_and(is_marked))
+        {
+            return;
+        }
+        // Whatever fails here is tried again, and reported, by the cleanup at the end.
+        let deadline = Instant::now() + PATIENCE;
+        let Ok(snapshot) = self.read_for_cleanup(deadline).await else { return };
+        let half_drained = snapshot.instances().filter(|(_, instance)| {
+            instance.reasons.contains(&Reason::HalfDrained) && !plan.targets.contains(&instance.id)
+        });
+        let half_drained: Vec<_> = half_drained.collect();
+        // The mark is how the cleanup knows that a node may be out of its load balancers.
+        if self.restore_targets(&half_drained, deadline).await.is_empty() {
+            self.unmark_all(&half_drained, deadline, &mut Tidied::default()).await;
+        }
     }
 
     /// Current Nodes, with the cloud as it is or else as it was last seen.

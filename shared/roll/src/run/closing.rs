@@ -46,8 +46,8 @@ impl<W: World, O: Operator> Run<'_, W, O> {
 
 fn missing_replacements(scene: &Scene, group: &Group) -> usize {
     let (memory, plan) = (scene.memory, scene.plan);
-    let own = memory.groups.get(group.name());
-    if own.and_then(|own| own.awaited.as_ref()).is_some_and(|awaited| awaited.is_empty()) {
+    let awaited = memory.groups.get(group.name()).and_then(|group| group.awaited.as_ref());
+    if awaited.is_some_and(|awaited| awaited.is_empty()) {
         return 0;
     }
     let fills_a_place = |instance: &&Instance| {

@@ -34,7 +34,7 @@ impl<W: World, O: Operator> Run<'_, W, O> {
         let (wait, now) = (self.plan.policy.wait_for_workloads, Instant::now());
         let mut lasting = Ok(());
         for (pod, answer) in pods.iter().zip(answers) {
-            match self.tolerate(answer, subject, GivenUp::Pod(pod.uid.clone())) {
+            match self.tolerate(answer, subject, GivenUp::Eviction(pod.uid.clone())) {
                 Ok(None) => {}
                 Ok(Some(Eviction::Refused(why))) => self.drain(subject).note_refusal(pod, why, now),
                 Ok(Some(answer @ (Eviction::Accepted | Eviction::Gone))) => {

@@ -168,6 +168,7 @@ impl<W: World, O: Operator> Run<'_, W, O> {
         let (plan, total) = (self.plan, self.plan.to_replace());
         self.operator.emit(Event::Started { cluster: plan.cluster.clone(), instances: total });
         self.take_over_owed_hooks();
+        self.restore_unselected().await;
         let ended = self.roll().await;
         self.spans.abandon();
         self.waits.report(&[], Instant::now());
@@ -235,8 +236,11 @@ impl<W: World, O: Operator> Run<'_, W, O> {
     fn record(&self) -> Record {
         let mut record = self.plan.record.clone();
         if self.last_reading.is_some() {
-            record.baseline = self.memory.baseline.clone();
-            record.failing = self.memory.new_nodes.failing_workloads();
+            let memory = &self.memory;
+            record.baseline.unready_pods = memory.excuses.to_save();
+            record.baseline.healthy_targets = memory.healthy_targets.clone();
+            (record.moved, record.failing) =
+                (memory.new_nodes.moved.latest(), memory.new_nodes.failing_revisions());
         }
         if self.has_after_replace_hook() {
             record.owed_hooks = self.memory.owed_hooks.clone();

@@ -53,8 +53,8 @@ impl<W: World, O: Operator> Run<'_, W, O> {
             (_, WaitKind::ControlPlane) => false,
             (Some(GivenUp::Volumes), _) => true,
             (Some(GivenUp::Pods | GivenUp::Balancers), _) => !policy.fail_on_drain_error,
-            // What still holds after a waiver is a load balancer's last healthy target.
-            (None, WaitKind::LoadBalancer) if group.is_some_and(|group| group.waived) => false,
+            // What still holds after a waiver cannot be waived, such as a load balancer's last target.
+            (None, _) if group.is_some_and(|group| group.waived) => false,
             _ => !policy.fail_on_validate_error,
         };
         if !may_give_up {
@@ -107,7 +107,8 @@ impl<W: World, O: Operator> Run<'_, W, O> {
                     .into()
             }
             (WaitKind::ControlPlane, _) if self.plan.policy.cloud_only => {
-                "\nTo replace a member without waiting for the others, pass --control-plane-interval 1s."
+                "\nMend the member that is down, or replace it with --cloudonly --instance ID. Replacing any \
+                 other first could cost etcd its quorum."
                     .into()
             }
             _ => String::new(),

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use futures::future::join_all;
 use kops_model::{
-    Group, Instance, InstanceId,
+    Group, Instance, InstanceId, Standing,
     fleet::{Balancer, Target, TargetState},
 };
 use tokio::time::{Instant, sleep, sleep_until};
@@ -46,6 +46,11 @@ impl<W: World, O: Operator> Run<'_, W, O> {
     ) -> Option<String> {
         let (world, id) = (self.world, &instance.id);
         let mut registration = self.memory.registration(id, balancer);
+        let is_set_aside = instance.standing == Standing::Standby
+            || instance.node.as_ref().is_some_and(|node| node.removed_by().is_some());
+        if is_set_aside || registration.never_was_in() {
+            return None;
+        }
         // The cloud deregisters an instance some time after its detach, which would undo an earlier registration.
         let mut detach_is_pending = match registration.phase {
             TargetPhase::Detaching => true,
@@ -57,7 +62,8 @@ impl<W: World, O: Operator> Run<'_, W, O> {
         };
         let we_deregistered =
             self.memory.drains.get(id).is_some_and(|drain| drain.deregistered.contains_key(balancer));
-        // If its drain deregistered it too, no reading can tell whether the cloud has.
+        // If its drain has deregistered it too, no reading can show the cloud's deregistration. So we
+        // give that its time.
         if let (Some(detached), true) = (self.memory.detaching.get(id), self.memory.drains.contains_key(id)) {
             sleep_until(*detached + CLOUD_LAG).await;
         }
@@ -66,7 +72,7 @@ impl<W: World, O: Operator> Run<'_, W, O> {
             let reading = insist(give_up, async || world.targets(balancer).await).await;
             let Ok(targets) = &reading else { break reading };
             registration.note_ports(id, targets);
-            detach_is_pending &= registration.is_whole(id, targets);
+            detach_is_pending &= registration.is_on_all_ports(id, targets);
             if !detach_is_pending || Instant::now() >= give_up {
                 break reading;
             }

@@ -29,7 +29,8 @@ enum Route {
 }
 
 impl<W: World, O: Operator> Run<'_, W, O> {
-    /// `with_hooks` says that the instance is fit to be held by a lifecycle hook.
+    /// `with_hooks` says that the instance is cleanly drained, so that lifecycle hooks should run. Without
+    /// it the instance stops at once, even where its pool has to be asked too.
     pub(super) async fn terminate(
         &mut self,
         snapshot: &Snapshot,
@@ -65,9 +66,10 @@ impl<W: World, O: Operator> Run<'_, W, O> {
             && (instance.standing.is_attached() || standby)
             && !self.memory.detached.contains(id)
             && group.role() != Role::ControlPlane;
-        let unwatched = !standby && (group.suspends("HealthCheck") || group.suspends("ReplaceUnhealthy"));
+        let checks_suspended =
+            !standby && (group.suspends("HealthCheck") || group.suspends("ReplaceUnhealthy"));
         // A pool never checks the health of an instance in standby, and would list it for ever.
-        if !pooled || !(with_hooks || unwatched || standby) {
+        if !pooled || !(with_hooks || checks_suspended || standby) {
             return Ok(Route::Compute);
         }
         let slow = || {
@@ -75,9 +77,9 @@ impl<W: World, O: Operator> Run<'_, W, O> {
         };
         let protected = timeout(PROTECTION_TIMEOUT, self.world.is_protected_from_termination(id)).await;
         match protected.unwrap_or_else(|_| Err(slow())) {
-            Ok(false) if unwatched => Ok(Route::PoolOnly),
+            Ok(false) if checks_suspended => Ok(Route::PoolOnly),
             Ok(false) => Ok(Route::Pool),
-            Err(fault) if unwatched => Err(health_checks_are_suspended(fault)),
+            Err(fault) if checks_suspended => Err(health_checks_are_suspended(fault)),
             Ok(true) | Err(_) => Ok(Route::Compute),
         }
     }

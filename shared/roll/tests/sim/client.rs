@@ -138,12 +138,14 @@ pub struct Client<'a> {
     pub stop: watch::Sender<bool>,
     pub events: RefCell<Vec<(Ms, Event)>>,
     viewed: Cell<u64>,
+    /// When its last reading of the fleet began.
+    read_fleet_at: Cell<Ms>,
 }
 
 impl<'a> Client<'a> {
     pub fn new(sim: &'a Sim, run: usize) -> Self {
-        let (killed, stop, events, viewed) = Default::default();
-        Self { sim, run, killed, stop, events, viewed }
+        let (killed, stop, events, viewed, read_fleet_at) = Default::default();
+        Self { sim, run, killed, stop, events, viewed, read_fleet_at }
     }
 
     fn world(&self) -> RefMut<'_, World> {
@@ -170,6 +172,7 @@ impl<'a> Client<'a> {
         let fault = |kind, cause| Fault::new(kind, format!("call {op:?}"), cause);
         let optional = matches!(op, Op::ReadExtra | Op::ReadProtection | Op::AskExtra);
         let writes = !optional && !matches!(op, Op::ReadCloud | Op::ReadCluster | Op::ReadLease);
+        let sent = self.sim.now();
         if writes {
             self.world().judge_sending(self.run, op);
             self.travel().await;
@@ -186,6 +189,7 @@ impl<'a> Client<'a> {
         }
         if stall > 0 && writes {
             pause(stall).await;
+            assert!(self.sim.now() < sent + 30 * SECOND, "lock: {op:?} arrives later than a takeover could");
         }
         let mut result = match refusal {
             Some((kind, cause)) => Err(fault(kind, cause)),
@@ -250,6 +254,7 @@ impl<'a> Client<'a> {
             }
             world.tell(format!("run {} WRITES {op:?} {name}", self.run));
             world.judge(self.run, op, vm);
+            world.judge_age(op, self.read_fleet_at.get());
             world.writes.push(Write { at: world.now, run: self.run, op, vm });
             let value = apply(world, vm);
             world.judge_marks(vm);
@@ -269,6 +274,7 @@ fn group_of(world: &World, pool: &str) -> usize {
 
 impl Cloud for Client<'_> {
     async fn fleet(&self) -> Result<Fleet, Fault> {
+        self.read_fleet_at.set(self.sim.now());
         self.cloud(|world| {
             let (pools, machines) =
                 (world.pools.read(world.now).clone(), world.machines.read(world.now).clone());

@@ -130,6 +130,15 @@ impl World {
             self.judge_drained(index);
         }
         assert!(!(ends && vm.termination_protected), "5: {id} is protected from termination");
+        let restores = self.role(index) == Role::ControlPlane && self.queued_restore.is_some();
+        assert!(!restores, "3: {op:?} {id} while a restore is queued");
+        let has_a_reason = vm.is_cordoned()
+            || vm.lifecycle == Some("Standby")
+            || !self.groups[vm.group].suspended.is_empty();
+        assert!(
+            op != Op::TerminateInPool || has_a_reason,
+            "1: a lifecycle hook would keep {id} running undrained"
+        );
         if ends || op == Op::Cordon {
             self.judge_capacity(run, vm);
             self.judge_moved_workloads(index, op);

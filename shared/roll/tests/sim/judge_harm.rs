@@ -8,7 +8,7 @@ use kops_roll::{
 
 use crate::{
     client::Op,
-    world::{Defect, Ms, Vm, World},
+    world::{Defect, Ms, SECOND, Vm, World},
 };
 
 /// The cluster as a run found it.
@@ -47,6 +47,14 @@ impl World {
             "9: without {}, {healthy} of {wanted} targets are healthy",
             vm.id
         );
+    }
+
+    /// Nothing irreversible may rest on a reading that was held up.
+    pub fn judge_age(&self, op: Op, read_at: Ms) {
+        let age = self.now - read_at;
+        let irreversible = matches!(op, Op::Detach | Op::Terminate | Op::TerminateInPool);
+        let limit = 5 * SECOND + 20 * self.delays.request;
+        assert!(!irreversible || age <= limit, "1: {op:?} on a reading that is {age} ms old");
     }
 
     pub fn judge_eviction(&self, index: usize) {

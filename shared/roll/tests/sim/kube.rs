@@ -133,6 +133,22 @@ impl World {
         }
     }
 
+    /// A pod that is stopping fails its readiness probe.
+    pub fn set_pods_unready(&mut self, app: usize) {
+        let stopping = self.pods.iter_mut().filter(|pod| pod.app == Some(app) && pod.pod.terminating);
+        stopping.for_each(|pod| Arc::make_mut(&mut pod.pod).ready = false);
+        self.settle();
+    }
+
+    /// The operator cordons the nodes that have a defect, and deletes their pods.
+    pub fn empty_bad_nodes(&mut self) {
+        for vm in (0..self.vms.len()).filter(|vm| self.vms[*vm].defect.is_some()).collect::<Vec<_>>() {
+            self.mark(vm, CORDON);
+            self.pods.retain(|pod| pod.vm != Some(vm) || pod.app.is_none());
+        }
+        self.settle();
+    }
+
     pub fn delete_node(&mut self, vm: usize) {
         self.vms[vm].node = None;
         self.pods.retain(|pod| pod.vm != Some(vm));

@@ -11,6 +11,7 @@
 mod client;
 mod cloud;
 mod harness;
+mod hopeless;
 mod judge;
 mod judge_harm;
 mod kube;

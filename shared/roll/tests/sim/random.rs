@@ -16,14 +16,15 @@ use kops_roll::{SurveyError, WorkloadWait, event::Outcome};
 use crate::{
     client::{Faults, Mishap, Op},
     harness::{End, Sim, pause},
+    hopeless::{roll_bad_image, roll_obstructed},
     kube::{CORDON, EXCLUDE, OTHER_TAINT, SHIELD},
-    world::{App, CURRENT, Defect, Delays, MINUTE, Ms, SECOND, World},
+    world::{App, CURRENT, Delays, MINUTE, Ms, SECOND, World},
 };
 
 const ROLLS: u64 = 2000;
 /// No fault begins or lasts after this.
 const CALM: Ms = 6 * MINUTE;
-const WRITES: [Op; 12] = {
+pub const WRITES: [Op; 12] = {
     use Op::*;
     [
         Tag,
@@ -45,7 +46,7 @@ fn one_in(rng: &mut Rng, n: u32) -> bool {
     rng.u32(..n) == 0
 }
 
-fn pick<T: Copy>(rng: &mut Rng, of: &[T]) -> T {
+pub fn pick<T: Copy>(rng: &mut Rng, of: &[T]) -> T {
     of[rng.usize(..of.len())]
 }
 
@@ -162,7 +163,7 @@ fn befall(world: &mut World, rng: &mut Rng, fault: &'static str, change: fn(&mut
 fn faults(world: &mut World, rng: &mut Rng) {
     for _ in 0..rng.usize(0..=5) {
         let (op, skip) = (pick(rng, &WRITES), pick(rng, &[0, 0, 1, 2, 4]));
-        match rng.u32(..23) {
+        match rng.u32(..24) {
             0..=2 => world.on(op, skip, Mishap::CrashAfter),
             3 | 4 => world.on(op, skip, Mishap::CrashDuring),
             5 | 6 => world.on(op, skip, Mishap::LostReply),
@@ -235,7 +236,24 @@ fn faults(world: &mut World, rng: &mut Rng) {
                 rng.usize(..200),
                 Mishap::Stall(20 * SECOND),
             ),
-            21 => world.on(pick(rng, &[Op::Taint, Op::Evict, Op::Unmark]), skip, Mishap::Stall(90 * SECOND)),
+            21 => world.on(
+                pick(rng, &[Op::Taint, Op::Evict, Op::Unmark, Op::Tag, Op::Cordon]),
+                skip,
+                Mishap::Stall(90 * SECOND),
+            ),
+            22 => {
+                // A hook that outlasts the limit of the drains beside it.
+                (world.policy.before_drain, world.policy.drain_timeout) =
+                    (true, Some(Duration::from_mins(3)));
+                world.on(
+                    Op::Evict,
+                    0,
+                    Mishap::Then(Box::new(|world| {
+                        world.strike("long hook");
+                        world.faults.hook_time = Some(4 * MINUTE);
+                    })),
+                );
+            }
             _ => {
                 let members: Vec<_> = (0..world.vms.len()).filter(|vm| world.vms[*vm].serves).collect();
                 let vm = pick(rng, &members);
@@ -263,67 +281,6 @@ fn faults(world: &mut World, rng: &mut Rng) {
     });
 }
 
-/// The group's good nodes that are still there, and each application's ready pods on good nodes.
-fn what_works(sim: &Sim, group: usize) -> Vec<usize> {
-    let world = sim.world();
-    let good = |vm: usize| world.vms[vm].runs() && world.vms[vm].defect.is_none();
-    let nodes =
-        world.members(group).into_iter().filter(|vm| good(*vm) && world.is_capacity(&world.vms[*vm])).count();
-    let pods = (0..world.apps.len()).map(|app| {
-        let pods =
-            world.pods.iter().filter(|pod| pod.app == Some(app) && pod.pod.ready && !pod.pod.terminating);
-        pods.filter(|pod| pod.vm.is_some_and(good)).count()
-    });
-    [nodes].into_iter().chain(pods).collect()
-}
-
-/// Rolls one group onto an image with a defect. If that stops the roll, neither a rerun nor an abort
-/// may make things worse, and once the image is mended the roll must finish.
-async fn roll_bad_image(mut world: World, rng: &mut Rng) -> BTreeSet<String> {
-    use Defect::*;
-    let defect =
-        pick(rng, &[PodsCrash, PodsFlap, PodsHang, TooSmall, Taint("example.com/broken"), FailsHealthCheck]);
-    let group = world.groups.iter().position(|group| group.name == "a").unwrap();
-    (world.groups[group].defect, world.groups[group].good_launches) = (Some(defect), pick(rng, &[0, 0, 1]));
-    // The replicas of a group's only node could not stay ready without a surge.
-    let replicas = if world.groups[group].target > 1 { rng.usize(1..=4) } else { 1 };
-    world.add_app(App { group: Some(group), ..App::new("shop", replicas) });
-    world.policy.validation_timeout = Duration::from_mins(4);
-    world.on(pick(rng, &WRITES), rng.usize(..8), Mishap::CrashAfter);
-    let sim = Sim::new(world);
-    let mut ran = sim.run().await;
-    while matches!(ran.end, End::Killed) {
-        ran = sim.run().await;
-    }
-    sim.world().faults.mishaps.clear();
-    if ran.outcome() == Some(Outcome::Failed) {
-        sim.world().strike(format!("{defect:?}"));
-        for abort in [false, false, true] {
-            pause(pick(rng, &[20 * SECOND, 20 * MINUTE])).await;
-            let before = what_works(&sim, group);
-            sim.world().policy.selection.abort = abort;
-            sim.run().await;
-            pause(MINUTE).await;
-            let after = what_works(&sim, group);
-            let lost_pods = before[1..].iter().zip(&after[1..]).any(|(before, after)| after < before);
-            let may_have_lost_a_node = abort && !matches!(defect, PodsCrash | PodsFlap);
-            assert!(
-                after[0] >= before[0] || may_have_lost_a_node && !lost_pods,
-                "11: {before:?} became {after:?}"
-            );
-        }
-        sim.world().policy.selection.abort = false;
-        // The other selections do not take in what has become outdated.
-        if sim.world().policy.selection.instances.is_empty() && !sim.world().policy.selection.force {
-            sim.world().mend_image();
-            pause(MINUTE).await;
-            assert_eq!(sim.run().await.outcome(), Some(Outcome::Done), "6: a mended roll does not finish");
-            sim.judge_finished().await;
-        }
-    }
-    std::mem::take(&mut sim.world().faults.struck)
-}
-
 /// Runs the command again and again until it is done, and returns the faults that struck.
 async fn roll(seed: u64) -> BTreeSet<String> {
     let (mut world, rng) = (World::new(seed), &mut Rng::with_seed(!seed));
@@ -338,6 +295,9 @@ async fn roll(seed: u64) -> BTreeSet<String> {
         && policy.wait_for_workloads != WorkloadWait::None;
     if watchful && one_in(rng, 3) {
         return roll_bad_image(world, rng).await;
+    }
+    if !world.policy.cloud_only && one_in(rng, 8) {
+        return roll_obstructed(world, rng).await;
     }
     faults(&mut world, rng);
     let (cloud_only, lag) = (world.policy.cloud_only, world.delays.cloud);
@@ -405,7 +365,8 @@ fn random_rolls_keep_every_invariant_and_finish() {
     let struck: BTreeSet<_> = results.into_iter().flatten().flatten().collect();
     let kinds = "stale cloud,stale cache,throttling,server error,outage,denial,stop,second run,spot loss,resize,\
                  foreign mark,dead kubelet,never joined,member loss,missing right,failing hook,stall,\
-                 PodsCrash,PodsFlap,PodsHang,TooSmall,FailsHealthCheck";
+                 PodsCrash,PodsFlap,PodsHang,TooSmall,FailsHealthCheck,returning pods,termination protection,\
+                 queued restore,long hook";
     let points = WRITES
         .iter()
         .flat_map(|op| ["crash during", "crash after", "lost reply to"].map(|how| format!("{how} {op:?}")));

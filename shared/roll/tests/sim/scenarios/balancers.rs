@@ -152,3 +152,14 @@ async fn without_fail_on_drain_error_a_denied_deregistration_does_not_skip_the_e
     assert_names(sim.finish().await.warnings()[0], &["Deregister"]);
     assert!(sim.terminations().iter().all(|(at, id)| sim.when(Op::Evict, id) < *at));
 }
+
+#[tokio::test(start_paused = true)]
+async fn the_cleanup_does_not_register_an_instance_that_someone_else_took_out() {
+    let mut world = workers(3);
+    world.add_balancer(NODES, 10 * SECOND);
+    (world.vms[1].target, world.vms[1].lost_at) = (None, Some(0));
+    world.on(Op::Cordon, 0, Mishap::Stop);
+    let sim = Sim::new(world);
+    sim.run().await.ended(Outcome::Stopped);
+    assert_eq!((sim.when(Op::Cordon, "nodes-0") > 0, sim.writes(&[Op::Register])), (true, vec![]));
+}

@@ -168,3 +168,14 @@ async fn cloudonly_replaces_one_of_two_dead_members_at_once_and_not_the_live_one
         );
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_cloudonly_rerun_takes_no_member_while_the_last_replacement_is_down() {
+    let mut world = World::new(0);
+    world.add_control_plane(3, true);
+    (world.groups[0].bad_image, world.policy.cloud_only) = (true, true);
+    let sim = Sim::new(world);
+    sim.run().await.ended(Outcome::Failed);
+    sim.run().await.ended_naming(Outcome::Failed, &["cp0", "--instance"]);
+    assert_eq!(sim.terminated(), ["cp0-0"]);
+}

@@ -118,6 +118,7 @@ async fn the_last_ready_pod_of_a_critical_workload_that_is_unwell_stays() {
     world.add_app(App { critical: true, ..app("dns", 2) });
     let on_second = world.pods.iter_mut().find(|pod| pod.app.is_some() && pod.vm == Some(2)).unwrap();
     std::sync::Arc::make_mut(&mut on_second.pod).ready = false;
+    world.vms[2].defect = Some(Defect::PodsHang);
     let sim = Sim::new(world);
     sim.finish().await;
     assert_eq!(sim.terminated(), ["nodes-1", "nodes-0"]);
@@ -266,4 +267,22 @@ async fn without_fail_on_drain_error_a_stuck_pod_dies_after_the_timeout() {
     let sim = Sim::new(world);
     assert_names(sim.finish().await.warnings()[0], &["solo-budget-0", "going on"]);
     assert!(sim.terminations()[0].0 > 15 * MINUTE);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_node_that_dies_during_a_drain_is_replaced_so_that_their_budget_opens() {
+    let mut world = workers(2);
+    world.add_app(App { kind: "StatefulSet", budgets: vec![1], ..app("db", 2) });
+    world.on(
+        Op::Cordon,
+        0,
+        then(|world| {
+            world.vms[2].lost_at = Some(world.now);
+            world.silence(2);
+            world.set_ready(2, "Unknown");
+        }),
+    );
+    let sim = Sim::new(world);
+    sim.finish().await;
+    assert_eq!(sim.terminated(), ["nodes-1", "nodes-0"]);
 }

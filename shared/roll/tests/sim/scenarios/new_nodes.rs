@@ -176,3 +176,64 @@ async fn a_staying_node_with_a_taint_is_a_blocker_like_a_cordoned_one() {
     sim.world().policy.overrides = limits("", "1");
     sim.finish().await;
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_run_that_follows_a_kill_keeps_the_node_that_the_moved_pod_needs() {
+    for (defect, stop) in [(Defect::TooSmall, SECOND), (Defect::PodsCrash, 2 * MINUTE)] {
+        let mut world = workers(1);
+        world.add_app(App { kind: "StatefulSet", stop, ..app("db", 1) });
+        world.groups[NODES].defect = Some(defect);
+        world.on(Op::Evict, 0, Mishap::CrashAfter);
+        let sim = Sim::new(world);
+        assert!(matches!(sim.run().await.end, End::Killed));
+        sim.world().set_pods_unready(0);
+        sim.run().await.ended_naming(Outcome::Failed, &["default/db"]);
+        assert_eq!(sim.terminated(), [""; 0], "{defect:?}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_crash_on_an_old_node_that_has_long_passed_excuses_nothing() {
+    let mut world = workers(1);
+    world.add_app(App { broken: true, ..app("web", 1) });
+    world.groups[NODES].defect = Some(Defect::PodsCrash);
+    world.delays.boot = 2 * MINUTE;
+    world.after(5 * SECOND, |world| {
+        world.apps[0].broken = false;
+        let pod = world.pods.iter_mut().find(|pod| pod.app.is_some()).unwrap();
+        let pod = std::sync::Arc::make_mut(&mut pod.pod);
+        (pod.ready, pod.trouble) = (true, None);
+    });
+    let sim = Sim::new(world);
+    sim.run().await.ended_naming(Outcome::Failed, &["default/web fails"]);
+    assert_eq!(sim.terminated(), [""; 0]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_outdated_instance_that_another_group_gains_does_not_make_a_rerun_forget() {
+    let mut world = workers(1);
+    world.add_app(app("web", 1));
+    world.groups[NODES].defect = Some(Defect::PodsCrash);
+    let other = world.add_group("other", Role::Node, 1, 0);
+    let sim = Sim::new(world);
+    sim.run().await.ended(Outcome::Failed);
+    sim.world().resize(other, 2);
+    sim.world().settle();
+    pause(MINUTE).await;
+    let added = sim.world().find("other-1");
+    sim.world().annotate(added);
+    sim.world().select();
+    sim.run().await.ended_naming(Outcome::Failed, &["default/web fails"]);
+    assert_eq!(sim.terminated(), [""; 0]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_bad_deployment_that_lands_on_a_new_node_stops_neither_the_run_nor_the_next() {
+    let mut world = workers(3);
+    world.add_app(app("web", 3));
+    world.on(Op::Terminate, 0, then(|world| _ = world.add_app(App { broken: true, ..app("typo", 1) })));
+    world.on(Op::Terminate, 1, Mishap::CrashAfter);
+    let sim = Sim::new(world);
+    assert!(matches!(sim.run().await.end, End::Killed));
+    sim.finish().await;
+}

@@ -311,3 +311,30 @@ async fn a_reading_that_was_held_up_is_made_again_and_a_link_that_is_always_slow
     world.delays.request = 1500;
     Sim::new(world).finish().await;
 }
+
+#[tokio::test(start_paused = true)]
+async fn an_abort_puts_a_half_drained_node_back_before_it_ends_a_detached_one() {
+    let mut world = workers(4);
+    world.groups[NODES].settings = limits("1", "1");
+    world.policy.post_drain_delay = Duration::from_mins(2);
+    let sim = killed(world, Op::Cordon, 1).await;
+    sim.world().groups[NODES].settings = limits("", "");
+    sim.world().policy.selection.abort = true;
+    sim.world().select();
+    sim.run().await.ended(Outcome::Done);
+    assert!(sim.when(Op::Unmark, "nodes-1") < sim.when(Op::Terminate, "nodes-0"));
+}
+
+#[tokio::test(start_paused = true)]
+async fn replacing_one_instance_by_name_does_not_end_the_roll_that_it_belongs_to() {
+    let mut world = workers(0);
+    world.add_group("current", Role::Node, 3, 0);
+    world.policy.selection.force = true;
+    let sim = killed(world, Op::Terminate, 1).await;
+    let forced = sim.world().policy.selection.clone();
+    sim.world().policy.selection =
+        kops_roll::Selection { instances: ["current-1".into()].into(), ..Default::default() };
+    sim.run().await.ended(Outcome::Done);
+    sim.world().policy.selection = forced;
+    assert_eq!(sim.plan().await.to_replace(), 1);
+}

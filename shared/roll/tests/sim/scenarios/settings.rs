@@ -92,3 +92,11 @@ async fn without_fail_on_validate_error_one_instance_goes_after_each_timeout() {
         assert!(cordons.windows(2).all(|pair| pair[1].0 > pair[0].0 + 15 * MINUTE), "{cordons:?}");
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_wait_that_no_waiver_lifts_ends_the_run() {
+    let mut world = workers(2);
+    world.policy.fail_on_validate_error = false;
+    world.on(Op::Terminate, 0, then(|world| _ = world.groups[NODES].suspended.insert("Launch".into())));
+    Sim::new(world).run().await.ended_naming(Outcome::Failed, &["Launch process"]);
+}

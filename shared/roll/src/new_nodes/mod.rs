@@ -1,16 +1,21 @@
 //! How workloads fare on the new nodes: whether they start there, and whether they fail there.
 
+mod excuses;
+mod moved;
+
 use std::{
     collections::{BTreeMap, BTreeSet},
     time::Duration,
 };
 
 use kops_model::{
-    GroupName, NodeName, Snapshot, duration,
+    GroupName, NodeName, Snapshot,
     pod::{Phase, Pod, Workload},
 };
 use tokio::time::Instant;
 
+pub(crate) use self::excuses::Excuses;
+use self::moved::{Moved, revision};
 use crate::{Plan, WorkloadWait};
 
 /// How long a pod that has failed must be ready before we believe it. A container without a readiness
@@ -19,45 +24,12 @@ const RECOVERY: Duration = Duration::from_secs(30);
 /// How long a moved workload may fail before the roll stops. Pods often crash once or twice on a fresh
 /// node, and the kubelet limits its rate of image pulls.
 const FAILURE_LIMIT: Duration = Duration::from_mins(2);
-/// A pod that is not ready at a greater age than this is unwell, and not just starting.
-const USUAL_START: Duration = Duration::from_mins(2);
-/// How far our clock may be from the API server's.
-const CLOCK_SLACK: Duration = Duration::from_mins(15);
-/// The baseline is kept in an annotation, and those are limited to 256 KiB.
-const MOST_UNWELL_WORKLOADS: usize = 500;
-
-/// One version of a workload's pod template. A new version that someone deploys during the roll may well
-/// crash, but that says nothing about the nodes.
-type Revision = (Workload, String);
-
-fn revision(pod: &Pod) -> Option<Revision> {
-    let labels = &pod.traits.labels;
-    let hash = labels.get("pod-template-hash").or(labels.get("controller-revision-hash"));
-    Some((service_of(pod)?.clone(), hash.cloned().unwrap_or_default()))
-}
+/// How many failing workloads the Lease remembers.
+const MOST_FAILING: usize = 100;
 
 /// The workload of a pod that is meant to keep running. A Job's pods are not.
 pub(crate) fn service_of(pod: &Pod) -> Option<&Workload> {
     pod.traits.owner.as_ref().filter(|owner| owner.kind != "Job")
-}
-
-/// For each workload that is unwell, how many of its pods are.
-pub(crate) fn unready_pods(snapshot: &Snapshot) -> BTreeMap<String, usize> {
-    let mut counts = BTreeMap::new();
-    for pod in snapshot.pods().filter(|pod| !pod.ready && pod.is_active()) {
-        let unwell = match pod.node {
-            Some(_) => pod.is_failing() || duration::since(pod.created, snapshot.taken) > USUAL_START,
-            // A pod without a Node can hold up a roll only if it is critical.
-            None => pod.traits.critical.is_some(),
-        };
-        if let Some(owner) = service_of(pod)
-            && unwell
-            && counts.len() < MOST_UNWELL_WORKLOADS
-        {
-            *counts.entry(owner.to_string()).or_default() += 1;
-        }
-    }
-    counts
 }
 
 /// What we have seen of one pod on a new node.
@@ -82,8 +54,8 @@ pub(crate) enum Start {
 struct Failure {
     /// The workload, the pod and its reason, as a sentence.
     message: String,
-    /// Every workload that fails.
-    workloads: BTreeSet<String>,
+    /// Every revision that fails.
+    revisions: BTreeSet<String>,
     /// Since when it has failed with nothing left to wait for. Absent while it may yet recover.
     hopeless_since: Option<Instant>,
     /// Whether a pod is failing in the latest reading, and is not just between two crashes.
@@ -97,15 +69,17 @@ struct Count<'a> {
     failed: Vec<(&'a Pod, String)>,
     /// On any node.
     unready: usize,
-    failing_on_old_nodes: usize,
+    /// On nodes that are not new.
+    failing_elsewhere: usize,
+    /// Whether a pod of a moved revision is starting on a new node.
+    is_starting: bool,
     starts: BTreeMap<&'a GroupName, Start>,
 }
 
 /// What the run knows of the pods on new nodes.
 #[derive(Debug, Clone, Default)]
 pub(crate) struct NewNodes {
-    /// The revisions that were ready on a node which the roll has drained.
-    moved: BTreeSet<Revision>,
+    pub(crate) moved: Moved,
     /// By UID. It holds only the pods that are not ready, have failed, or are on trial.
     pods: BTreeMap<String, History>,
     starts: BTreeMap<Workload, BTreeMap<GroupName, Start>>,
@@ -116,53 +90,35 @@ pub(crate) struct NewNodes {
 impl NewNodes {
     /// Why the new nodes are bad, judged by one reading alone.
     pub(crate) fn failure_in(snapshot: &Snapshot, plan: &Plan) -> Option<String> {
-        let (mut new_nodes, mut baseline) = (Self::default(), plan.record.baseline.unready_pods.clone());
-        new_nodes.resume(snapshot, plan);
-        new_nodes.observe(snapshot, plan, &mut baseline, &BTreeSet::new(), Instant::now());
+        let mut new_nodes = Self { moved: Moved::by_earlier_runs(snapshot, plan), ..Self::default() };
+        let excuses = Excuses::saved(&plan.record.baseline.unready_pods);
+        new_nodes.observe(snapshot, plan, &excuses, &BTreeSet::new(), Instant::now());
         new_nodes.failure.map(|failure| failure.message)
     }
 
-    /// Takes the pods that came to new nodes during an earlier run for moved, and returns their workloads.
-    pub(crate) fn resume(&mut self, snapshot: &Snapshot, plan: &Plan) -> BTreeSet<Workload> {
-        let Some(active) = plan.resumes() else { return BTreeSet::new() };
-        let hosts = new_hosts(snapshot, plan);
-        let arrived = snapshot.pods().filter(|pod| {
-            pod.node.as_ref().is_some_and(|node| hosts.contains_key(node))
-                && !pod.stays_with_node()
-                && duration::since(pod.created, *active.start()) <= CLOCK_SLACK
-                && duration::since(*active.end(), pod.created) <= CLOCK_SLACK
-        });
-        self.moved.extend(arrived.filter_map(|pod| revision(pod)));
-        self.moved.iter().map(|(workload, _)| workload.clone()).collect()
-    }
-
-    /// Has the workloads that an earlier run saw failing prove that they have recovered. They may be
-    /// between two crashes.
-    pub(crate) fn distrust(&mut self, snapshot: &Snapshot, plan: &Plan, now: Instant) {
+    /// Takes over from the earlier runs of this roll. What they saw failing counts as failing until it has
+    /// recovered, since a pod that is ready now may be between two crashes.
+    pub(crate) fn resume(snapshot: &Snapshot, plan: &Plan, now: Instant) -> Self {
+        let mut new_nodes = Self { moved: Moved::by_earlier_runs(snapshot, plan), ..Self::default() };
         let hosts = new_hosts(snapshot, plan);
         for pod in
             snapshot.pods().filter(|pod| pod.node.as_ref().is_some_and(|node| hosts.contains_key(node)))
         {
-            if service_of(pod).is_some_and(|workload| plan.record.failing.contains(&workload.to_string())) {
-                self.watch(pod);
+            if revision(pod).is_some_and(|revision| plan.record.failing.contains(&revision)) {
+                new_nodes.moved.add(pod);
                 let failure = Some((now, "it failed in the last run".into()));
-                self.pods.insert(pod.uid.clone(), History { ready_since: None, failure });
+                new_nodes.pods.insert(pod.uid.clone(), History { ready_since: None, failure });
             }
         }
+        new_nodes
     }
 
-    /// Notes that `pod` was ready on a node whose drain has begun.
-    pub(crate) fn watch(&mut self, pod: &Pod) {
-        self.moved.extend(revision(pod));
-    }
-
-    /// Takes in a reading. `unwell` is how many pods of each workload may be unready without blame on the
-    /// new nodes, and grows by what fails on old nodes. `on_trial` are the workloads whose start is awaited.
+    /// Takes in a reading. `on_trial` are the workloads whose start is awaited.
     pub(crate) fn observe(
         &mut self,
         snapshot: &Snapshot,
         plan: &Plan,
-        unwell: &mut BTreeMap<String, usize>,
+        excuses: &Excuses,
         on_trial: &BTreeSet<&Workload>,
         now: Instant,
     ) {
@@ -170,26 +126,20 @@ impl NewNodes {
             return;
         }
         let counts = self.count(snapshot, plan, on_trial, now);
-        let (mut failures, mut others_start) = (Vec::new(), false);
+        let (mut failures, mut another_is_starting) = (Vec::new(), false);
         self.starts.clear();
         for (workload, mut count) in counts {
-            let name = workload.to_string();
-            let known = unwell.get(&name).copied().unwrap_or_default();
-            let excused = known.max(count.failing_on_old_nodes);
-            if excused > known && unwell.len() < MOST_UNWELL_WORKLOADS {
-                unwell.insert(name, excused);
-            }
+            let excused = excuses.of(workload);
             // A DaemonSet that fails anywhere else gains a failing pod with each node.
             let worse = match workload.kind.as_str() {
                 "DaemonSet" => excused == 0,
-                _ => count.failed.len() + count.failing_on_old_nodes > excused,
+                _ => count.failed.len() + count.failing_elsewhere > excused,
             };
             count.failed.retain(|(pod, _)| worse && self.ran_on_old_nodes(pod, snapshot, plan));
             if count.unready <= excused {
                 count.starts.retain(|_, start| !matches!(start, Start::NotReady(_)));
             }
-            let starting = count.starts.values().any(|start| matches!(start, Start::NotReady(_)));
-            others_start |= starting && count.failed.is_empty() && self.has_moved(workload);
+            another_is_starting |= count.is_starting && count.failed.is_empty() && count.unready > excused;
             failures.extend(count.failed.into_iter().map(|(pod, reason)| (workload, pod, reason)));
             let starts = count.starts.into_iter().map(|(group, start)| (group.clone(), start));
             self.starts.insert(workload.clone(), starts.collect());
@@ -201,14 +151,10 @@ impl NewNodes {
             let node = pod.node.clone().unwrap_or_default();
             // It may be crashing only for want of another moved workload, such as its database. And
             // while only a DaemonSet fails, nothing has been moved and waiting costs nothing.
-            let may_recover = others_start || pod.stays_with_node();
+            let may_recover = another_is_starting || pod.stays_with_node();
             Failure {
                 message: format!("{workload} fails on the new node {node} (pod {}: {reason})", pod.name),
-                workloads: failures
-                    .iter()
-                    .take(MOST_UNWELL_WORKLOADS)
-                    .map(|(it, ..)| it.to_string())
-                    .collect(),
+                revisions: failures.iter().filter_map(|(_, pod, _)| revision(pod)).collect(),
                 hopeless_since: if may_recover { None } else { earlier.or(Some(now)) },
                 is_current: pod.is_failing() || pod.is_finished(),
             }
@@ -225,29 +171,26 @@ impl NewNodes {
         now: Instant,
     ) -> BTreeMap<&'a Workload, Count<'a>> {
         let hosts = new_hosts(snapshot, plan);
-        let from_this_roll: BTreeSet<_> = snapshot
-            .instances()
-            .filter(|(_, instance)| plan.launched(instance))
-            .filter_map(|(_, instance)| Some(&instance.node.as_ref()?.name))
-            .collect();
         let recovery = RECOVERY.min(plan.policy.validation_timeout / 2);
         let (mut earlier, mut counts) = (std::mem::take(&mut self.pods), BTreeMap::<_, Count>::new());
         for pod in snapshot.pods().filter(|pod| !pod.terminating && pod.phase != Phase::Succeeded) {
             let (Some(workload), Some(node)) = (service_of(pod), &pod.node) else { continue };
-            let known = earlier.remove(&pod.uid);
-            if pod.ready && known.is_none() && !on_trial.contains(workload) {
+            let seen_before = earlier.remove(&pod.uid);
+            if pod.ready && seen_before.is_none() && !on_trial.contains(workload) {
                 continue;
             }
             let count = counts.entry(workload).or_default();
             count.unready += usize::from(!pod.ready && pod.is_active());
             let Some(group) = hosts.get(node) else {
-                count.failing_on_old_nodes += usize::from(pod.is_failing() && !from_this_roll.contains(node));
+                count.failing_elsewhere += usize::from(pod.is_failing());
                 continue;
             };
             // A pod that the kubelet rejects or evicts is left as a record, and its controller makes another.
-            let just_died =
-                pod.is_finished() && known.is_none() && self.has_observed && !pod.has_custom_controller();
-            let mut history = known.unwrap_or_default();
+            let just_died = pod.is_finished()
+                && seen_before.is_none()
+                && self.has_observed
+                && !pod.has_custom_controller();
+            let mut history = seen_before.unwrap_or_default();
             if pod.is_failing() || just_died {
                 history.failure = Some((now, pod.trouble.clone().unwrap_or_else(|| "it has failed".into())));
             }
@@ -261,6 +204,7 @@ impl NewNodes {
             }
             count.failed.extend(history.failure.as_ref().map(|(_, reason)| (&**pod, reason.clone())));
             if pod.is_active() {
+                count.is_starting |= !pod.ready && !pod.stays_with_node() && self.moved.contains(pod);
                 let start = match history.ready_since {
                     Some(since) if now >= since + plan.policy.min_ready => Start::Proven,
                     Some(_) => Start::JustReady,
@@ -276,18 +220,13 @@ impl NewNodes {
         counts
     }
 
-    fn has_moved(&self, workload: &Workload) -> bool {
-        let mut from_here = self.moved.range((workload.clone(), String::new())..);
-        from_here.next().is_some_and(|(moved, _)| moved == workload)
-    }
-
     /// Whether the revision of `pod` is ready on a selected node, or was until we drained that node.
     fn ran_on_old_nodes(&self, pod: &Pod, snapshot: &Snapshot, plan: &Plan) -> bool {
         let Some(wanted) = revision(pod) else { return false };
         let is_selected = |name: &NodeName| {
             plan.going(snapshot).any(|(_, old)| old.node.as_ref().is_some_and(|node| node.name == *name))
         };
-        self.moved.contains(&wanted)
+        self.moved.contains(pod)
             || snapshot.pods().any(|other| {
                 other.ready
                     && other.traits.owner == pod.traits.owner
@@ -301,8 +240,9 @@ impl NewNodes {
         self.failure.as_ref().map(|failure| failure.message.as_str())
     }
 
-    pub(crate) fn failing_workloads(&self) -> BTreeSet<String> {
-        self.failure.as_ref().map(|failure| failure.workloads.clone()).unwrap_or_default()
+    /// The revisions that fail, for the Lease.
+    pub(crate) fn failing_revisions(&self) -> BTreeSet<String> {
+        self.failure.iter().flat_map(|failure| &failure.revisions).take(MOST_FAILING).cloned().collect()
     }
 
     /// Whether [`Self::failure`] has lasted too long to be waited out.
