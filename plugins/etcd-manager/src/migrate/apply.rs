@@ -167,7 +167,8 @@ impl<'a> Migration<'a> {
 
     async fn survey(&self, policy: Policy) -> Result<(kops_cluster::Live, kops_roll::Plan), SurveyError> {
         let live = self.sources.connection.open(policy.cloud_only).await?;
-        let plan = kops_roll::survey(&live, live.specs.clone(), policy, true, Timestamp::now()).await?;
+        let mut plan = kops_roll::survey(&live, live.specs.clone(), policy, true, Timestamp::now()).await?;
+        plan.ignore_blockers(self.flags.waits.ignored_blockers());
         Ok((live, plan))
     }
 

@@ -8,7 +8,6 @@ use std::{
 };
 
 use indicatif::ProgressBar;
-use jiff::Timestamp;
 use kops_model::{GroupName, InstanceId, duration::show};
 use kops_roll::{
     Plan,
@@ -30,17 +29,7 @@ pub struct Planned<'a, P> {
 
 /// Prints one event for scripts. A roll must not stop half way because its output is not being taken.
 pub fn stream(format: Format, event: &impl Serialize) {
-    #[derive(Serialize)]
-    struct Timed<T> {
-        time: String,
-        #[serde(flatten)]
-        event: T,
-    }
-    let separator = if format == Format::Yaml { "---\n" } else { "" };
-    let timed = Timed { time: format!("{:.3}", Timestamp::now()), event };
-    if let Err(error) = crate::output::print(separator).and_then(|()| format.print(&timed, String::new)) {
-        terminal::say_once(&format!("Warning: {}", error.message));
-    }
+    crate::output::stream(format, event);
 }
 
 /// Ends the stream of a run that `error` kept from starting.

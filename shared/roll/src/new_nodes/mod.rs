@@ -40,7 +40,18 @@ struct History {
     failure: Option<(Instant, String)>,
 }
 
-/// How far a workload's pods have come on the new nodes of one group.
+/// New nodes that can vouch for each other.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
+enum Batch {
+    /// Those that this roll launched in a group.
+    Launched(GroupName),
+    /// Those of a group that were up to date before the roll. A launch today may still differ from them.
+    Earlier(GroupName),
+    /// Nodes that have just joined, and whose instances the cloud does not show yet.
+    Unmatched,
+}
+
+/// How far a workload's pods have come on one batch of new nodes.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Start {
     /// None is ready. The text names one, with its reason.
@@ -73,7 +84,7 @@ struct Count<'a> {
     failing_elsewhere: usize,
     /// Whether a pod of a moved revision is starting on a new node.
     is_starting: bool,
-    starts: BTreeMap<&'a GroupName, Start>,
+    starts: BTreeMap<Batch, Start>,
 }
 
 /// What the run knows of the pods on new nodes.
@@ -82,7 +93,7 @@ pub(crate) struct NewNodes {
     pub(crate) moved: Moved,
     /// By UID. It holds only the pods that are not ready, have failed, or are on trial.
     pods: BTreeMap<String, History>,
-    starts: BTreeMap<Workload, BTreeMap<GroupName, Start>>,
+    starts: BTreeMap<Workload, BTreeMap<Batch, Start>>,
     failure: Option<Failure>,
     has_observed: bool,
 }
@@ -141,8 +152,7 @@ impl NewNodes {
             }
             another_is_starting |= count.is_starting && count.failed.is_empty() && count.unready > excused;
             failures.extend(count.failed.into_iter().map(|(pod, reason)| (workload, pod, reason)));
-            let starts = count.starts.into_iter().map(|(group, start)| (group.clone(), start));
-            self.starts.insert(workload.clone(), starts.collect());
+            self.starts.insert(workload.clone(), count.starts);
         }
         let earlier = self.failure.take().and_then(|failure| failure.hopeless_since);
         let worst =
@@ -181,7 +191,7 @@ impl NewNodes {
             }
             let count = counts.entry(workload).or_default();
             count.unready += usize::from(!pod.ready && pod.is_active());
-            let Some(group) = hosts.get(node) else {
+            let Some(batch) = hosts.get(node) else {
                 count.failing_elsewhere += usize::from(pod.is_failing());
                 continue;
             };
@@ -210,8 +220,8 @@ impl NewNodes {
                     Some(_) => Start::JustReady,
                     None => Start::NotReady(pod.describe()),
                 };
-                let best = count.starts.remove(group).into_iter().chain([start]).max();
-                count.starts.extend(best.map(|start| (*group, start)));
+                let best = count.starts.remove(batch).into_iter().chain([start]).max();
+                count.starts.extend(best.map(|start| (batch.clone(), start)));
             }
             if !pod.ready || history.failure.is_some() || on_trial.contains(workload) {
                 self.pods.insert(pod.uid.clone(), history);
@@ -253,15 +263,16 @@ impl NewNodes {
         })
     }
 
-    /// How far `workload` has come in the group where it is furthest behind. `None` if it has no pod on a
+    /// How far `workload` has come in the batch where it is furthest behind. `None` if it has no pod on a
     /// new node.
     pub(crate) fn start_of(&self, workload: &Workload) -> Option<&Start> {
         self.starts.get(workload)?.values().min()
     }
 
-    /// Whether `workload` has been ready for `--min-ready` on a new node of `group`.
+    /// Whether `workload` has been ready for `--min-ready` on a node that the roll launched in `group`.
     pub(crate) fn is_proven_in(&self, workload: &Workload, group: &GroupName) -> bool {
-        self.starts.get(workload).and_then(|starts| starts.get(group)) == Some(&Start::Proven)
+        self.starts.get(workload).and_then(|starts| starts.get(&Batch::Launched(group.clone())))
+            == Some(&Start::Proven)
     }
 
     /// The moments at which a pod will have been ready for `margin`.
@@ -270,8 +281,14 @@ impl NewNodes {
     }
 }
 
-/// The new nodes, each with its group.
-fn new_hosts<'a>(snapshot: &'a Snapshot, plan: &Plan) -> BTreeMap<&'a NodeName, &'a GroupName> {
-    let new = snapshot.instances().filter(|(group, instance)| plan.is_new(group, instance));
-    new.filter_map(|(group, instance)| Some((&instance.node.as_ref()?.name, group.name()))).collect()
+/// The new nodes, each with its batch.
+fn new_hosts<'a>(snapshot: &'a Snapshot, plan: &Plan) -> BTreeMap<&'a NodeName, Batch> {
+    let unmatched =
+        snapshot.strays.iter().filter(|node| !plan.known_nodes.contains(&node.name) && node.is_ready());
+    let mut hosts: BTreeMap<_, _> = unmatched.map(|node| (&node.name, Batch::Unmatched)).collect();
+    for (group, instance) in snapshot.instances().filter(|(group, instance)| plan.is_new(group, instance)) {
+        let batch = if plan.launched(instance) { Batch::Launched } else { Batch::Earlier };
+        hosts.extend(instance.node.as_ref().map(|node| (&node.name, batch(group.name().clone()))));
+    }
+    hosts
 }

@@ -78,6 +78,9 @@ pub struct Plan {
     /// Every instance that the cluster had when the plan was made.
     #[serde(skip)]
     pub(crate) known: BTreeSet<InstanceId>,
+    /// Every Node that it had.
+    #[serde(skip)]
+    pub(crate) known_nodes: BTreeSet<NodeName>,
     /// What the Lease remembers while this run lasts.
     #[serde(skip)]
     pub(crate) record: Record,
@@ -228,6 +231,12 @@ impl Plan {
             policy,
             lease,
             known,
+            known_nodes: snapshot
+                .kube
+                .iter()
+                .flat_map(|kube| &kube.nodes)
+                .map(|node| node.name.clone())
+                .collect(),
             record,
             is_resumed,
         };
@@ -374,7 +383,9 @@ impl Plan {
         if self.targets.contains(&instance.id) || !self.record.groups.contains(group.name()) {
             return false;
         }
-        !self.known.contains(&instance.id) || !instance.needs_update()
+        let is_forced =
+            self.record.forced.as_ref().is_some_and(|forced| forced.instances.contains(&instance.id));
+        !self.known.contains(&instance.id) || !instance.needs_update() && !is_forced
     }
 
     /// What the Lease should remember once this run is done: only what it did not cover.

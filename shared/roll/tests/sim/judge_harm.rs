@@ -1,6 +1,6 @@
 //! The part of the judge that looks for harm to traffic and workloads, and at what a run leaves behind.
 
-use kops_model::{Role, fleet::TargetState};
+use kops_model::{InstanceId, Role, fleet::TargetState};
 use kops_roll::{
     WorkloadWait,
     event::{Outcome, Summary},
@@ -15,6 +15,8 @@ use crate::{
 pub struct Found {
     at: Ms,
     capacity: Vec<usize>,
+    /// The instances that were out of their load balancer.
+    out: Vec<InstanceId>,
 }
 
 impl World {
@@ -116,7 +118,10 @@ impl World {
     }
 
     pub fn found(&self) -> Found {
-        Found { at: self.now, capacity: (0..self.groups.len()).map(|group| self.capacity(group)).collect() }
+        let out =
+            self.vms.iter().filter(|vm| !Self::is_registered(vm) && !Self::is_draining(vm) && !vm.tagged);
+        let capacity = (0..self.groups.len()).map(|group| self.capacity(group)).collect();
+        Found { at: self.now, capacity, out: out.map(|vm| vm.id.clone()).collect() }
     }
 
     /// What must hold when a run ends before it is done: the survivors are back in service, or its
@@ -137,7 +142,7 @@ impl World {
                 continue;
             }
             assert!(!Self::is_draining(vm), "11: {} is left cordoned", vm.id);
-            let balanced = self.groups[vm.group].balancer.is_some();
+            let balanced = self.groups[vm.group].balancer.is_some() && !found.out.contains(&vm.id);
             assert!(
                 !balanced || Self::is_registered(vm) || told("aws elbv2"),
                 "11: {} is left out of its balancer",
