@@ -179,7 +179,15 @@ async fn in_cloud(
         snapshot.targets.extend(targets.map(|targets| (balancer, targets)));
     }
     plan.etcd = optional(stored, "etcd's backups, version and manifests", skipped).flatten();
-    plan.queued_restores = optional(restores, "queued etcd restores", skipped).unwrap_or_default();
+    match restores {
+        // The replacement would need the store too, so one that is failing is worth waiting for.
+        Err(fault) if fault.may_pass() && acting && !plan.policy.cloud_only => {
+            plan.restores_unreadable = Some(fault)
+        }
+        restores => {
+            plan.queued_restores = optional(restores, "queued etcd restores", skipped).unwrap_or_default()
+        }
+    }
     plan.termination_protection = protection;
     if let Some(fault) = protection_fault {
         plan.protection_is_unreadable = !fault.may_pass();

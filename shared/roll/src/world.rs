@@ -182,6 +182,11 @@ pub trait Operator {
     fn hook_name(&self, hook: Hook) -> &'static str {
         hook.name()
     }
+    /// Whether a hook makes writes that must not outlast the lock. Such a hook is ended as soon as the lock
+    /// is not being renewed. Any other is ended only once another run has taken it.
+    fn hook_needs_lock(&self, _hook: Hook) -> bool {
+        false
+    }
     /// Asks whether to go on.
     async fn ask(&self) -> Answer;
 }

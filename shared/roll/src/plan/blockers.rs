@@ -25,6 +25,12 @@ pub(super) fn find(plan: &Plan, snapshot: &Snapshot, refreshes: &[(GroupName, St
         Blocker::new(Kind::InstanceRefresh, group, message)
     }));
     found.extend(queued_restores(plan));
+    found.extend(plan.restores_unreadable.iter().map(|fault| {
+        let message = format!(
+            "a restore may be queued, since we {fault}; try again, or pass --ignore-blocker queued-restore"
+        );
+        Blocker::new(Kind::QueuedRestore, "etcd", message)
+    }));
     found.extend(protected_instances(plan));
     for own in plan.groups.iter().filter(|group| group.to_replace() > 0) {
         let Some(group) = snapshot.group(&own.name) else { continue };

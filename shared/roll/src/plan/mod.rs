@@ -17,8 +17,8 @@ use std::{
 use jiff::Timestamp;
 use kops_etcd::{backup::Backups, restore::QueuedRestore, stored::Stored};
 use kops_model::{
-    Group, GroupName, Instance, InstanceId, NodeName, Role, Skipped, Snapshot, Standing, closest, duration,
-    lease::Lease, marks::Mark, node::Node, spec::Specs,
+    Fault, Group, GroupName, Instance, InstanceId, NodeName, Role, Skipped, Snapshot, Standing, closest,
+    duration, lease::Lease, marks::Mark, node::Node, spec::Specs,
 };
 use serde::Serialize;
 pub use shape::Shape;
@@ -91,6 +91,8 @@ pub struct Plan {
     pub(crate) etcd: Option<Stored>,
     #[serde(skip)]
     pub(crate) queued_restores: Vec<QueuedRestore>,
+    #[serde(skip)]
+    pub(crate) restores_unreadable: Option<Fault>,
     /// Whether each selected instance is protected from termination, where that was read.
     #[serde(skip)]
     pub(crate) termination_protection: BTreeMap<InstanceId, bool>,
@@ -183,12 +185,10 @@ impl Plan {
         let groups: Vec<_> = snapshot
             .groups
             .iter()
-            .filter(|group| {
-                is_selected(group, &policy) && (group.pool.is_some() || group.spec.is_karpenter())
-            })
+            .filter(|group| is_selected(group, &policy) && is_in_the_cloud(group))
             .map(|group| plan_group(snapshot, group, &policy, &record))
             .collect();
-        record.groups.retain(|name| snapshot.group(name).is_some_and(|group| group.pool.is_some()));
+        record.groups.retain(|name| snapshot.group(name).is_some_and(is_in_the_cloud));
         if record.is_of_first_release() && !record.chosen.is_empty() {
             record.named_only.clone_from(&record.groups);
         }
@@ -221,6 +221,7 @@ impl Plan {
             blockers: Vec::new(),
             found_blockers: Vec::new(),
             queued_restores: Vec::new(),
+            restores_unreadable: None,
             termination_protection: BTreeMap::new(),
             protection_is_unreadable: false,
             warnings: Vec::new(),
@@ -404,6 +405,10 @@ impl Plan {
         record.forget_groups(|name| self.group(name).is_some_and(is_finished));
         if self.policy.selection.abort { None } else { record.to_annotation() }
     }
+}
+
+fn is_in_the_cloud(group: &Group) -> bool {
+    group.pool.is_some() || group.spec.is_karpenter()
 }
 
 fn is_selected(group: &Group, policy: &Policy) -> bool {

@@ -321,14 +321,18 @@ impl<W: World, O: Operator> Run<'_, W, O> {
         self.operator.emit(Event::Hook { hook: name, subject: subject.clone() });
         self.waits.pause();
         let lock_lost = async {
-            while self.lock.and_then(Lock::lost_to).is_none() {
+            let may_go_on = |lock: &Lock<W, O>| match self.operator.hook_needs_lock(hook) {
+                true => lock.write_deadline().is_ok(),
+                false => lock.lost_to().is_none(),
+            };
+            while self.lock.is_none_or(may_go_on) {
                 sleep(Duration::from_secs(1)).await;
             }
         };
         let run = async {
             tokio::select! {
                 result = self.operator.run_hook(hook, subject) => result,
-                () = lock_lost => Err("the lock was lost".into()),
+                () = lock_lost => Err("the lock could not be kept".into()),
             }
         };
         let result = interruptible(self.operator, self.plan, self.began, run).await?;

@@ -179,3 +179,17 @@ async fn a_cloudonly_rerun_takes_no_member_while_the_last_replacement_is_down() 
     sim.run().await.ended_naming(Outcome::Failed, &["cp0", "--instance"]);
     assert_eq!(sim.terminated(), ["cp0-0"]);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_store_that_is_failing_may_hide_a_restore_and_one_that_we_may_not_read_is_a_skipped_check() {
+    let mut world = outdated(1);
+    world.faults.unreachable.insert(Op::ReadExtra);
+    let sim = Sim::new(world);
+    sim.run()
+        .await
+        .ended_naming(Outcome::Refused, &["a restore may be queued", "--ignore-blocker queued-restore"]);
+    sim.world().faults.unreachable.clear();
+    sim.world().faults.denied.insert(Op::ReadExtra);
+    assert!(sim.plan().await.skipped.iter().any(|skipped| skipped.check == "queued etcd restores"));
+    sim.finish().await;
+}

@@ -88,16 +88,13 @@ async fn with_health_checks_suspended_an_instance_goes_through_its_group_or_not_
 async fn no_optional_read_stops_a_preview_or_a_roll() {
     for cloud_only in [false, true] {
         let mut world = World::new(0);
-        world.add_control_plane(1, true);
+        world.add_control_plane(1, cloud_only);
         world.add_group("nodes", Role::Node, 2, 2);
         world.faults.unreachable.extend([Op::ReadExtra, Op::ReadProtection, Op::AskExtra]);
         world.policy.cloud_only = cloud_only;
         let sim = Sim::new(world);
         let skipped: Vec<_> = sim.plan().await.skipped.into_iter().map(|skipped| skipped.check).collect();
-        assert_names(
-            &skipped.join(", "),
-            &["instance refreshes", "termination protection", "queued etcd restores"],
-        );
+        assert_names(&skipped.join(", "), &["instance refreshes", "termination protection"]);
         sim.finish().await;
     }
 }
