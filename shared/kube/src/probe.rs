@@ -43,9 +43,11 @@ struct NodeHistory {
     has_answered: bool,
     /// When it last stayed silent for the whole limit.
     silent_at: Option<Instant>,
-    /// The renewal that its Lease showed when it was first not reached.
+    /// Whether its port has ever seemed closed. That decides only how long a probe waits.
+    seemed_closed: bool,
+    /// The renewal that its Lease showed when it was first not reached after its last answer.
     renewal_when_lost: Option<Timestamp>,
-    /// Whether it has answered or renewed its Lease since then, which shows that it had not died.
+    /// Whether it has renewed its Lease since then, which shows that it had not died.
     outlived_loss: bool,
 }
 
@@ -101,6 +103,13 @@ struct Renewal {
     age: Duration,
 }
 
+/// Why the last renewal is not known.
+enum NoRenewal {
+    /// We lack the right to read the Lease.
+    Denied(String),
+    Unknown(String),
+}
+
 impl Renewal {
     fn require_fresh(&self) -> Result<(), String> {
         if self.age > FRESH_LEASE {
@@ -127,10 +136,11 @@ impl Client {
             match outcome {
                 Outcome::Ready | Outcome::NotReady(_) => {
                     (*was_allowed, past.has_answered) = (true, true);
-                    past.outlived_loss |= past.renewal_when_lost.is_some();
+                    // Having outlived one loss says nothing about the next.
+                    (past.renewal_when_lost, past.outlived_loss) = (None, false);
                     // The server that is asked may reach its own port and no other, so one quick pass does
                     // not show that the port is open. A server that is not ready must be heard out.
-                    if matches!(outcome, Outcome::NotReady(_)) || !past.outlived_loss {
+                    if matches!(outcome, Outcome::NotReady(_)) || !past.seemed_closed {
                         past.silent_at = None;
                     }
                 }
@@ -186,11 +196,13 @@ impl Client {
     }
 
     /// Without the proxy we have only kOps' own rights, which must be enough. So a Ready pod stands in, as
-    /// it does for kOps, unless the Lease can be read and shows that the pod's status is out of date.
+    /// it does for kOps, but if we may read the Lease, that must show that the pod's status is current.
     async fn stand_in_without_proxy(&self, node: &NodeName, pod_name: &str) -> Result<&'static str, String> {
         let (has_probe, renewal) = futures::join!(self.ready_pod_has_probe(pod_name), self.renewal(node));
-        if let Ok(renewal) = renewal {
-            renewal.require_fresh()?;
+        match renewal {
+            Ok(renewal) => renewal.require_fresh()?,
+            Err(NoRenewal::Denied(_)) => {}
+            Err(NoRenewal::Unknown(why)) => return Err(why),
         }
         if has_probe? {
             return Ok("the API server's pod has a readiness probe that covers etcd");
@@ -211,10 +223,11 @@ impl Client {
                 "its pod has no readiness probe, as before kOps 1.31, so open port {HEALTH_PORT} between the control-plane nodes"
             ));
         }
-        let renewal = renewal?;
+        let renewal = renewal.map_err(|(NoRenewal::Denied(why) | NoRenewal::Unknown(why))| why)?;
         renewal.require_fresh()?;
         // A server that has answered before has more likely died than had its port closed.
         let may_have_died = self.1.with(node, |_, past| {
+            past.seemed_closed = true;
             past.outlived_loss |= *past.renewal_when_lost.get_or_insert(renewal.at) != renewal.at;
             past.has_answered && !past.outlived_loss
         });
@@ -243,14 +256,17 @@ impl Client {
         }))
     }
 
-    async fn renewal(&self, node: &NodeName) -> Result<Renewal, String> {
+    async fn renewal(&self, node: &NodeName) -> Result<Renewal, NoRenewal> {
         let call = self.node_lease(node).within(LIMIT);
-        let unread = |failure: Failure| format!("we {}", failure.fault);
+        let unread = |failure: Failure| match failure.code() {
+            Some(403) => NoRenewal::Denied(format!("we {}", failure.fault)),
+            _ => NoRenewal::Unknown(format!("we {}", failure.fault)),
+        };
         let answer = self.open(&call).await.map_err(unread)?;
         let now = answer.date.unwrap_or_else(Timestamp::now);
         let lease: Value = serde_json::from_slice(&answer.whole().await.map_err(unread)?).unwrap_or_default();
         let at = lease["spec"]["renewTime"].as_str().and_then(|time| time.parse().ok());
-        let at = at.ok_or("its Node's Lease has never been renewed")?;
+        let at = at.ok_or_else(|| NoRenewal::Unknown("its Node's Lease has never been renewed".into()))?;
         Ok(Renewal { at, age: now.duration_since(at).unsigned_abs() })
     }
 }

@@ -16,8 +16,9 @@ struct Node {
     probe: (u16, String),
     pod_is_ready: bool,
     readiness_path: Option<&'static str>,
-    /// `None` if we may not read the Lease.
+    /// `None` if reading the Lease fails with `lease_failure`.
     renewed: Option<Timestamp>,
+    lease_failure: u16,
 }
 
 struct Scene(Client, Arc<Mutex<Node>>);
@@ -32,7 +33,13 @@ fn ago(seconds: i64) -> Option<Timestamp> {
 
 impl Scene {
     async fn new(probe: (u16, String)) -> Self {
-        let node = Node { probe, pod_is_ready: true, readiness_path: Some("/healthz"), renewed: ago(5) };
+        let node = Node {
+            probe,
+            pod_is_ready: true,
+            readiness_path: Some("/healthz"),
+            renewed: ago(5),
+            lease_failure: 403,
+        };
         let node = Arc::new(Mutex::new(node));
         let served = node.clone();
         let (client, _) = serve(move |path, _| {
@@ -42,7 +49,7 @@ impl Scene {
             }
             if path.contains("/leases/") {
                 let lease = |at| (200, json!({"spec": {"renewTime": at}}).to_string());
-                return node.renewed.map_or(status(403, "no Leases"), lease);
+                return node.renewed.map_or(status(node.lease_failure, "no Leases"), lease);
             }
             let probe = json!({"httpGet": {"path": node.readiness_path}});
             let ready = json!({"type": "Ready", "status": if node.pod_is_ready { "True" } else { "False" }});
@@ -127,9 +134,29 @@ async fn a_server_that_stops_answering_must_renew_its_lease_to_count_again() {
     fails(scene.after(|node| node.probe = status(503, NO_ROUTE)).await, "has not renewed");
     fails(scene.after(|_| {}).await, "has not renewed");
     stands_in(scene.after(|node| node.renewed = ago(0)).await, "Lease is fresh");
-    // Behind a load balancer the answers alternate, since each server reaches its own port.
-    assert_eq!(scene.after(|node| node.probe = (200, "ok".into())).await, Probe::Passed);
-    stands_in(scene.after(|node| node.probe = status(503, NO_ROUTE)).await, "Lease is fresh");
+}
+
+#[tokio::test]
+async fn each_new_loss_needs_a_new_renewal() {
+    for answer in [(200, "ok"), (500, "[-]etcd failed")] {
+        let scene = Scene::new(status(503, NO_ROUTE)).await;
+        for seconds in [4, 2, 0] {
+            scene.after(|node| node.probe = (answer.0, answer.1.into())).await;
+            let lose =
+                |node: &mut Node| (node.probe, node.renewed) = (status(503, NO_ROUTE), ago(seconds + 1));
+            fails(scene.after(lose).await, "has not renewed");
+            stands_in(scene.after(|node| node.renewed = ago(seconds)).await, "Lease is fresh");
+        }
+    }
+}
+
+#[tokio::test]
+async fn without_the_proxy_only_a_denied_lease_is_forgiven() {
+    let scene = Scene::new(status(403, "no")).await;
+    for code in [404, 429, 500] {
+        let probe = scene.after(|node| (node.renewed, node.lease_failure) = (None, code)).await;
+        fails(probe, "could not read the Lease");
+    }
 }
 
 #[tokio::test]
