@@ -26,10 +26,8 @@ impl Store {
             Ok(None)
         };
         let pending_restore = async {
-            let folders = store.list("control").await?.into_iter().filter(|name| name.ends_with('/'));
-            let commands = try_join_all(
-                folders.map(async |name| store.size(&format!("control/{name}_command.json")).await),
-            );
+            let paths = store.command_paths().await?.into_iter();
+            let commands = try_join_all(paths.map(async |path| store.size(&path).await));
             Ok(commands.await?.iter().any(Option::is_some))
         };
         let (newest, wanted, pending_restore) =

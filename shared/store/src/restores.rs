@@ -48,10 +48,14 @@ impl Store {
 
     async fn restores_of(&self, cluster: &Cluster, etcd: &EtcdCluster) -> Result<Vec<QueuedRestore>, Fault> {
         let store = self.backup_store(cluster, etcd)?;
-        let folders = store.list("control").await?.into_iter().filter(|name| name.ends_with('/'));
-        let each =
-            folders.map(|folder| store.restore_at(&etcd.name, format!("control/{folder}_command.json")));
+        let each = store.command_paths().await?.into_iter().map(|path| store.restore_at(&etcd.name, path));
         Ok(join_all(each).await.into_iter().flatten().collect())
+    }
+
+    /// Where this backup store may have a command: one path for each folder under `control`.
+    pub(crate) async fn command_paths(&self) -> Result<Vec<String>, Fault> {
+        let folders = self.list("control").await?.into_iter().filter(|name| name.ends_with('/'));
+        Ok(folders.map(|folder| format!("control/{folder}_command.json")).collect())
     }
 
     async fn restore_at(&self, etcd: &str, path: String) -> Option<QueuedRestore> {

@@ -5,7 +5,7 @@ mod put;
 #[cfg(test)]
 mod tests;
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 
 use aws_sdk_s3::{
     Client,
@@ -22,6 +22,8 @@ pub(crate) struct Bucket {
     on_aws: bool,
     /// The region that the bucket is thought to be in, and a client for it.
     guess: Mutex<(String, Client)>,
+    /// The AWS account that we act in, once STS has told it.
+    account: OnceLock<String>,
 }
 
 /// An object, with what a write needs to take its place.
@@ -72,7 +74,13 @@ impl Bucket {
         };
         let (region, on_aws) = (region.unwrap_or_else(|| "us-east-1".into()), endpoint.is_none());
         let client = client(&session, &region, on_aws);
-        Ok(Self { name: name.to_owned(), session, on_aws, guess: Mutex::new((region, client)) })
+        Ok(Self {
+            name: name.to_owned(),
+            session,
+            on_aws,
+            guess: Mutex::new((region, client)),
+            account: OnceLock::new(),
+        })
     }
 
     /// The object `key`, which faults call `url`. `None` only if S3 shows that there is none.

@@ -16,6 +16,15 @@ pub(super) enum Acl {
     Default,
     Canned(ObjectCannedAcl),
     Grants(Vec<Grant>),
+    /// Full control for the bucket's owner, in case that is another account than ours.
+    Precaution,
+}
+
+/// Which AWS account a bucket is in.
+enum Owner {
+    Us,
+    Another,
+    Unknown,
 }
 
 impl Acl {
@@ -23,6 +32,7 @@ impl Acl {
         match self {
             Self::Default => request,
             Self::Canned(canned) => request.acl(canned.clone()),
+            Self::Precaution => request.acl(ObjectCannedAcl::BucketOwnerFullControl),
             Self::Grants(grants) => request
                 .set_grant_full_control(grantees(grants, Permission::FullControl))
                 .set_grant_read(grantees(grants, Permission::Read))
@@ -76,29 +86,32 @@ impl Bucket {
         }
         // The object is private, and what we write is private to us. From another account than the
         // bucket's, that would lock the cluster's nodes out.
-        if self.may_be_in_another_account(key, &step).await? {
-            return Ok(Acl::Canned(ObjectCannedAcl::BucketOwnerFullControl));
-        }
-        Ok(Acl::Default)
+        Ok(match self.owner(key, &step).await? {
+            Owner::Us => Acl::Default,
+            Owner::Another => Acl::Canned(ObjectCannedAcl::BucketOwnerFullControl),
+            Owner::Unknown => Acl::Precaution,
+        })
     }
 
     /// S3 does not tell who owns a bucket, but denies a request that expects the wrong owner.
-    async fn may_be_in_another_account(&self, key: &str, step: &str) -> Result<bool, Fault> {
+    async fn owner(&self, key: &str, step: &str) -> Result<Owner, Fault> {
         if !self.on_aws {
-            return Ok(false);
+            return Ok(Owner::Us);
         }
         let (region, client) = self.guess().clone();
-        let account = match self.session.account(&region).await.map_err(Fault::from) {
-            Ok(account) => account,
-            // AWS answers this for anyone, so the endpoint is another service's.
-            Err(fault) if fault.kind == FaultKind::Rejected => return Ok(false),
-            Err(_) => None,
+        let account = match self.account.get() {
+            Some(account) => account,
+            None => match self.session.account(&region).await.map_err(Fault::from) {
+                Ok(Some(account)) => self.account.get_or_init(|| account),
+                // AWS answers this for anyone, so the endpoint is another service's.
+                Err(fault) if fault.kind == FaultKind::Rejected => return Ok(Owner::Us),
+                Ok(None) | Err(_) => return Ok(Owner::Unknown),
+            },
         };
-        let Some(account) = account else { return Ok(true) };
         let request = client.get_object_acl().bucket(&self.name).key(key).expected_bucket_owner(account);
         match self.session.read(step, || request.clone().send()).await {
-            Ok(_) => Ok(false),
-            Err(failure) if failure.status() == 403 => Ok(true),
+            Ok(_) => Ok(Owner::Us),
+            Err(failure) if failure.status() == 403 => Ok(Owner::Another),
             Err(failure) => Err(failure.into()),
         }
     }

@@ -14,15 +14,34 @@ impl Bucket {
         like: (&str, &Object),
         replacing: bool,
     ) -> Result<(), Fault> {
-        let (client, model) = (self.guess().1.clone(), like.1);
         let acl = match self.acl_like(like.0, url).await {
             // A restore must not fail for this. Whoever can afford to refuse asks beforehand.
             Err(fault) if fault.kind == FaultKind::Denied => Acl::Default,
             acl => acl?,
         };
+        let etag = if replacing { like.1.etag.as_deref() } else { None };
+        match self.put_with_acl(key, url, bytes, like.1, etag, &acl).await {
+            // A role that may not set an ACL must not be kept from writing by one that we only guessed at.
+            Err(fault) if fault.kind == FaultKind::Denied && matches!(acl, Acl::Precaution) => {
+                self.put_with_acl(key, url, bytes, like.1, etag, &Acl::Default).await
+            }
+            result => result,
+        }
+    }
+
+    async fn put_with_acl(
+        &self,
+        key: &str,
+        url: &str,
+        bytes: &[u8],
+        model: &Object,
+        etag: Option<&str>,
+        acl: &Acl,
+    ) -> Result<(), Fault> {
+        let client = self.guess().1.clone();
         let step = match acl {
             Acl::Default => format!("write {url} (s3:PutObject)"),
-            Acl::Canned(_) | Acl::Grants(_) => {
+            Acl::Canned(_) | Acl::Grants(_) | Acl::Precaution => {
                 format!("write {url} with an ACL, which also needs s3:PutObjectAcl (s3:PutObject)")
             }
         };
@@ -37,7 +56,6 @@ impl Bucket {
                 .set_ssekms_key_id(model.kms_key.clone());
             acl.apply(request).send()
         };
-        let etag = if replacing { model.etag.as_deref() } else { None };
         let mut result = self.session.write_despite_throttling(&step, || send(etag)).await;
         // Some stores compare the header with the bare ETag, and so refuse although nothing has changed.
         let bare = etag.map(|etag| etag.trim_matches('"'));

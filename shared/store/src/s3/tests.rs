@@ -12,7 +12,7 @@ async fn bucket(server: &Server) -> Bucket {
     let session =
         Session::load().await.unwrap().elsewhere(&format!("http://{}", server.address), "key", "secret");
     let guess = Mutex::new(("eu-west-1".into(), client(&session, "eu-west-1", true)));
-    Bucket { name: "state".into(), session, on_aws: true, guess }
+    Bucket { name: "state".into(), session, on_aws: true, guess, account: OnceLock::new() }
 }
 
 fn error(status: u16, code: &str) -> (u16, String) {
@@ -72,6 +72,32 @@ async fn the_bucket_s_owner_keeps_access_unless_it_is_known_to_be_our_account() 
             "{trigger}"
         );
     }
+}
+
+#[tokio::test]
+async fn a_denied_acl_is_left_out_only_if_it_was_a_guess() {
+    let denying_acls = |trigger: &'static str, status| {
+        Server::start(move |request| match request {
+            _ if request.contains("x-amz-acl:") => error(403, "AccessDenied"),
+            _ if request.contains(trigger) => error(status, ""),
+            _ => ordinary(request, "owner"),
+        })
+    };
+    let without_sts = denying_acls("GetCallerIdentity", 500);
+    assert_eq!(replace(&without_sts, ACL).await.unwrap(), ["x-amz-acl: bucket-owner-full-control", ""]);
+    let in_another_account = denying_acls("x-amz-expected-bucket-owner: 111", 403);
+    assert_eq!(replace(&in_another_account, ACL).await.unwrap_err().kind, FaultKind::Denied);
+    assert_eq!(in_another_account.requests("PUT /").len(), 1);
+}
+
+#[tokio::test]
+async fn the_account_is_asked_for_once() {
+    let server = Server::start(|request| ordinary(request, "owner"));
+    let bucket = bucket(&server).await;
+    for _ in 0..2 {
+        assert!(bucket.why_acl_unknown("file", "url").await.unwrap().is_none());
+    }
+    assert_eq!(server.requests("GetCallerIdentity").len(), 1);
 }
 
 #[tokio::test]
