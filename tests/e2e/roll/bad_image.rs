@@ -100,3 +100,19 @@ fn a_taint_that_the_spec_asks_for_is_fine_once_the_start_up_taints_have_cleared(
 
     assert_replaced(&lab, &["nodes"], &old);
 }
+
+#[test]
+fn groups_that_drain_together_risk_one_pod_of_an_app_between_them() {
+    let groups = ["a", "b", "c"];
+    let lab = groups.iter().fold(Lab::builder(), |lab, group| lab.workers(group, 1)).start();
+    lab.deploy_with("web", 3, Budget::None, |pod| {
+        pod["metadata"]["annotations"][kops_lab::annotation::START_MS] = json!("6000");
+    });
+    lab.wait_for_deployment("web");
+    lab.fleet().set_failure_on_new_nodes("web", Some("CrashLoopBackOff"));
+    groups.iter().for_each(|group| lab.outdate(group));
+
+    roll(&lab, &format!("{PATIENCE} --max-parallel-groups 3 --max-draining 3")).run().exits(1);
+
+    assert_eq!(lab.recorder().lowest_ready("default", "web"), 2);
+}

@@ -85,9 +85,12 @@ impl Progress {
     pub fn show(&mut self, event: &Event) {
         match event {
             Event::GroupStarted { group, .. } => self.estimate.begin(group, self.began.elapsed()),
-            Event::Replaced(subject) => self.estimate.replaced(&subject.group, self.began.elapsed()),
+            Event::Replaced(subject) => {
+                self.estimate.replaced(&subject.group, self.began.elapsed());
+                self.done += 1;
+            }
             Event::GroupFinished { group } => self.estimate.finish(group),
-            Event::Terminated(_) | Event::Vanished(_) => self.done += 1,
+            Event::Vanished(_) => self.done += 1,
             _ => {}
         }
         // With bars, what they show needs no line of its own.

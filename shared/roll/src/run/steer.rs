@@ -136,7 +136,11 @@ impl<W: World, O: Operator> Run<'_, W, O> {
             {
                 return Ok(Then::Retry(next.steps.first().map(|step| step.group().clone()), fault));
             }
-            let (grave, light): (Vec<_>, Vec<_>) = next.steps.into_iter().partition(Step::needs_proof);
+            let (grave, mut light): (Vec<_>, Vec<_>) = next.steps.into_iter().partition(Step::needs_proof);
+            // One drain's evictions may hold back another's, where replicas are to leave one at a time.
+            if let Some(first) = light.iter().position(|step| matches!(step, Step::Evict(..))) {
+                light.truncate(first + 1);
+            }
             let steps = match grave.into_iter().next() {
                 _ if !light.is_empty() => light,
                 Some(step) if is_proven() => vec![step],

@@ -149,6 +149,13 @@ impl World {
         self.settle();
     }
 
+    /// The operator grants the right to list budgets.
+    pub fn show_budgets(&mut self) {
+        self.budgets_hidden = false;
+        self.cache = Default::default();
+        self.settle();
+    }
+
     pub fn delete_node(&mut self, vm: usize) {
         self.vms[vm].node = None;
         self.pods.retain(|pod| pod.vm != Some(vm));

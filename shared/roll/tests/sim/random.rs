@@ -275,6 +275,10 @@ fn faults(world: &mut World, rng: &mut Rng) {
         let mishaps = [Mishap::CrashAfter, Mishap::CrashDuring, Mishap::LostReply];
         world.on(Op::Deregister, 0, rng.choice(mishaps).unwrap());
     }
+    // Likewise, only a worker without a surge is terminated through its pool.
+    if one_in(rng, 20) {
+        world.on(Op::TerminateInPool, 0, Mishap::CrashDuring);
+    }
     world.after(CALM, |world| {
         let Faults { struck, told_no, .. } = std::mem::take(&mut world.faults);
         world.faults = Faults { struck, told_no, ..Faults::default() };
@@ -315,6 +319,13 @@ async fn roll(seed: u64) -> BTreeSet<String> {
         match last.end {
             End::Finished(summary) if summary.outcome == Outcome::Done => break,
             End::Finished(summary) if summary.outcome == Outcome::Stopped => sim.world().strike("stop"),
+            // Two pods that came back to one node cannot be judged without their budgets.
+            End::Finished(summary)
+                if summary.error.as_ref().is_some_and(|error| error.contains("may not be listed")) =>
+            {
+                sim.world().show_budgets();
+                continue;
+            }
             End::Finished(summary) if summary.outcome == Outcome::Failed => {
                 let struck = &sim.world().faults.struck;
                 let lasting =

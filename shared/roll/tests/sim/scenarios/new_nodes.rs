@@ -237,3 +237,16 @@ async fn a_bad_deployment_that_lands_on_a_new_node_stops_neither_the_run_nor_the
     assert!(matches!(sim.run().await.end, End::Killed));
     sim.finish().await;
 }
+
+#[tokio::test(start_paused = true)]
+async fn the_first_drains_of_parallel_groups_risk_one_pod_of_a_workload_between_them() {
+    let mut world = workers(1);
+    world.add_group("second", Role::Node, 1, 1);
+    world.add_group("third", Role::Node, 1, 1);
+    world.add_app(App { start: 6 * SECOND, ..App::new("web", 3) });
+    world.groups.iter_mut().for_each(|group| group.defect = Some(Defect::PodsCrash));
+    (world.policy.max_parallel_groups, world.policy.max_draining) = (3, Some(3));
+    let sim = Sim::new(world);
+    sim.run().await.ended_naming(Outcome::Failed, &["CrashLoopBackOff"]);
+    assert_eq!(sim.world().apps[0].fewest_ready, 2);
+}
