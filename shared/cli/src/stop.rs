@@ -1,4 +1,4 @@
-//! The first signal asks for a stop at a safe point. The second stops at once.
+//! The first signal asks for a stop at a safe point. A second interrupt stops at once.
 
 use std::{
     io,
@@ -33,12 +33,14 @@ impl Stop {
         let (sender, receiver) = watch::channel(false);
         let mut signals = signals()?;
         tokio::spawn(async move {
-            signals.recv().await?;
-            let first = Instant::now();
+            // A hang-up asks for a stop too, but only a repeated interrupt shows that someone is in a hurry.
+            let mut first_interrupt = (signals.recv().await? == Signal::Interrupt).then(Instant::now);
             sender.send_replace(true);
             tokio::task::spawn_blocking(trace::flush);
             while let Some(signal) = signals.recv().await {
-                if signal == Signal::Interrupt && first.elapsed() >= ONE_REQUEST {
+                if signal == Signal::Interrupt
+                    && first_interrupt.get_or_insert_with(Instant::now).elapsed() >= ONE_REQUEST
+                {
                     exit_at_once();
                 }
             }

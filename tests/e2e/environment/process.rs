@@ -142,12 +142,16 @@ fn wait_until_dead(lab: &Lab, pid: &str) {
 fn one_request_to_stop_cleans_up_however_many_signals_carry_it() {
     let lab = &lab();
     let tidy = format!("trap 'sleep 1.5; echo tidied; exit' TERM; echo $$ >~/ready; {WAIT}");
-    for (number, pause) in [(libc::SIGTERM, Duration::from_millis(20)), (libc::SIGHUP, SEPARATELY)] {
+    for (first, pause, second) in [
+        (libc::SIGTERM, Duration::from_millis(20), libc::SIGTERM),
+        (libc::SIGHUP, SEPARATELY, libc::SIGHUP),
+        (libc::SIGHUP, SEPARATELY, libc::SIGTERM),
+    ] {
         let running = roll_with_hook(lab, "-o json", &tidy).start();
         wait_for_hook(lab);
-        signal(&running.child, number);
+        signal(&running.child, first);
         sleep(pause);
-        signal(&running.child, number);
+        signal(&running.child, second);
         let ended = running.wait().exits(3).says("before-drain: tidied");
         assert!(!ended.stderr.contains("Stopped at once"), "{}", ended.stderr);
         assert_eq!(ended.events().last().unwrap()["outcome"], "stopped");
