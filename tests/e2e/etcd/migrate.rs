@@ -120,7 +120,8 @@ fn a_first_node_without_etcd_is_rolled_back_and_the_others_are_untouched() {
 
     let run = migrate(&lab, "--validation-timeout 20s").run().exits(1);
     let run = run.says(&format!("Restored the original manifests of {}", CONTROL_PLANE[0]));
-    run.says("it runs the original manifests");
+    let run = run.says("it runs the original manifests").says("would start that group over");
+    assert!(!run.stderr.contains("go on from here"), "{}", run.stderr);
     assert_eq!(kops_files(&lab), before);
     assert_runs(&lab, CONTROL_PLANE[0], false);
     assert_eq!(instances(&lab, &CONTROL_PLANE[1..]), others);

@@ -210,3 +210,42 @@ fn manifests_that_the_first_release_saved_are_resumed_and_rolled_back() {
     etcd(lab, "migrate --rollback --yes").run().exits(0);
     assert_eq!(kops_files(lab), before);
 }
+
+#[test]
+fn a_member_that_is_left_down_beside_its_originals_is_reported_with_the_way_out() {
+    let lab = &Lab::builder().control_plane(3).etcd_manifests().start();
+    let group = CONTROL_PLANE[0];
+    lab.fleet().set_etcd_fault_of_image_volumes(Some(EtcdFault::Hidden));
+    let (old, trap, mut running) = (node(lab, group), Trap::set(lab), migrate(lab, "").start());
+    trap.spring(is_termination, || running.child.kill().unwrap());
+    running.wait();
+    clear_dead_holder(lab);
+    lab.wait_until("the new node has joined", Lab::PATIENCE, || {
+        lab.instances(group).first().is_some_and(|id| *id != old && lab.node(id).is_some())
+    });
+    // This leaves what an undo leaves if it ends before it has replaced the node.
+    etcd(lab, "migrate --rollback --yes").run().exits(0);
+
+    let way_out = format!("--instance-group {group} --force");
+    migrate(lab, "").run().exits(1).says(&way_out);
+    etcd(lab, "migrate --rollback --yes").run().exits(1).says(&way_out);
+    etcd(lab, "migrate --rollback --exit-code").run().exits(1).says(&way_out);
+    roll(lab, &way_out).run().exits(0);
+    assert_runs(lab, group, false);
+    etcd(lab, "migrate --rollback --yes").run().exits(0);
+}
+
+#[test]
+fn a_slow_write_does_not_keep_the_next_manifest_from_being_taken_back() {
+    let lab = &Lab::builder().control_plane(3).etcd_manifests().start();
+    let (old, before) = (node(lab, CONTROL_PLANE[0]), kops_files(lab));
+    let running = migrate(lab, "--post-drain-delay 1h").start();
+    lab.wait_until("the old node is cordoned", Lab::PATIENCE, || {
+        lab.node(&old).is_some_and(|node| kops_lab::Object::is_cordoned(&node))
+    });
+    let trap = Trap::set(lab);
+    interrupt(&running);
+    trap.spring(|write| write.is("PutObject"), || std::thread::sleep(Duration::from_secs(6)));
+    running.wait().exits(3).says("Restored the original manifests");
+    assert_eq!(kops_files(lab), before);
+}

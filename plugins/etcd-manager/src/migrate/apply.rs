@@ -49,6 +49,8 @@ pub(super) struct Migration<'a> {
     pub(super) gone: RefCell<BTreeSet<InstanceId>>,
     /// Whether this run may have written to the store or terminated an instance.
     pub(super) changed: Cell<bool>,
+    /// Whether this run restored the originals of a member that failed.
+    pub(super) undone: Cell<bool>,
 }
 
 /// The group whose manifests may have been written, and are not proven.
@@ -84,14 +86,23 @@ pub(super) async fn run(flags: &Flags, sources: &Sources, plan: &Plan, limit: &L
         Format::Table => output::print(&preview::render(plan, true))?,
         format => output::stream(format, &progress::Planned { plan }),
     }
-    let (progress, unproven, proven, gone, changed) = Default::default();
+    let (progress, unproven, proven, gone, changed, undone) = Default::default();
     let policy = flags.waits.policy();
     let migration =
-        Migration { flags, sources, plan, limit, policy, progress, unproven, proven, gone, changed };
+        Migration { flags, sources, plan, limit, policy, progress, unproven, proven, gone, changed, undone };
     let summary = migration.migrate().await;
     output::stream(flags.output, &Event::Finished(summary.clone()));
     if plan.has_work() {
-        progress::closing(&summary, "Migration completed").iter().for_each(|line| terminal::say(line));
+        let mut lines = progress::closing(&summary, "Migration completed");
+        // The last line for a failed roll says that a rerun goes on from here, which is untrue after an undo.
+        if migration.undone.get() && summary.outcome == Outcome::Failed {
+            lines.pop();
+            lines.push(
+                "The same command would start that group over, so first find out why its member failed."
+                    .into(),
+            );
+        }
+        lines.iter().for_each(|line| terminal::say(line));
     }
     progress::exit(summary)
 }
@@ -297,6 +308,10 @@ impl Operator for Migration<'_> {
             }
             (Hook::AfterReplace, _) => self.prove(group).await,
         }
+    }
+
+    fn hook_needs_lock(&self, hook: Hook) -> bool {
+        matches!(hook, Hook::BeforeDrain)
     }
 
     fn hook_name(&self, hook: Hook) -> &'static str {

@@ -10,6 +10,7 @@ mod preview;
 mod rollback;
 mod saved;
 mod settle;
+mod unfinished;
 
 use std::path::PathBuf;
 

@@ -15,7 +15,7 @@ use kops_model::{
 };
 use serde::Serialize;
 
-use super::{preview::diff, saved::Saved};
+use super::{preview::diff, saved::Saved, unfinished};
 use crate::sources::{Sources, View};
 
 const APPLY_PENDING: &str =
@@ -86,7 +86,7 @@ pub(super) async fn make(sources: &Sources, allow_downtime: bool) -> Result<Plan
     let groups =
         try_join_all(view.stored.groups.iter().map(|stored| plan_group(sources, &view, stored, &saved)))
             .await?;
-    let checks = cluster_checks(&view, &groups, allow_downtime);
+    let checks = cluster_checks(&view, &groups, &saved, allow_downtime);
     let mut plan = Plan {
         cluster: sources.specs.cluster.name.clone(),
         ready: false,
@@ -98,7 +98,7 @@ pub(super) async fn make(sources: &Sources, allow_downtime: bool) -> Result<Plan
     Ok(plan)
 }
 
-fn cluster_checks(view: &View, groups: &[GroupPlan], allow_downtime: bool) -> Vec<Check> {
+fn cluster_checks(view: &View, groups: &[GroupPlan], saved: &[Saved], allow_downtime: bool) -> Vec<Check> {
     let mut checks = Vec::new();
     let has_work = groups.iter().any(|group| group.stage != Stage::Done);
     // Backups may pause while a member is away, and that must not keep a begun group from its end.
@@ -137,15 +137,23 @@ fn cluster_checks(view: &View, groups: &[GroupPlan], allow_downtime: bool) -> Ve
         let node =
             view.pods.iter().find(|((name, _), _)| *name == group.name).map(|(_, pod)| pod.node.as_str());
         let (met, found) = (down.as_ref().map(Option::is_none), down.flatten().unwrap_or("serving".into()));
-        checks.push(Check::new(
-            "member serves",
-            node.unwrap_or(group.name.as_str()),
-            met,
-            found,
-            "mend or replace that member first",
-        ));
+        let of = node.unwrap_or(group.name.as_str());
+        if was_undone(group, saved) && unfinished::is_stranded(view, &group.name) == Some(true) {
+            let remedy = unfinished::remedy(&view.snapshot.specs.cluster.name, &group.name);
+            // A refusal names the first check that fails, and etcd is short of a member until this is done.
+            checks.insert(0, Check::new("member serves", of, met, found, remedy));
+        } else {
+            checks.push(Check::new("member serves", of, met, found, "mend or replace that member first"));
+        }
     }
     checks
+}
+
+/// Whether the store again has an original that an earlier run saved, and whose migration it never proved.
+fn was_undone(group: &GroupPlan, saved: &[Saved]) -> bool {
+    group.manifests.iter().any(|change| {
+        saved.iter().any(|old| !old.proven && old.url == change.url && old.original == change.saved.original)
+    })
 }
 
 async fn plan_group(

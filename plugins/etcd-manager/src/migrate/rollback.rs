@@ -4,7 +4,7 @@
 //! them. It is also the way out when etcd has taken the API down, so where there is no lock to be had,
 //! the state store alone is enough.
 
-use std::time::Duration;
+use std::{collections::BTreeSet, time::Duration};
 
 use jiff::Timestamp;
 use kops_cli::{Error, Exit, table, terminal};
@@ -12,7 +12,7 @@ use kops_model::{Fault, FaultKind, GroupName};
 use kops_roll::{
     HeldLock,
     event::{Event, Subject},
-    world::{Answer, Hook, Leases, Operator},
+    world::{Answer, Hook, Operator},
 };
 use serde::Serialize;
 use tokio::time::{sleep, timeout};
@@ -22,13 +22,18 @@ use super::{
     limit::{Cut, Limit},
     lock::{self, NotLocked},
     saved::Saved,
+    unfinished,
 };
 use crate::sources::Sources;
 
-/// How long the API gets to show that it is there.
+/// How long logging in and finding an address that answers may take.
+const CONNECT: Duration = Duration::from_mins(1);
+/// How long the API then gets to show that it is there, at each of two tries.
 const FIRST_ANSWER: Duration = Duration::from_secs(5);
 /// Long enough to take the lock over from a run that has died.
 const LOCK_WAIT: Duration = Duration::from_secs(45);
+/// How long a look at the members may take.
+const LOOK: Duration = Duration::from_secs(30);
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize)]
 #[serde(rename_all = "kebab-case")]
@@ -69,6 +74,12 @@ pub(super) async fn run(flags: &Flags, sources: &Sources, limit: &Limit) -> Resu
         flags.output.print(&rollback, || rollback.render(&sources.specs.cluster.name, flags.yes))?;
     }
     let mut problems = rollback.faults.clone();
+    let stranded = if cut.is_none() { rollback.stranded_members(sources, limit).await } else { Vec::new() };
+    if flags.yes {
+        problems.extend(stranded.iter().cloned());
+    } else {
+        stranded.iter().for_each(|problem| terminal::say(&format!("Warning: {problem}")));
+    }
     if flags.yes {
         problems.extend(rollback.manifests.iter().filter(|entry| entry.state == State::Rewritten).map(
             |entry| {
@@ -82,7 +93,9 @@ pub(super) async fn run(flags: &Flags, sources: &Sources, limit: &Limit) -> Resu
         _ if !problems.is_empty() => {
             Err(Error::new(if flags.yes { Exit::No } else { Exit::Unknown }, problems.join("\n")))
         }
-        _ if flags.exit_code && rollback.groups(State::Migrated).is_some() => Ok(Exit::No),
+        _ if flags.exit_code && (rollback.groups(State::Migrated).is_some() || !stranded.is_empty()) => {
+            Ok(Exit::No)
+        }
         _ => Ok(Exit::Yes),
     }
 }
@@ -99,6 +112,20 @@ async fn state_of(saved: &Saved, sources: &Sources) -> Result<State, Fault> {
         ));
     }
     Ok(State::Migrated)
+}
+
+/// Reads the lock, or says why it is out of reach. A slow login or one lost answer must not pass for an
+/// outage, since the rollback would then write beside a live run.
+async fn reach_lock<Client: Copy, Lease>(
+    connect: impl Future<Output = Result<Client, Fault>>,
+    read: impl AsyncFn(Client) -> Result<Lease, Fault>,
+) -> Result<Lease, String> {
+    let silent = |_| "the Kubernetes API did not answer".to_owned();
+    let client = timeout(CONNECT, connect).await.map_err(silent)?.map_err(|fault| fault.to_string())?;
+    if let Ok(Ok(lease)) = timeout(FIRST_ANSWER, read(client)).await {
+        return Ok(lease);
+    }
+    timeout(FIRST_ANSWER, read(client)).await.map_err(silent)?.map_err(|fault| fault.to_string())
 }
 
 /// Logs the wait for the lock. A rollback has no other events, and no hooks.
@@ -145,6 +172,35 @@ impl Rollback {
         Ok(Self { manifests, faults })
     }
 
+    /// One problem for each member that an earlier undo left down. The store alone is enough for a rollback,
+    /// so a member that cannot be seen gets only a warning.
+    async fn stranded_members(&self, sources: &Sources, limit: &Limit) -> Vec<String> {
+        let all_original = |group: &&GroupName| {
+            self.manifests.iter().all(|entry| entry.group != **group || entry.state == State::Original)
+        };
+        let unproven = self.manifests.iter().filter(|entry| !entry.saved.proven);
+        let undone: BTreeSet<_> = unproven.map(|entry| &entry.group).filter(all_original).collect();
+        if undone.is_empty() {
+            return Vec::new();
+        }
+        let view = match limit.run(timeout(LOOK, sources.look())).await {
+            Ok(Ok(Ok(view))) => Some(view),
+            _ => None,
+        };
+        let mut problems = Vec::new();
+        for group in undone {
+            let remedy = unfinished::remedy(&sources.specs.cluster.name, group);
+            match view.as_ref().and_then(|view| unfinished::is_stranded(view, group)) {
+                Some(true) => problems.push(format!("the etcd member of {group} is not serving: {remedy}")),
+                Some(false) => {}
+                None => terminal::say(&format!(
+                    "Warning: whether the etcd member of {group} serves cannot be seen. If it does not: {remedy}"
+                )),
+            }
+        }
+        problems
+    }
+
     /// Says what cut it short, if anything did. Fails if a live run holds the lock.
     async fn restore_under_lock(
         &mut self,
@@ -152,9 +208,9 @@ impl Rollback {
         sources: &Sources,
         limit: &Limit,
     ) -> Result<Option<Cut>, Error> {
-        let why_no_lock = match limit.read(async { Ok(timeout(FIRST_ANSWER, sources.lease()).await) }).await?
-        {
-            Ok(Ok(_)) => {
+        let reach = reach_lock(sources.connection.client(), async |client| client.lease().await);
+        let why_no_lock = match limit.read(async { Ok(reach.await) }).await? {
+            Ok(_) => {
                 let give_up = limit.run(sleep(LOCK_WAIT));
                 let restore = async |lock: &HeldLock| self.restore(sources, Some(lock), limit).await;
                 match lock::locked(sources, &LockLog, &flags.waits.policy(), give_up, restore).await {
@@ -170,8 +226,7 @@ impl Rollback {
                     Err(NotLocked::GaveUp(Ok(()))) => "it could not be taken in time".into(),
                 }
             }
-            Ok(Err(fault)) => fault.to_string(),
-            Err(_) => "the Kubernetes API did not answer".into(),
+            Err(why) => why,
         };
         terminal::say(&format!("Warning: going on without the roll's lock: {why_no_lock}"));
         Ok(self.restore(sources, None, limit).await)
@@ -235,5 +290,31 @@ impl Rollback {
             (None, None) => "\nThere is nothing to restore.\n".into(),
         };
         table::render(&["GROUP", "STATE", "MANIFEST"], rows) + &closing
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::{cell::Cell, future::pending};
+
+    use super::*;
+
+    /// Whether the lock is reached after a login of this length, if so many reads get no answer.
+    async fn reaches_lock(login: Duration, lost_reads: u32) -> bool {
+        let reads = Cell::new(0);
+        let connect = async {
+            sleep(login).await;
+            Ok(())
+        };
+        let read =
+            async |()| if reads.replace(reads.get() + 1) < lost_reads { pending().await } else { Ok(()) };
+        reach_lock(connect, read).await.is_ok()
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_slow_login_and_one_lost_answer_are_no_outage() {
+        assert!(reaches_lock(Duration::from_secs(40), 1).await);
+        assert!(!reaches_lock(Duration::ZERO, 2).await);
+        assert!(!reaches_lock(Duration::from_hours(1), 0).await);
     }
 }

@@ -20,15 +20,18 @@ use super::{
     limit::Cut,
     lock::{self, NotLocked},
     plan::GroupPlan,
+    unfinished,
 };
 
 /// The pause between two looks.
 pub(super) const PAUSE: Duration = Duration::from_secs(2);
 /// How often a look that tells nothing is made.
 pub(super) const TRIES: u32 = 3;
-/// How long each step of taking back unused manifests may take. Like the removal of a roll's marks, that
-/// also happens after a signal or `--timeout`.
-const CLEAN_UP: Duration = Duration::from_secs(5);
+/// How long taking back unused manifests waits for the lock. Like the removal of a roll's marks, that also
+/// happens after a signal or `--timeout`.
+const CLEAN_UP_LOCK: Duration = Duration::from_secs(5);
+/// How long it may then look at the cluster, which can be large. The lock sets the limit of each write.
+const CLEAN_UP_LOOK: Duration = Duration::from_secs(30);
 /// How long a run that must end waits to learn what to say of the new member.
 const LAST_LOOK: Duration = Duration::from_secs(3);
 
@@ -98,14 +101,13 @@ impl<'a> Migration<'a> {
         }
         let restore = async |lock: &HeldLock| {
             let mut notes = Vec::new();
-            if self.old_instance_still_runs(group).await {
+            if timeout(CLEAN_UP_LOOK, self.old_instance_still_runs(group)).await == Ok(true) {
                 self.restore(group, Some(lock), &mut notes).await;
             }
             notes
         };
-        let bounded = async |lock: &HeldLock| timeout(CLEAN_UP, restore(lock)).await;
-        match lock::locked(self.sources, self, &self.policy, sleep(CLEAN_UP), bounded).await {
-            Ok(Ok(restored)) if !restored.is_empty() => notes.extend(restored),
+        match lock::locked(self.sources, self, &self.policy, sleep(CLEAN_UP_LOCK), restore).await {
+            Ok(restored) if !restored.is_empty() => notes.extend(restored),
             _ => notes.push(format!(
                 "{} may still have its new manifests, which are not proven. `migrate` shows its stage, \
                  and `migrate --rollback --yes` restores the originals.",
@@ -206,11 +208,7 @@ impl<'a> Migration<'a> {
     }
 
     fn replace_command(&self, name: &GroupName) -> String {
-        let cluster = &self.sources.specs.cluster.name;
-        format!(
-            "this, with --cloudonly if the API is down: \
-             kubectl kops-rolling-update --name {cluster} --instance-group {name} --force --yes"
-        )
+        unfinished::replace_command(&self.sources.specs.cluster.name, name)
     }
 
     async fn record_proof_under_lock(&self, group: &GroupPlan, summary: &mut Summary) {
@@ -278,6 +276,7 @@ impl<'a> Migration<'a> {
             }
         };
         if restored == Ok(true) {
+            self.undone.set(true);
             // What the first roll left is about to change, so it must not close the run.
             summary.notes.drain(..).for_each(|note| self.warn(note));
             summary.notes.extend(notes);
