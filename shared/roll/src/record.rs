@@ -106,6 +106,11 @@ impl Record {
         self.baseline.last_launch.is_none()
     }
 
+    /// Whether `--force` asked for this instance to be replaced.
+    pub(crate) fn forces(&self, id: &InstanceId) -> bool {
+        self.forced.as_ref().is_some_and(|forced| forced.instances.contains(id))
+    }
+
     pub(crate) fn without_force(self) -> Self {
         Self { forced: None, ..self }
     }

@@ -1,6 +1,6 @@
 //! The trace file: when and where it is written, and what it holds.
 
-use std::{fs, os::unix::fs::PermissionsExt, path::Path};
+use std::{fs, os::unix::fs::PermissionsExt, path::Path, thread::sleep, time::Duration};
 
 use kops_lab::{ApiState, Budget, Lab};
 use tempfile::TempDir;
@@ -51,6 +51,8 @@ fn a_second_interrupt_still_ends_the_trace(lab: &Lab) {
     let path = lab.home().join("cut.otel");
     let run = interrupted(lab, &path, || lab.front().set_api(ApiState::Hang));
     lab.wait_until("it begins to stop", Lab::PATIENCE, || run.so_far("stderr").contains("Stopping"));
+    // Signals that come together count as one.
+    sleep(Duration::from_millis(600));
     interrupt(&run);
     run.wait().exits(3).says("Stopped at once");
     let spans = read(&path);

@@ -170,6 +170,12 @@ fn one_of_two_runs_acts_and_once_it_is_dead_abort_undoes_its_work() {
 
     clear_dead_holder(&lab);
     lab.fleet().bar_group("nodes", false);
+    // Until then an abort keeps the detached instance.
+    lab.wait_until("the replacement can take pods", Lab::PATIENCE, || {
+        let nodes = lab.ready_nodes("nodes");
+        let is_barred = |node: Value| node["spec"]["taints"].each().any(|t| t["effect"] == "NoSchedule");
+        nodes.len() == 3 && !nodes.iter().filter_map(|name| lab.node(name)).any(is_barred)
+    });
     kubectl(&lab, "kops-rolling-update abort").run().exits(0).prints("Must specify --yes to abort.");
     abort(&lab, "").run().exits(0);
     lab.recorder().assert_no_harm();

@@ -5,6 +5,7 @@
 
 mod blockers;
 mod losses;
+mod select;
 mod shape;
 
 use std::{
@@ -17,9 +18,10 @@ use std::{
 use jiff::Timestamp;
 use kops_etcd::{backup::Backups, restore::QueuedRestore, stored::Stored};
 use kops_model::{
-    Fault, Group, GroupName, Instance, InstanceId, NodeName, Role, Skipped, Snapshot, Standing, closest,
-    duration, lease::Lease, marks::Mark, node::Node, spec::Specs,
+    Fault, Group, GroupName, Instance, InstanceId, NodeName, Role, Skipped, Snapshot, Standing, duration,
+    lease::Lease, marks::Mark, node::Node, spec::Specs,
 };
+use select::{check_names, is_in_the_cloud, is_selected, plan_group};
 use serde::Serialize;
 pub use shape::Shape;
 pub(crate) use shape::{drain_cap, width};
@@ -384,116 +386,23 @@ impl Plan {
         if self.targets.contains(&instance.id) || !self.record.groups.contains(group.name()) {
             return false;
         }
-        let is_forced =
-            self.record.forced.as_ref().is_some_and(|forced| forced.instances.contains(&instance.id));
-        !self.known.contains(&instance.id) || !instance.needs_update() && !is_forced
+        !self.known.contains(&instance.id) || !instance.needs_update() && !self.record.forces(&instance.id)
     }
 
     /// What the Lease should remember once this run is done: only what it did not cover.
     pub(crate) fn record_when_done(&self, mut record: Record) -> Option<String> {
-        let (named_only, forced) = (record.named_only.clone(), record.forced.clone());
+        let before = record.clone();
         let is_left = |instance: &InstancePlan| {
-            let is_forced = forced.as_ref().is_some_and(|forced| forced.instances.contains(&instance.id));
-            !instance.selected && (instance.needs_update || is_forced)
+            !instance.selected && (instance.needs_update || before.forces(&instance.id))
         };
         // Replacing a few instances by name does not finish a roll of their whole group.
         let is_finished = |group: &GroupPlan| {
             !self.policy.selection.names_instances()
-                || named_only.contains(&group.name)
+                || before.named_only.contains(&group.name)
                 || !group.instances.iter().any(is_left)
         };
         record.forget_groups(|name| self.group(name).is_some_and(is_finished));
         if self.policy.selection.abort { None } else { record.to_annotation() }
-    }
-}
-
-fn is_in_the_cloud(group: &Group) -> bool {
-    group.pool.is_some() || group.spec.is_karpenter()
-}
-
-fn is_selected(group: &Group, policy: &Policy) -> bool {
-    let selection = &policy.selection;
-    (selection.groups.is_empty() || selection.groups.contains(group.name()))
-        && (selection.roles.is_empty() || selection.roles.contains(&group.role()))
-}
-
-fn names(instance: &Instance) -> impl Iterator<Item = &str> {
-    [instance.id.as_str()].into_iter().chain(instance.node.as_ref().map(|node| node.name.as_str()))
-}
-
-fn check_names(snapshot: &Snapshot, policy: &Policy, record: &Record) -> Result<(), UnknownName> {
-    if let Some(name) = policy.selection.groups.iter().find(|name| snapshot.group(name).is_none()) {
-        let known: Vec<_> = snapshot.groups.iter().map(|group| group.name().as_str()).collect();
-        let help = match closest(name.as_str(), known.iter().copied()) {
-            Some(near) => format!("did you mean \"{near}\"?"),
-            None => format!("the cluster has {}", known.join(", ")),
-        };
-        return Err(UnknownName(format!("InstanceGroup \"{name}\" not found; {help}")));
-    }
-    for name in policy.selection.instances.difference(&record.chosen) {
-        match snapshot.instances().find(|(_, instance)| names(instance).any(|known| known == name)) {
-            Some((group, _)) if is_selected(group, policy) => {}
-            Some((group, _)) => {
-                return Err(UnknownName(format!(
-                    "{name} is in {}, which the group filters leave out",
-                    group.name()
-                )));
-            }
-            None => {
-                return Err(UnknownName(format!("this cluster has no instance or Node named \"{name}\"")));
-            }
-        }
-    }
-    Ok(())
-}
-
-fn plan_group(snapshot: &Snapshot, group: &Group, policy: &Policy, record: &Record) -> GroupPlan {
-    let selection = &policy.selection;
-    let ready = |instance: &&Instance| match &instance.node {
-        Some(node) => node.is_ready() && (!node.unschedulable || node.marks().contains(&Mark::Cordon)),
-        None => group.role() == Role::Bastion,
-    };
-    let can_spare = group.attached().filter(ready).count() >= group.target();
-    let plan_instance = |instance: &Instance| {
-        let mut reasons: Vec<_> = instance.reasons.iter().map(ToString::to_string).collect();
-        let forced =
-            selection.force && record.forced.as_ref().is_some_and(|f| f.instances.contains(&instance.id));
-        let chosen = names(instance).any(|name| selection.instances.contains(name));
-        let selected = if selection.abort {
-            can_spare && instance.standing == Standing::Detached
-        } else if !selection.names_instances() {
-            forced || instance.needs_update()
-        } else {
-            chosen
-        };
-        if selected && reasons.is_empty() {
-            reasons.push(if chosen { "chosen with --instance" } else { "forced" }.into());
-        }
-        InstancePlan {
-            id: instance.id.clone(),
-            node: instance.node.as_ref().map(|node| node.name.clone()),
-            needs_update: instance.needs_update(),
-            standing: instance.standing,
-            tagged: instance.reasons.contains(&kops_model::Reason::Detached),
-            selected,
-            reasons,
-        }
-    };
-    let instances: Vec<_> =
-        group.instances.iter().filter(|i| i.standing != Standing::Leaving).map(plan_instance).collect();
-    let serving = instances.iter().filter(|i| i.selected && i.standing != Standing::Warm).count();
-    let (min, target, max) = group.pool.as_ref().map_or((0, 0, 0), |pool| (pool.min, pool.target, pool.max));
-    GroupPlan {
-        name: group.name().clone(),
-        role: group.role(),
-        limits: Limits::of(group, &snapshot.specs.cluster.spec.rolling_update, serving, policy),
-        open: instances.iter().any(|i| i.selected)
-            || selection.exact
-            || !selection.abort && record.groups.contains(group.name()),
-        min,
-        target,
-        max,
-        instances,
     }
 }
 
