@@ -49,18 +49,7 @@ impl BlockerKind {
 
     /// Its name in flags and JSON.
     pub fn name(self) -> &'static str {
-        match self {
-            Self::Budget => "budget",
-            Self::Cordoned => "cordoned",
-            Self::Etcd => "etcd",
-            Self::EtcdManifest => "etcd-manifest",
-            Self::InstanceRefresh => "instance-refresh",
-            Self::LastTarget => "last-target",
-            Self::LaterRelease => "later-release",
-            Self::Running => "running",
-            Self::Suspended => "suspended",
-            Self::TwoBudgets => "two-budgets",
-        }
+        Kind::from(self).name()
     }
 }
 
