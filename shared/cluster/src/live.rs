@@ -7,7 +7,7 @@ use std::{
 
 use kops_cloud::Aws;
 use kops_etcd::{restore::QueuedRestore, stored::Stored};
-use kops_kube::{Client, Mirror};
+use kops_kube::{Client, WatchCache};
 use kops_model::{
     Fault, FaultKind, InstanceId, KubeView, NodeName, Probe,
     fleet::{Balancer, Fleet, Target},
@@ -23,7 +23,10 @@ use kops_roll::{
 };
 use kops_store::Store;
 
-use crate::{Connection, rights::Rights};
+use crate::{
+    Connection,
+    rights::{KubeRequest, Rights},
+};
 
 /// A cluster that is open for a roll.
 pub struct Live {
@@ -34,7 +37,7 @@ pub struct Live {
     /// Absent with `--cloudonly`.
     client: Option<Client>,
     /// Started on first use, since a plan with nothing to do needs no pods.
-    mirror: OnceLock<Mirror>,
+    watch_cache: OnceLock<WatchCache>,
     rights: Rights,
 }
 
@@ -47,19 +50,11 @@ impl Connection {
         let client = async { Ok(if cloud_only { None } else { Some(self.client().await.cloned()) }) };
         let ((specs, store, aws), client) = futures::try_join!(cloud, client).map_err(SurveyError::Cloud)?;
         let client = client.transpose().map_err(SurveyError::Kubernetes)?;
-        Ok(Live { specs, store, aws, client, mirror: OnceLock::new(), rights: Rights::default() })
+        Ok(Live { specs, store, aws, client, watch_cache: OnceLock::new(), rights: Rights::default() })
     }
 }
 
 impl Live {
-    fn as_given<T>(&self, _request: &'static str, result: Result<T, Fault>) -> Result<T, Fault> {
-        result
-    }
-
-    fn doubting<T>(&self, request: &'static str, result: Result<T, Fault>) -> Result<T, Fault> {
-        self.rights.judge(request, result)
-    }
-
     fn client(&self) -> Result<&Client, Fault> {
         self.client
             .as_ref()
@@ -67,12 +62,12 @@ impl Live {
     }
 }
 
-/// Implements each method by calling the one of the same name on `$target`, and passing its result through `$judge`.
+/// Implements each method by calling the one of the same name on `$target`.
 macro_rules! forward {
-    ($this:ident => $target:expr, $judge:ident; $(fn $name:ident($($argument:ident: $kind:ty),*) -> $value:ty;)*) => {$(
+    ($this:ident => $target:expr; $(fn $name:ident($($argument:ident: $kind:ty),*) -> $value:ty;)*) => {$(
         async fn $name(&self, $($argument: $kind),*) -> Result<$value, Fault> {
             let $this = self;
-            $this.$judge(stringify!($name), $target.$name($($argument),*).await)
+            $target.$name($($argument),*).await
         }
     )*};
 }
@@ -92,7 +87,7 @@ impl Cloud for Live {
         store.etcd(&self.specs.cluster).await.map(Some)
     }
 
-    forward! { live => live.aws, as_given;
+    forward! { live => live.aws;
         fn fleet_watching(pools: &BTreeSet<String>) -> Fleet;
         fn is_protected_from_termination(id: &InstanceId) -> bool;
         fn register_targets(balancer: &Balancer, targets: &[Target]) -> ();
@@ -116,18 +111,21 @@ impl Cloud for Live {
 impl Cluster for Live {
     async fn view(&self) -> Result<KubeView, Fault> {
         let client = self.client()?;
-        self.doubting("view", self.mirror.get_or_init(|| Mirror::start(client.clone())).view().await)
+        let cache = self.watch_cache.get_or_init(|| WatchCache::start(client.clone()));
+        self.rights.check(KubeRequest::ReadWatchCache, cache.view().await)
     }
 
     async fn changed(&self) {
-        match self.mirror.get() {
-            Some(mirror) => mirror.changed().await,
+        match self.watch_cache.get() {
+            Some(cache) => cache.changed().await,
             None => std::future::pending().await,
         }
     }
 
     fn resync(&self) {
-        self.mirror.get().into_iter().for_each(Mirror::resync);
+        if let Some(cache) = self.watch_cache.get() {
+            cache.resync();
+        }
     }
 
     async fn probe(&self, node: &NodeName, pod: &str) -> Probe {
@@ -143,29 +141,65 @@ impl Cluster for Live {
             .allowed(right.verb, right.group, right.resource, right.namespace, right.name)
             .await?;
         if allowed && right.resource == "pods/eviction" {
-            ["evict", "patch_node", "node", "pods_on"]
-                .into_iter()
-                .for_each(|request| self.rights.grant(request));
+            for request in KubeRequest::DRAIN {
+                self.rights.record_allowed(request);
+            }
         }
         Ok(allowed)
     }
 
-    forward! { live => live.client()?, doubting;
-        fn nodes() -> Vec<Arc<Node>>;
-        fn node(name: &NodeName) -> Option<Node>;
-        fn pods_on(name: &NodeName) -> Vec<Arc<Pod>>;
-        fn control_plane_pods() -> Vec<Arc<Pod>>;
-        fn heartbeat(name: &NodeName) -> Option<String>;
-        fn patch_node(name: &NodeName, patch: &NodePatch) -> ();
-        fn evict(pod: &Pod) -> Eviction;
-        fn would_evict(pod: &Pod) -> Eviction;
-        fn record_event(node: &Node, reason: &str, message: &str, warning: bool) -> ();
+    async fn nodes(&self) -> Result<Vec<Arc<Node>>, Fault> {
+        self.rights.check(KubeRequest::ListNodes, self.client()?.nodes().await)
+    }
+
+    async fn node(&self, name: &NodeName) -> Result<Option<Node>, Fault> {
+        self.rights.check(KubeRequest::GetNode, self.client()?.node(name).await)
+    }
+
+    async fn pods_on(&self, name: &NodeName) -> Result<Vec<Arc<Pod>>, Fault> {
+        self.rights.check(KubeRequest::ListPodsOnNode, self.client()?.pods_on(name).await)
+    }
+
+    async fn control_plane_pods(&self) -> Result<Vec<Arc<Pod>>, Fault> {
+        self.rights.check(KubeRequest::ListControlPlanePods, self.client()?.control_plane_pods().await)
+    }
+
+    async fn heartbeat(&self, name: &NodeName) -> Result<Option<String>, Fault> {
+        self.rights.check(KubeRequest::GetNodeLease, self.client()?.heartbeat(name).await)
+    }
+
+    async fn patch_node(&self, name: &NodeName, patch: &NodePatch) -> Result<(), Fault> {
+        self.rights.check(KubeRequest::PatchNode, self.client()?.patch_node(name, patch).await)
+    }
+
+    async fn evict(&self, pod: &Pod) -> Result<Eviction, Fault> {
+        self.rights.check(KubeRequest::Evict, self.client()?.evict(pod).await)
+    }
+
+    async fn would_evict(&self, pod: &Pod) -> Result<Eviction, Fault> {
+        self.rights.check(KubeRequest::DryRunEvict, self.client()?.would_evict(pod).await)
+    }
+
+    async fn record_event(
+        &self,
+        node: &Node,
+        reason: &str,
+        message: &str,
+        warning: bool,
+    ) -> Result<(), Fault> {
+        self.rights.check(
+            KubeRequest::CreateEvent,
+            self.client()?.record_event(node, reason, message, warning).await,
+        )
     }
 }
 
 impl Leases for Live {
-    forward! { live => live.client()?, doubting;
-        fn lease() -> Option<Lease>;
-        fn put_lease(lease: &Lease) -> Lease;
+    async fn lease(&self) -> Result<Option<Lease>, Fault> {
+        self.rights.check(KubeRequest::GetLease, self.client()?.lease().await)
+    }
+
+    async fn put_lease(&self, lease: &Lease) -> Result<Lease, Fault> {
+        self.rights.check(KubeRequest::PutLease, self.client()?.put_lease(lease).await)
     }
 }

@@ -5,6 +5,7 @@
 //! Every request has a deadline, and every error is a [`kops_model::Fault`].
 
 mod client;
+mod compat;
 mod connect;
 mod download;
 mod evict;
@@ -13,7 +14,6 @@ mod failure;
 mod kubeconfig;
 mod list;
 mod mint;
-mod mirror;
 mod probe;
 mod read;
 mod session;
@@ -21,12 +21,15 @@ mod split;
 mod suspects;
 #[cfg(test)]
 mod tests;
+mod watch_cache;
 mod wire;
 mod workloads;
 mod write;
 
 pub use client::Client;
+#[allow(deprecated)]
+pub use compat::Mirror;
 pub use kubeconfig::{Kubeconfig, Overrides};
 pub use mint::Minting;
-pub use mirror::Mirror;
 pub use probe::ProbeHistory;
+pub use watch_cache::WatchCache;

@@ -17,7 +17,7 @@ use tokio::{
     net::TcpListener,
 };
 
-use crate::{Client, Kubeconfig, Mirror, Overrides};
+use crate::{Client, Kubeconfig, Overrides, WatchCache};
 
 type Requests = Arc<Mutex<Vec<String>>>;
 
@@ -116,7 +116,7 @@ async fn the_mirror_follows_events_lists_again_after_410_and_reports_an_outage()
         (_, false) => list("c", ""),
     })
     .await;
-    let mirror = Mirror::start(client);
+    let mirror = WatchCache::start(client);
     for (name, expected) in [("watch", Some("ab")), ("expired", Some("c")), ("down", None)] {
         *stage.lock().unwrap() = name;
         mirror.resync();
@@ -159,7 +159,7 @@ async fn budgets_that_cannot_be_read_are_absent_and_stop_nothing() {
         _ => list("a", ""),
     })
     .await;
-    let view = Mirror::start(client).view().await.unwrap();
+    let view = WatchCache::start(client).view().await.unwrap();
     assert!(view.budgets.is_none() && view.nodes.len() == 1);
 }
 

@@ -35,7 +35,7 @@ const POLL: Duration = Duration::from_secs(2);
 const DENIAL_LASTS: Duration = Duration::from_secs(30);
 
 /// A live copy of what a roll looks at. Dropping it ends its tasks.
-pub struct Mirror {
+pub struct WatchCache {
     client: Client,
     state: watch::Sender<State>,
     /// The count of changes at the last view.
@@ -90,7 +90,7 @@ impl State {
     }
 }
 
-impl Mirror {
+impl WatchCache {
     /// Starts to fill the caches, on the current runtime.
     pub fn start(client: Client) -> Self {
         let (state, resync) = (watch::Sender::default(), watch::Sender::default());
