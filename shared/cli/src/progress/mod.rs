@@ -203,6 +203,12 @@ impl Progress {
 
 /// What state the cluster is in, where the time went, and what to run next.
 pub fn closing(summary: &Summary, completed: &str) -> Vec<String> {
+    let advice = "Once the cause is dealt with, run the same command again to go on from here.";
+    closing_with_advice(summary, completed, advice)
+}
+
+/// Like [`closing`], with `after_failure` as the last line if the run failed.
+pub fn closing_with_advice(summary: &Summary, completed: &str, after_failure: &str) -> Vec<String> {
     let seconds = |seconds: f64| show(Duration::from_secs_f64(seconds));
     let (done, left, took) = (summary.replaced, summary.remaining, seconds(summary.seconds));
     let mut lines = vec![match summary.outcome {
@@ -224,9 +230,7 @@ pub fn closing(summary: &Summary, completed: &str) -> Vec<String> {
     lines.extend((!causes.is_empty()).then(|| format!("Time went to: {}.", causes.join(", "))));
     lines.extend(summary.notes.iter().cloned());
     match summary.outcome {
-        Outcome::Failed => {
-            lines.push("Once the cause is dealt with, run the same command again to go on from here.".into())
-        }
+        Outcome::Failed => lines.push(after_failure.into()),
         Outcome::Stopped => lines.push("Run the same command again to go on from here.".into()),
         Outcome::Done | Outcome::Refused | Outcome::Error | Outcome::HandedOver => {}
     }

@@ -16,7 +16,7 @@ mod waits;
 use std::{cell::Cell, rc::Rc};
 
 use kops_model::{Fault, Snapshot, duration};
-use tokio::time::{Instant, sleep_until};
+use tokio::time::Instant;
 
 use self::{look::Observer, spans::Spans, waits::Waits};
 use crate::{
@@ -24,6 +24,7 @@ use crate::{
     blocker::Kind,
     check_rights,
     event::{Event, Outcome, Subject, Summary},
+    interrupt::{Interrupt, until_interrupted},
     lock::{Lock, LockError},
     world::{Hook, Operator, World},
 };
@@ -59,13 +60,19 @@ struct Run<'a, W, O> {
 
 /// Carries out `plan`, unless it has blockers. The summary is also emitted, as the last event.
 pub async fn run(world: &impl World, operator: &impl Operator, plan: &Plan) -> Summary {
-    let summary = locked_run(world, operator, plan).await;
+    run_since(world, operator, plan, Instant::now()).await
+}
+
+/// Like [`run`], for a roll that is part of a command that started at `began`. `--timeout` and the
+/// summary's `seconds` count from then.
+pub async fn run_since(world: &impl World, operator: &impl Operator, plan: &Plan, began: Instant) -> Summary {
+    let summary = locked_run(world, operator, plan, began).await;
     operator.emit(Event::Finished(summary.clone()));
     summary
 }
 
-async fn locked_run(world: &impl World, operator: &impl Operator, plan: &Plan) -> Summary {
-    let (began, policy) = (Instant::now(), &plan.policy);
+async fn locked_run(world: &impl World, operator: &impl Operator, plan: &Plan, began: Instant) -> Summary {
+    let policy = &plan.policy;
     let untouched = |outcome, error: Option<String>| Summary::untouched(outcome, error, plan.to_replace());
     if !plan.has_work() {
         return untouched(Outcome::Done, None);
@@ -146,21 +153,18 @@ async fn interruptible<T>(
     work: impl Future<Output = T>,
 ) -> Result<T, Halt> {
     let timeout = plan.policy.timeout;
-    let expired = || {
-        Halt::Failed(format!(
-            "the roll did not finish within --timeout {}",
-            duration::show(timeout.unwrap_or_default())
-        ))
+    let expired = |timeout| {
+        Halt::Failed(format!("the roll did not finish within --timeout {}", duration::show(timeout)))
     };
-    if timeout.is_some_and(|timeout| began.elapsed() >= timeout) {
-        return Err(expired());
+    if let Some(timeout) = timeout
+        && began.elapsed() >= timeout
+    {
+        return Err(expired(timeout));
     }
-    tokio::select! {
-        biased;
-        () = operator.stopped() => Err(Halt::Stopped),
-        () = sleep_until(began + timeout.unwrap_or_default()), if timeout.is_some() => Err(expired()),
-        value = work => Ok(value),
-    }
+    until_interrupted(operator.stopped(), began, timeout, work).await.map_err(|interrupt| match interrupt {
+        Interrupt::Stopped => Halt::Stopped,
+        Interrupt::TimedOut(timeout) => expired(timeout),
+    })
 }
 
 impl<W: World, O: Operator> Run<'_, W, O> {
