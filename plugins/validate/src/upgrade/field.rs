@@ -15,7 +15,7 @@ pub(crate) struct Field<'a> {
 
 impl<'a> Field<'a> {
     /// A whole object. A `name` that is not empty should end in a space.
-    pub(crate) fn root(name: impl Into<String>, value: Option<&'a Value>) -> Self {
+    pub(crate) fn new(name: impl Into<String>, value: Option<&'a Value>) -> Self {
         Self { name: name.into(), value: value.filter(|value| !value.is_null()) }
     }
 
@@ -27,7 +27,7 @@ impl<'a> Field<'a> {
     /// The field under one key, which may have dots in it.
     pub(crate) fn key(&self, key: &str) -> Self {
         let dot = if self.name.is_empty() || self.name.ends_with(' ') { "" } else { "." };
-        Self::root(format!("{}{dot}{key}", self.name), self.value.and_then(|value| value.get(key)))
+        Self::new(format!("{}{dot}{key}", self.name), self.value.and_then(|value| value.get(key)))
     }
 
     /// The items of a list, named by their `name` if they have one.
@@ -37,7 +37,7 @@ impl<'a> Field<'a> {
             item.get("name").and_then(Value::as_str).map_or(index.to_string(), str::to_owned)
         };
         items
-            .map(|(index, item)| Self::root(format!("{}[{}]", self.name, label(index, item)), Some(item)))
+            .map(|(index, item)| Self::new(format!("{}[{}]", self.name, label(index, item)), Some(item)))
             .collect()
     }
 
@@ -75,12 +75,12 @@ impl<'a> Field<'a> {
     }
 
     /// Whether its text is exactly this.
-    pub(crate) fn is(&self, text: &str) -> bool {
+    pub(crate) fn equals(&self, text: &str) -> bool {
         self.text() == text
     }
 
     /// Its value as a boolean, in any spelling that kOps reads as one.
-    pub(crate) fn flag(&self) -> Option<bool> {
+    pub(crate) fn as_bool(&self) -> Option<bool> {
         match self.text().to_ascii_lowercase().as_str() {
             "true" | "yes" | "y" | "on" => Some(true),
             "false" | "no" | "n" | "off" => Some(false),
@@ -89,17 +89,17 @@ impl<'a> Field<'a> {
     }
 
     /// Whether it is true.
-    pub(crate) fn is_on(&self) -> bool {
-        self.flag() == Some(true)
+    pub(crate) fn is_true(&self) -> bool {
+        self.as_bool() == Some(true)
     }
 
     /// Whether it is set to false.
-    pub(crate) fn is_off(&self) -> bool {
-        self.flag() == Some(false)
+    pub(crate) fn is_false(&self) -> bool {
+        self.as_bool() == Some(false)
     }
 
     /// A hit on this field, with its value. Only a short scalar is shown, since specs can hold scripts
-    /// and credentials; for a value that may be secret, use [`Self::hit_unseen`].
+    /// and credentials; for a value that may be secret, use [`Self::hit_redacted`].
     pub(crate) fn hit(&self) -> Hit {
         let text = self.text();
         let plain = !self.value.is_some_and(|value| value.is_object() || value.is_array());
@@ -112,7 +112,7 @@ impl<'a> Field<'a> {
     }
 
     /// A hit on this field that does not show its value.
-    pub(crate) fn hit_unseen(&self) -> Hit {
+    pub(crate) fn hit_redacted(&self) -> Hit {
         Hit::new(&self.name, "set")
     }
 
@@ -122,21 +122,21 @@ impl<'a> Field<'a> {
     }
 
     /// A hit if it is set.
-    pub(crate) fn if_set(&self) -> Option<Hit> {
+    pub(crate) fn hit_if_set(&self) -> Option<Hit> {
         self.hit_if(self.is_set())
     }
 
     /// A hit if it is not set.
-    pub(crate) fn if_unset(&self) -> Option<Hit> {
+    pub(crate) fn hit_if_unset(&self) -> Option<Hit> {
         self.hit_if(!self.is_set())
     }
 
     /// A hit if it holds a version that `is_bad`, and an unknown one if it holds something else.
-    pub(crate) fn if_version(&self, is_bad: impl Fn(&Version) -> bool) -> Option<Hit> {
+    pub(crate) fn hit_if_version(&self, is_bad: impl Fn(&Version) -> bool) -> Option<Hit> {
         match self.text().parse() {
             _ if !self.is_set() => None,
             Ok(version) => self.hit_if(is_bad(&version)),
-            Err(_) => Some(self.hit().unknown("it is not a version")),
+            Err(_) => Some(self.hit().unknown_because("it is not a version")),
         }
     }
 }
@@ -155,6 +155,6 @@ mod tests {
     #[test]
     fn a_hit_shows_no_credentials_of_a_url() {
         let url = "ftp://user:pass/word@example.com/files?signature=abc".into();
-        assert_eq!(Field::root("url", Some(&url)).hit().value, "ftp://example.com/files");
+        assert_eq!(Field::new("url", Some(&url)).hit().value, "ftp://example.com/files");
     }
 }

@@ -43,28 +43,28 @@ impl Hit {
     }
 
     /// With another severity than its rule's.
-    pub(crate) fn severity(self, severity: Severity) -> Self {
+    pub(crate) fn with_severity(self, severity: Severity) -> Self {
         Self { severity: Some(severity), ..self }
     }
 
     /// With a clause to follow its rule's message.
-    pub(crate) fn detail(self, detail: impl Into<String>) -> Self {
+    pub(crate) fn with_detail(self, detail: impl Into<String>) -> Self {
         Self { detail: Some(detail.into()), ..self }
     }
 
     /// With a remedy in place of its rule's.
-    pub(crate) fn remedy(self, remedy: impl Into<String>) -> Self {
+    pub(crate) fn with_remedy(self, remedy: impl Into<String>) -> Self {
         Self { remedy: Some(remedy.into()), ..self }
     }
 
     /// Brought by another kOps minor than its rule's.
-    pub(crate) fn release(self, minor: u64) -> Self {
+    pub(crate) fn with_release(self, minor: u64) -> Self {
         Self { release: Some(minor), ..self }
     }
 
     /// A value that cannot be judged, and why. It is reported as a warning.
-    pub(crate) fn unknown(self, why: &str) -> Self {
-        Self { unknown: true, ..self.detail(format!("this cannot be judged, since {why}")) }
+    pub(crate) fn unknown_because(self, why: &str) -> Self {
+        Self { unknown: true, ..self.with_detail(format!("this cannot be judged, since {why}")) }
     }
 }
 

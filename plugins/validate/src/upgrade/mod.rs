@@ -1,18 +1,18 @@
 //! `kops-validate upgrade`: says what an upgrade will break, before it does.
 
-mod evidence;
+mod context;
+mod evaluate;
 mod field;
 mod finding;
-mod gather;
 mod input;
-mod judge;
+mod live;
 mod path;
+mod read;
 #[cfg(test)]
 mod reference;
 mod render;
 mod rule_id;
 mod rules;
-mod subject;
 mod support;
 
 use std::path::PathBuf;
@@ -23,12 +23,12 @@ use kops_cluster::Connection;
 use kops_model::{Skipped, version::Version};
 
 use self::{
-    evidence::Evidence,
+    context::Upgrade,
     field::Field,
     finding::{Report, Severity, Versions},
     input::Documents,
+    live::LiveData,
     rule_id::RuleId,
-    subject::Subject,
     support::NEWEST_KOPS,
 };
 
@@ -91,13 +91,13 @@ pub(crate) async fn run(flags: &Flags) -> Result<Exit, Error> {
     let (documents, connection) = if flags.files.is_empty() {
         let connection = Connection::new(flags.cluster.locate(false)?)
             .with_alternative("`-f` still checks the specs that `kops get -o yaml` prints");
-        (gather::documents(&connection).await?, Some(connection))
+        (read::specs(&connection).await?, Some(connection))
     } else {
         let sources =
             futures::future::try_join_all(flags.files.iter().map(|file| kops_cli::input::read(file))).await?;
         (Documents::parse(&sources, flags.cluster.given_name())?, None)
     };
-    let in_spec = Field::root("", Some(&documents.cluster)).at("spec.kubernetesVersion");
+    let in_spec = Field::new("", Some(&documents.cluster)).at("spec.kubernetesVersion");
     let in_spec = match (in_spec.text().parse(), &wanted) {
         (Ok(version), _) => known("Kubernetes", version)?,
         (Err(_), Some(wanted)) if !in_spec.is_set() => wanted.clone(),
@@ -107,15 +107,15 @@ pub(crate) async fn run(flags: &Flags) -> Result<Exit, Error> {
         (Err(problem), _) => return Err(unknown(format!("spec.kubernetesVersion: {problem}"))),
     };
     let to = Versions { kops, kubernetes: wanted.unwrap_or(in_spec.clone()) };
-    let evidence = match &connection {
-        Some(connection) => gather::evidence(connection, &documents).await,
-        None => Evidence::default(),
+    let live = match &connection {
+        Some(connection) => read::live_data(connection, &documents).await,
+        None => LiveData::default(),
     };
 
     let mut skipped = Vec::new();
-    let kubernetes = evidence.running_kubernetes().unwrap_or(in_spec);
+    let kubernetes = live.running_kubernetes().unwrap_or(in_spec);
     // No kOps runs a Kubernetes above its own minor, so this guess hides no release that is crossed.
-    let kops = flags.from_kops.clone().or(evidence.last_kops()).unwrap_or_else(|| {
+    let kops = flags.from_kops.clone().or(live.last_kops()).unwrap_or_else(|| {
         let oldest = Version::one(kubernetes.minor().min(to.kops.minor()));
         skipped.push(Skipped::new(
             "last kOps version",
@@ -130,17 +130,17 @@ pub(crate) async fn run(flags: &Flags) -> Result<Exit, Error> {
     if documents.groups.is_empty() {
         skipped.push(Skipped::new("instance groups", "the input has none"));
     }
-    let mut report = judge::judge(
-        Subject { documents: &documents, evidence: &evidence, from: &from, to: &to },
+    let mut report = evaluate::evaluate(
+        Upgrade { documents: &documents, live: &live, from: &from, to: &to },
         &flags.ignore,
     );
     report.skipped.extend(skipped);
     report.skipped.sort();
-    conclude(&report, &evidence, flags)
+    conclude(&report, &live, flags)
 }
 
 /// A proven failure stands even when a source is down. Without one, a source that is down is no pass.
-fn conclude(report: &Report, evidence: &Evidence, flags: &Flags) -> Result<Exit, Error> {
+fn conclude(report: &Report, live: &LiveData, flags: &Flags) -> Result<Exit, Error> {
     let (format, text): (_, fn(&Report) -> String) = match flags.output {
         Output::Table => (Format::Table, render::text),
         Output::Markdown => (Format::Table, render::markdown),
@@ -151,7 +151,6 @@ fn conclude(report: &Report, evidence: &Evidence, flags: &Flags) -> Result<Exit,
     if report.findings.iter().any(|finding| finding.severity <= flags.fail_on) {
         return Ok(Exit::No);
     }
-    evidence
-        .failure()
+    live.failure()
         .map_or(Ok(Exit::Yes), |fault| Err(unknown(format!("the check is incomplete, since we {fault}"))))
 }

@@ -1,42 +1,43 @@
 //! How the API server is reached, and who may use it.
 
-use super::{Hit, Rule, Severity, Subject, When, hits};
+use super::{Hit, Rule, Severity, Upgrade, When, hits};
 use crate::upgrade::field::Field;
 
 /// A hit if the API is behind a Classic load balancer, which is also what an unset class means.
-fn classic(s: &Subject) -> Option<Hit> {
-    let (balancer, class) = (s.spec("api.loadBalancer"), s.spec("api.loadBalancer.class"));
-    if !s.is_on("aws") {
+fn classic(upgrade: &Upgrade) -> Option<Hit> {
+    let (balancer, class) = (upgrade.spec("api.loadBalancer"), upgrade.spec("api.loadBalancer.class"));
+    if !upgrade.runs_on("aws") {
         return None;
     }
-    if balancer.is_set() || s.spec("api.dns").is_set() {
-        return class.hit_if(balancer.is_set() && (!class.is_set() || class.is("Classic")));
+    if balancer.is_set() || upgrade.spec("api.dns").is_set() {
+        return class.hit_if(balancer.is_set() && (!class.is_set() || class.equals("Classic")));
     }
     // With neither, kOps adds a load balancer if the API is served from a private subnet.
-    let subnets = s.spec("subnets").items();
+    let subnets = upgrade.spec("subnets").items();
     let private: Vec<_> = subnets
         .iter()
-        .filter(|net| net.key("type").is("Private"))
+        .filter(|net| net.key("type").equals("Private"))
         .map(|net| net.key("name").text())
         .collect();
-    let dedicated = s.groups_of("APIServer");
-    let serving = if dedicated.is_empty() { s.control_plane_groups() } else { dedicated };
+    let dedicated = upgrade.group_specs_with_role("APIServer");
+    let serving = if dedicated.is_empty() { upgrade.control_plane_specs() } else { dedicated };
     if serving.is_empty() && !private.is_empty() {
-        return Some(balancer.hit().unknown("the input has no control-plane group"));
+        return Some(balancer.hit().unknown_because("the input has no control-plane group"));
     }
     let is_private =
         |group: &Field| group.key("subnets").items().iter().any(|name| private.contains(&name.text()));
     let implied = balancer.hit_if(serving.iter().any(is_private))?;
-    Some(implied.detail("a control plane in a private subnet gets one by default"))
+    Some(implied.with_detail("a control plane in a private subnet gets one by default"))
 }
 
 /// A deprecation is a warning until 1.37 ends it.
-fn ends_in_37(s: &Subject, hit: Hit) -> Hit {
-    if s.kops() >= 37 { hit.severity(Severity::Error).release(37) } else { hit }
+fn ends_in_37(upgrade: &Upgrade, hit: Hit) -> Hit {
+    if upgrade.target_kops() >= 37 { hit.with_severity(Severity::Error).with_release(37) } else { hit }
 }
 
-fn old_api_version(s: &Subject, is_old: fn(&str) -> bool) -> Vec<Hit> {
-    let versions = [s.cluster()].into_iter().chain(s.group_objects()).map(|object| object.key("apiVersion"));
+fn old_api_version(upgrade: &Upgrade, is_old: fn(&str) -> bool) -> Vec<Hit> {
+    let versions =
+        [upgrade.cluster()].into_iter().chain(upgrade.groups()).map(|object| object.key("apiVersion"));
     hits(versions.filter_map(|version| version.hit_if(is_old(&version.text()))))
 }
 
@@ -44,72 +45,83 @@ pub(super) const RULES: &[Rule] = &[
     Rule {
         message: "The API group of kOps' objects is now kops.k8s.io",
         remedy: "Set apiVersion: kops.k8s.io/v1alpha2",
-        check: |s| old_api_version(s, |version| version.starts_with("kops/")),
+        check: |upgrade| old_api_version(upgrade, |version| version.starts_with("kops/")),
         ..Rule::warning("api-group-kops", 15)
     },
     Rule {
         message: "kOps no longer reads v1alpha1 objects",
         remedy: "Export them as kops.k8s.io/v1alpha2 with `kops get -o yaml` of kOps 1.17, and apply them with `kops replace -f`",
-        check: |s| old_api_version(s, |version| version.ends_with("/v1alpha1")),
+        check: |upgrade| old_api_version(upgrade, |version| version.ends_with("/v1alpha1")),
         ..Rule::error("api-v1alpha1", 18)
     },
     Rule {
         message: "From Kubernetes 1.19, kOps' credentials do not pass a Classic load balancer that has its own certificate",
         remedy: "Set spec.api.loadBalancer.class: Network",
-        check: |s| {
-            let certified = s.kubernetes() >= 19 && s.spec("api.loadBalancer.sslCertificate").is_set();
-            hits(classic(s).filter(|_| certified))
+        check: |upgrade| {
+            let certified =
+                upgrade.target_kubernetes() >= 19 && upgrade.spec("api.loadBalancer.sslCertificate").is_set();
+            hits(classic(upgrade).filter(|_| certified))
         },
         ..Rule::error("classic-load-balancer-certificate", 19)
     },
     Rule {
         message: "kOps refuses the node authorizer, whose job kops-controller has taken over",
         remedy: "Remove spec.nodeAuthorization",
-        check: |s| hits(s.spec("nodeAuthorization").if_set()),
+        check: |upgrade| hits(upgrade.spec("nodeAuthorization").hit_if_set()),
         ..Rule::error("node-authorization", 20)
     },
     Rule {
         when: When::From,
-        stop_at: Some(36),
+        fix_with_kops: Some(36),
         message: "A Classic load balancer for the API is deprecated, and kOps 1.37 refuses it",
         remedy: "With kOps 1.36 or older, set spec.api.loadBalancer.class: Network and follow https://github.com/kubernetes/kops/blob/master/permalinks/acm_nlb.md",
-        check: |s| hits(classic(s).map(|hit| ends_in_37(s, hit))),
+        check: |upgrade| hits(classic(upgrade).map(|hit| ends_in_37(upgrade, hit))),
         ..Rule::warning("classic-load-balancer", 26)
     },
     Rule {
         when: When::From,
-        stop_at: Some(36),
+        fix_with_kops: Some(36),
         message: "Gossip DNS is deprecated, and kOps 1.37 refuses it",
         remedy: "With kOps 1.36, run `kops reconcile cluster --yes`, set spec.topology.dns.type: None (on AWS this needs a Network load balancer), and reconcile again; see https://kops.sigs.k8s.io/gossip/",
-        check: |s| {
-            hits(s.cluster().at("metadata.name").hit_if(s.uses_gossip()).map(|hit| ends_in_37(s, hit)))
+        check: |upgrade| {
+            hits(
+                upgrade
+                    .cluster()
+                    .at("metadata.name")
+                    .hit_if(upgrade.uses_gossip())
+                    .map(|hit| ends_in_37(upgrade, hit)),
+            )
         },
         ..Rule::warning("gossip-dns", 29)
     },
     Rule {
         message: "A spec that is applied without an authorization mode now gets RBAC, not AlwaysAllow",
         remedy: "Set spec.authorization.rbac: {} once your workloads have roles, or spec.authorization.alwaysAllow: {} to stay as you are",
-        check: |s| hits(s.spec("authorization").hit_if(s.spec("authorization").entries().is_empty())),
+        check: |upgrade| {
+            hits(upgrade.spec("authorization").hit_if(upgrade.spec("authorization").entries().is_empty()))
+        },
         ..Rule::warning("authorization-default", 36)
     },
     Rule {
         message: "kOps refuses this kind of DNS zone on this cloud",
         remedy: "Set spec.topology.dns.type: None",
-        check: |s| {
-            let kind = s.spec("topology.dns.type");
-            let no_zones = s.is_on("azure") || s.is_on("hetzner");
-            let public_only = s.is_on("digitalocean") || s.is_on("scaleway");
-            let refused = no_zones && !kind.is("None") || public_only && kind.is("Private");
-            hits(kind.hit_if(refused && !s.uses_gossip()))
+        check: |upgrade| {
+            let kind = upgrade.spec("topology.dns.type");
+            let no_zones = upgrade.runs_on("azure") || upgrade.runs_on("hetzner");
+            let public_only = upgrade.runs_on("digitalocean") || upgrade.runs_on("scaleway");
+            let refused = no_zones && !kind.equals("None") || public_only && kind.equals("Private");
+            hits(kind.hit_if(refused && !upgrade.uses_gossip()))
         },
         ..Rule::error("dns-topology", 36)
     },
     Rule {
         message: "kOps refuses gossip settings",
         remedy: "Remove the field",
-        check: |s| {
+        check: |upgrade| {
             hits(
-                ["gossipConfig", "dnsControllerGossipConfig"].iter().filter_map(|name| s.spec(name).if_set()),
+                ["gossipConfig", "dnsControllerGossipConfig"]
+                    .iter()
+                    .filter_map(|name| upgrade.spec(name).hit_if_set()),
             )
         },
         ..Rule::error("gossip-config", 37)
@@ -119,7 +131,7 @@ pub(super) const RULES: &[Rule] = &[
 #[cfg(test)]
 mod tests {
     use super::{
-        super::testing::{Case, case, prove},
+        super::testing::{Case, assert_rules_fire_and_miss, case},
         *,
     };
 
@@ -142,7 +154,7 @@ mod tests {
             case("subnets: [{name: a, type: Private}, {name: b, type: Public}]")
                 .group("{role: Master, subnets: [a]}")
         };
-        prove(
+        assert_rules_fire_and_miss(
             RULES,
             [
                 ("api-group-kops", version("kops/v1alpha2"), case("{}")),

@@ -1,40 +1,40 @@
 //! What is particular to a cloud, and where state and files are kept.
 
-use super::{Hit, Rule, Severity, Subject, When, hits};
+use super::{Hit, Rule, Severity, Upgrade, When, hits};
 use crate::upgrade::field::Field;
 
 /// The URLs of the cluster's state, secrets, keys and etcd backups.
-fn stores<'a>(s: &Subject<'a>) -> impl Iterator<Item = Field<'a>> {
-    let backups = s.spec("etcdClusters").items().into_iter().map(|etcd| etcd.at("backups.backupStore"));
-    ["configBase", "secretStore", "keyStore"].map(|key| s.spec(key)).into_iter().chain(backups)
+fn stores<'a>(upgrade: &Upgrade<'a>) -> impl Iterator<Item = Field<'a>> {
+    let backups = upgrade.spec("etcdClusters").items().into_iter().map(|etcd| etcd.at("backups.backupStore"));
+    ["configBase", "secretStore", "keyStore"].map(|key| upgrade.spec(key)).into_iter().chain(backups)
 }
 
-fn lacks_account(s: &Subject, store: &Field) -> Option<Hit> {
+fn lacks_account(upgrade: &Upgrade, store: &Field) -> Option<Hit> {
     let url = store.text();
     let parts = url.strip_prefix("azureblob://")?.split('/').filter(|part| !part.is_empty());
-    let above_cluster: Vec<_> = parts.take_while(|part| *part != s.documents.name()).collect();
+    let above_cluster: Vec<_> = parts.take_while(|part| *part != upgrade.documents.name()).collect();
     match above_cluster[..] {
         // An account's name has only letters and digits. Beyond that, a container with a folder looks the same.
-        [first, _, ..] if first.chars().all(|c| c.is_ascii_alphanumeric()) => {
-            s.crosses_kops(36).then(|| store.hit().unknown("its first part may be an account or a container"))
-        }
+        [first, _, ..] if first.chars().all(|c| c.is_ascii_alphanumeric()) => upgrade
+            .crosses_kops(36)
+            .then(|| store.hit().unknown_because("its first part may be an account or a container")),
         _ => Some(store.hit()),
     }
 }
 
-fn unusable_repository(s: &Subject) -> Vec<Hit> {
-    let repository = s.spec("assets.fileRepository");
+fn unusable_repository(upgrade: &Upgrade) -> Vec<Hit> {
+    let repository = upgrade.spec("assets.fileRepository");
     let url = repository.text().to_lowercase();
     let has_scheme = |scheme: &str| url.starts_with(&format!("{scheme}://"));
     let own_bucket = [("aws", "s3"), ("gce", "gs"), ("azure", "azureblob")]
         .iter()
-        .any(|(cloud, scheme)| s.is_on(cloud) && has_scheme(scheme));
-    let usable = has_scheme("http") || has_scheme("https") || own_bucket && s.kops() >= 37;
-    hits(repository.if_set().filter(|_| !usable))
+        .any(|(cloud, scheme)| upgrade.runs_on(cloud) && has_scheme(scheme));
+    let usable = has_scheme("http") || has_scheme("https") || own_bucket && upgrade.target_kops() >= 37;
+    hits(repository.hit_if_set().filter(|_| !usable))
 }
 
-fn spotinst(s: &Subject) -> Vec<Hit> {
-    let settings = ["spotinstProduct", "spotinstOrientation"].map(|key| s.spec("cloudConfig").key(key));
+fn spotinst(upgrade: &Upgrade) -> Vec<Hit> {
+    let settings = ["spotinstProduct", "spotinstOrientation"].map(|key| upgrade.spec("cloudConfig").key(key));
     let labelled = |group: &Field| {
         group
             .at("metadata.labels")
@@ -43,42 +43,50 @@ fn spotinst(s: &Subject) -> Vec<Hit> {
             .find(|(key, _)| key.starts_with("spotinst.io/"))
             .map(|(_, label)| label.hit())
     };
-    hits(settings.iter().filter_map(Field::if_set).chain(s.group_objects().iter().filter_map(labelled)))
+    hits(settings.iter().filter_map(Field::hit_if_set).chain(upgrade.groups().iter().filter_map(labelled)))
 }
 
 pub(super) const RULES: &[Rule] = &[
     Rule {
         message: "kOps refuses legacy IAM permissions, which up to 1.22 a spec with no iam block has too",
         remedy: "Set spec.iam.legacy: false, and grant what workloads still need in spec.additionalPolicies",
-        check: |s| {
-            let legacy = s.spec("iam.legacy");
-            hits(legacy.hit_if(legacy.is_on() || s.kops() <= 22 && !s.spec("iam").is_set()))
+        check: |upgrade| {
+            let legacy = upgrade.spec("iam.legacy");
+            hits(
+                legacy
+                    .hit_if(legacy.is_true() || upgrade.target_kops() <= 22 && !upgrade.spec("iam").is_set()),
+            )
         },
         ..Rule::error("legacy-iam", 19)
     },
     Rule {
         message: "Alibaba Cloud is no longer supported",
         remedy: "Stay on kOps 1.23, or move the workloads to another cluster",
-        check: |s| hits(s.if_on("alicloud")),
+        check: |upgrade| hits(upgrade.hit_if_cloud("alicloud")),
         ..Rule::error("alibaba-cloud", 24)
     },
     Rule {
         message: "Vault is no longer supported as a store",
         remedy: "Copy the secrets and keys to the state store, and remove the field",
-        check: |s| hits(stores(s).filter_map(|store| store.hit_if(store.text().starts_with("vault://")))),
+        check: |upgrade| {
+            hits(stores(upgrade).filter_map(|store| store.hit_if(store.text().starts_with("vault://"))))
+        },
         ..Rule::error("vault-store", 26)
     },
     Rule {
         message: "OpenStack nodes no longer get the S3 credentials that they need to join by gossip",
         remedy: "Set spec.topology.dns.type: None, or pass the credentials through cloud-init",
-        check: |s| {
-            let base = s.spec("configBase");
+        check: |upgrade| {
+            let base = upgrade.spec("configBase");
             // User data that sets the variables is one of the two remedies.
-            let passed = s.groups().iter().any(|group| {
+            let passed = upgrade.group_specs().iter().any(|group| {
                 group.key("additionalUserData").strings().iter().any(|text| text.contains("S3_"))
             });
             hits(base.hit_if(
-                s.is_on("openstack") && s.uses_gossip() && base.text().starts_with("s3://") && !passed,
+                upgrade.runs_on("openstack")
+                    && upgrade.uses_gossip()
+                    && base.text().starts_with("s3://")
+                    && !passed,
             ))
         },
         ..Rule::error("openstack-gossip-s3", 27)
@@ -87,11 +95,12 @@ pub(super) const RULES: &[Rule] = &[
         when: When::From,
         message: "From Kubernetes 1.27, machines download the ECR credential provider from your file repository",
         remedy: "Mirror it with `kops get assets --copy`",
-        check: |s| {
+        check: |upgrade| {
             hits(
-                s.spec("assets.fileRepository")
-                    .if_set()
-                    .filter(|_| s.is_on("aws") && s.reaches_kubernetes(27)),
+                upgrade
+                    .spec("assets.fileRepository")
+                    .hit_if_set()
+                    .filter(|_| upgrade.runs_on("aws") && upgrade.first_runs_kubernetes(27)),
             )
         },
         ..Rule::warning("ecr-credential-provider", 27)
@@ -100,30 +109,37 @@ pub(super) const RULES: &[Rule] = &[
         when: When::From,
         message: "From Kubernetes 1.29, machines download auth-provider-gcp to pull from GCR and Artifact Registry",
         remedy: "Check that they can reach it; with a file repository, mirror it with `kops get assets --copy`",
-        check: |s| {
-            let mirrored =
-                s.spec("assets.fileRepository").if_set().map(|hit| hit.severity(Severity::Warning));
-            hits(s.if_on("gce").filter(|_| s.reaches_kubernetes(29)).map(|cloud| mirrored.unwrap_or(cloud)))
+        check: |upgrade| {
+            let mirrored = upgrade
+                .spec("assets.fileRepository")
+                .hit_if_set()
+                .map(|hit| hit.with_severity(Severity::Warning));
+            hits(
+                upgrade
+                    .hit_if_cloud("gce")
+                    .filter(|_| upgrade.first_runs_kubernetes(29))
+                    .map(|cloud| mirrored.unwrap_or(cloud)),
+            )
         },
         ..Rule::info("gcp-credential-provider", 29)
     },
     Rule {
         message: "The default StorageClass changes from standard-csi to balanced-csi",
         remedy: "Set storageClassName in the claims that need standard-csi",
-        check: |s| hits(s.if_on("gce")),
+        check: |upgrade| hits(upgrade.hit_if_cloud("gce")),
         ..Rule::warning("gce-storage-class", 29)
     },
     Rule {
         message: "Traffic inside the cluster moves to a new internal load balancer",
         remedy: "Update, roll, and only then run `kops update cluster --prune --yes`",
-        check: |s| hits(s.if_on("gce")),
+        check: |upgrade| hits(upgrade.hit_if_cloud("gce")),
         ..Rule::warning("gce-internal-load-balancer", 29)
     },
     Rule {
         when: When::From,
         message: "From Kubernetes 1.29, the proxy that hides instance metadata from pods is not installed",
         remedy: "If you rely on it, block the metadata server with a network policy",
-        check: |s| hits(s.if_on("gce").filter(|_| s.reaches_kubernetes(29))),
+        check: |upgrade| hits(upgrade.hit_if_cloud("gce").filter(|_| upgrade.first_runs_kubernetes(29))),
         ..Rule::warning("gce-metadata-proxy", 29)
     },
     Rule {
@@ -135,13 +151,13 @@ pub(super) const RULES: &[Rule] = &[
     Rule {
         message: "Scale set settings get new names, and the default admin user becomes kops",
         remedy: "Update your automation and SSH configuration",
-        check: |s| hits(s.if_on("azure")),
+        check: |upgrade| hits(upgrade.hit_if_cloud("azure")),
         ..Rule::info("azure-names", 34)
     },
     Rule {
         message: "An azureblob URL now has to start with the storage account",
         remedy: "Write it, and KOPS_STATE_STORE, as azureblob://ACCOUNT/CONTAINER/PATH",
-        check: |s| hits(stores(s).filter_map(|store| lacks_account(s, &store))),
+        check: |upgrade| hits(stores(upgrade).filter_map(|store| lacks_account(upgrade, &store))),
         ..Rule::error("azure-store-url", 36)
     },
     Rule {
@@ -153,28 +169,28 @@ pub(super) const RULES: &[Rule] = &[
     Rule {
         message: "The control plane now gets the Contributor role, but keeps its old Owner role",
         remedy: "After the update, remove Owner with `az role assignment delete`",
-        check: |s| hits(s.if_on("azure")),
+        check: |upgrade| hits(upgrade.hit_if_cloud("azure")),
         ..Rule::info("azure-owner-role", 36)
     },
     Rule {
         message: "Lowering a group's minSize no longer deletes servers",
         remedy: "Remove servers with `kops delete instance`",
-        check: |s| hits(s.if_on("hetzner")),
+        check: |upgrade| hits(upgrade.hit_if_cloud("hetzner")),
         ..Rule::info("hetzner-min-size", 36)
     },
     Rule {
         message: "With service account roles, the control plane's own role loses Route 53",
         remedy: "Grant it to the workloads that need it, in spec.additionalPolicies or a service account role",
-        check: |s| {
-            let roles = s.spec("iam.useServiceAccountExternalPermissions");
-            hits(roles.hit_if(roles.is_on() && s.is_on("aws")))
+        check: |upgrade| {
+            let roles = upgrade.spec("iam.useServiceAccountExternalPermissions");
+            hits(roles.hit_if(roles.is_true() && upgrade.runs_on("aws")))
         },
         ..Rule::warning("control-plane-route53", 37)
     },
     Rule {
         message: "Instance roles lose direct KMS calls and some EC2 rights",
         remedy: "If workloads borrow those, grant them in spec.additionalPolicies",
-        check: |s| hits(s.if_on("aws")),
+        check: |upgrade| hits(upgrade.hit_if_cloud("aws")),
         ..Rule::info("instance-role-rights", 37)
     },
 ];
@@ -182,7 +198,7 @@ pub(super) const RULES: &[Rule] = &[
 #[cfg(test)]
 mod tests {
     use super::{
-        super::testing::{Case, case, prove},
+        super::testing::{Case, assert_rules_fire_and_miss, case},
         *,
     };
 
@@ -202,7 +218,7 @@ mod tests {
         let (aws, gce, azure) = (|| on("aws", ""), || on("gce", ""), || on("azure", ""));
         let bucket = |cloud| on(cloud, "assets: {fileRepository: 's3://b'}");
         let roles = |value: bool| case(&format!("iam: {{useServiceAccountExternalPermissions: {value}}}"));
-        prove(
+        assert_rules_fire_and_miss(
             RULES,
             [
                 ("legacy-iam", case("iam: {legacy: true}").kops(30, 31), case("iam: {}")),

@@ -1,26 +1,26 @@
 //! Settings of the Kubernetes components and of etcd.
 
-use super::{Hit, Rule, Subject, When, hits};
+use super::{Hit, Rule, Upgrade, When, hits};
 use crate::upgrade::field::Field;
 
 /// A field of each etcd cluster.
-fn etcd<'a>(s: &Subject<'a>, path: &str) -> impl Iterator<Item = Field<'a>> {
-    s.spec("etcdClusters").items().into_iter().map(move |cluster| cluster.at(path))
+fn etcd<'a>(upgrade: &Upgrade<'a>, path: &str) -> impl Iterator<Item = Field<'a>> {
+    upgrade.spec("etcdClusters").items().into_iter().map(move |cluster| cluster.at(path))
 }
 
 /// The etcd clusters whose version follows Kubernetes to this minor.
-fn etcd_follows(s: &Subject, kubernetes: u64) -> Vec<Hit> {
+fn etcd_follows(upgrade: &Upgrade, kubernetes: u64) -> Vec<Hit> {
     hits(
-        etcd(s, "version")
-            .filter_map(|version| version.if_unset())
-            .filter(|_| s.reaches_kubernetes(kubernetes)),
+        etcd(upgrade, "version")
+            .filter_map(|version| version.hit_if_unset())
+            .filter(|_| upgrade.first_runs_kubernetes(kubernetes)),
     )
 }
 
 /// The file assets that a control-plane pod is told to read from the part of /srv/kubernetes that it loses.
-fn unmounted_assets(s: &Subject) -> Vec<Hit> {
+fn unmounted_assets(upgrade: &Upgrade) -> Vec<Hit> {
     let mut found = Vec::new();
-    for asset in s.everywhere("fileAssets").iter().flat_map(Field::items) {
+    for asset in upgrade.in_cluster_and_groups("fileAssets").iter().flat_map(Field::items) {
         let field = asset.key("path");
         let path = if field.is_set() {
             field.text()
@@ -32,12 +32,10 @@ fn unmounted_assets(s: &Subject) -> Vec<Hit> {
         {
             let mounted = format!("/srv/kubernetes/{pod}/");
             let lost = path.starts_with("/srv/kubernetes/") && !path.starts_with(&mounted);
-            if lost && s.spec(block).strings().contains(&path.as_str()) {
-                found.push(
-                    field
-                        .hit()
-                        .remedy(format!("Set the path to a file in {mounted}, and point spec.{block} at it")),
-                );
+            if lost && upgrade.spec(block).strings().contains(&path.as_str()) {
+                found.push(field.hit().with_remedy(format!(
+                    "Set the path to a file in {mounted}, and point spec.{block} at it"
+                )));
             }
         }
     }
@@ -48,9 +46,9 @@ pub(super) const RULES: &[Rule] = &[
     Rule {
         message: "etcd 2 has to be migrated to etcd 3, which takes the API down",
         remedy: "Back up etcd, plan for downtime and follow https://kops.sigs.k8s.io/etcd3-migration/",
-        check: |s| {
+        check: |upgrade| {
             hits(
-                etcd(s, "version")
+                etcd(upgrade, "version")
                     .filter_map(|field| field.hit_if(field.text().trim_start_matches('v').starts_with("2."))),
             )
         },
@@ -59,20 +57,19 @@ pub(super) const RULES: &[Rule] = &[
     Rule {
         message: "kOps needs pod priorities, which Kubernetes 1.9 has off by default",
         remedy: "Set spec.kubelet.featureGates.PodPriority: \"true\"",
-        check: |s| {
-            let gate = s.spec("kubelet.featureGates.PodPriority");
-            hits(gate.hit_if(s.kubernetes() == 9 && !gate.is_on()))
+        check: |upgrade| {
+            let gate = upgrade.spec("kubelet.featureGates.PodPriority");
+            hits(gate.hit_if(upgrade.target_kubernetes() == 9 && !gate.is_true()))
         },
         ..Rule::error("pod-priority-gate", 15)
     },
     Rule {
         message: "From Kubernetes 1.18, etcd has to be run by etcd-manager",
         remedy: "Set the provider to Manager while on Kubernetes 1.17",
-        check: |s| {
-            hits(
-                etcd(s, "provider")
-                    .filter_map(|field| field.hit_if(field.is("Legacy") && s.kubernetes() >= 18)),
-            )
+        check: |upgrade| {
+            hits(etcd(upgrade, "provider").filter_map(|field| {
+                field.hit_if(field.equals("Legacy") && upgrade.target_kubernetes() >= 18)
+            }))
         },
         ..Rule::error("etcd-legacy-provider", 18)
     },
@@ -85,45 +82,53 @@ pub(super) const RULES: &[Rule] = &[
     Rule {
         message: "Kubernetes 1.24 removed this kubelet flag",
         remedy: "Remove the field",
-        check: |s| {
+        check: |upgrade| {
             let flags = ["networkPluginName", "networkPluginMTU", "nonMasqueradeCIDR"];
-            let fields = flags.iter().flat_map(|flag| s.kubelets(flag));
-            hits(fields.filter_map(|field| field.if_set()).filter(|_| s.kubernetes() >= 24))
+            let fields = flags.iter().flat_map(|flag| upgrade.in_kubelet_configs(flag));
+            hits(fields.filter_map(|field| field.hit_if_set()).filter(|_| upgrade.target_kubernetes() >= 24))
         },
         ..Rule::error("kubelet-network-flags", 24)
     },
     Rule {
         message: "Kubernetes 1.24 removed the API server's insecure port flag",
         remedy: "Remove spec.kubeAPIServer.insecurePort",
-        check: |s| hits(s.spec("kubeAPIServer.insecurePort").if_set().filter(|_| s.kubernetes() >= 24)),
+        check: |upgrade| {
+            hits(
+                upgrade
+                    .spec("kubeAPIServer.insecurePort")
+                    .hit_if_set()
+                    .filter(|_| upgrade.target_kubernetes() >= 24),
+            )
+        },
         ..Rule::error("insecure-port", 24)
     },
     Rule {
         message: "Kubernetes 1.25 removed the PodSecurityPolicy admission plugin",
         remedy: "Move to Pod Security Admission, and take the plugin off the list",
-        check: |s| {
+        check: |upgrade| {
             let lists = ["enableAdmissionPlugins", "appendAdmissionPlugins", "admissionControl"];
-            let plugins = lists.iter().flat_map(|list| s.spec("kubeAPIServer").key(list).items());
-            hits(
-                plugins.filter_map(|plugin| {
-                    plugin.hit_if(plugin.is("PodSecurityPolicy") && s.kubernetes() >= 25)
-                }),
-            )
+            let plugins = lists.iter().flat_map(|list| upgrade.spec("kubeAPIServer").key(list).items());
+            hits(plugins.filter_map(|plugin| {
+                plugin.hit_if(plugin.equals("PodSecurityPolicy") && upgrade.target_kubernetes() >= 25)
+            }))
         },
         ..Rule::error("pod-security-policy", 25)
     },
     Rule {
         message: "etcd backups are now kept for 90 days",
         remedy: "To keep them longer, set manager.backupRetentionDays of each etcd cluster",
-        check: |s| hits(etcd(s, "manager.backupRetentionDays").filter_map(|days| days.if_unset())),
+        check: |upgrade| {
+            hits(etcd(upgrade, "manager.backupRetentionDays").filter_map(|days| days.hit_if_unset()))
+        },
         ..Rule::info("etcd-backup-retention", 27)
     },
     Rule {
         when: When::From,
         message: "From Kubernetes 1.31, a plain update can start new kubelets that are ahead of the API server and cannot join",
         remedy: "Update and roll the control plane before the rest, as the path shows, or run `kops reconcile cluster --yes`",
-        check: |s| {
-            let rises = s.kubernetes() >= 31 && s.reaches_kubernetes(s.kubernetes());
+        check: |upgrade| {
+            let rises = upgrade.target_kubernetes() >= 31
+                && upgrade.first_runs_kubernetes(upgrade.target_kubernetes());
             // The same hit at each step of the path makes one finding.
             hits(rises.then(|| Hit::new("spec.kubernetesVersion", "a new minor")))
         },
@@ -133,23 +138,25 @@ pub(super) const RULES: &[Rule] = &[
         when: When::From,
         message: "With Kubernetes 1.34 etcd moves to 3.6, and its members restart",
         remedy: "Check that there is a fresh backup, with `etcd-manager-ctl list-backups`",
-        check: |s| etcd_follows(s, 34),
+        check: |upgrade| etcd_follows(upgrade, 34),
         ..Rule::warning("etcd-3-6", 34)
     },
     Rule {
         message: "kOps refuses the kubelet's sandbox image setting",
         remedy: "Remove it, and set spec.containerd.sandboxImage instead",
-        check: |s| hits(s.kubelets("podInfraContainerImage").iter().filter_map(Field::if_set)),
+        check: |upgrade| {
+            hits(upgrade.in_kubelet_configs("podInfraContainerImage").iter().filter_map(Field::hit_if_set))
+        },
         ..Rule::error("pod-infra-image", 35)
     },
     Rule {
-        stop_at: Some(35),
+        fix_with_kops: Some(35),
         message: "etcd below 3.5 is no longer supported",
         remedy: "With an older kOps, raise the version one minor at a time to 3.5, then remove the pin",
-        check: |s| {
+        check: |upgrade| {
             hits(
-                etcd(s, "version")
-                    .filter_map(|field| field.if_version(|version| version.numbers() < (3, 5, 0))),
+                etcd(upgrade, "version")
+                    .filter_map(|field| field.hit_if_version(|version| version.numbers() < (3, 5, 0))),
             )
         },
         ..Rule::error("etcd-too-old", 36)
@@ -158,7 +165,7 @@ pub(super) const RULES: &[Rule] = &[
         when: When::From,
         message: "With Kubernetes 1.37 etcd moves to 3.7, and its members restart",
         remedy: "Check that there is a fresh backup, with `etcd-manager-ctl list-backups`",
-        check: |s| etcd_follows(s, 37),
+        check: |upgrade| etcd_follows(upgrade, 37),
         ..Rule::warning("etcd-3-7", 37)
     },
 ];
@@ -166,7 +173,7 @@ pub(super) const RULES: &[Rule] = &[
 #[cfg(test)]
 mod tests {
     use super::{
-        super::testing::{case, prove},
+        super::testing::{assert_rules_fire_and_miss, case},
         *,
     };
 
@@ -183,7 +190,7 @@ mod tests {
             case("masterKubelet: {networkPluginMTU: 9001}"),
         );
         let psp = || api("appendAdmissionPlugins: [PodSecurityPolicy]");
-        prove(
+        assert_rules_fire_and_miss(
             RULES,
             [
                 ("etcd-2", etcd("version: 2.2.1"), etcd("version: 3.2.24")),

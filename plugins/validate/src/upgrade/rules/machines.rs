@@ -2,7 +2,7 @@
 
 use base64::{Engine, engine::general_purpose::STANDARD};
 
-use super::{Hit, Rule, Subject, When, hits};
+use super::{Hit, Rule, Upgrade, When, hits};
 use crate::upgrade::field::Field;
 
 /// Parts of the names of stock images.
@@ -21,17 +21,17 @@ fn has_custom_image(group: &Field) -> bool {
 /// The enabled hooks and the user data of one spec.
 fn scripts_of<'a>(spec: &Field<'a>) -> Vec<Field<'a>> {
     let all = ["hooks", "additionalUserData"].into_iter().flat_map(|list| spec.key(list).items());
-    all.filter(|script| !script.key("disabled").is_on()).collect()
+    all.filter(|script| !script.key("disabled").is_true()).collect()
 }
 
-fn scripts<'a>(s: &Subject<'a>) -> Vec<Field<'a>> {
-    [s.cluster().key("spec")].iter().chain(&s.groups()).flat_map(scripts_of).collect()
+fn scripts<'a>(upgrade: &Upgrade<'a>) -> Vec<Field<'a>> {
+    [upgrade.cluster().key("spec")].iter().chain(&upgrade.group_specs()).flat_map(scripts_of).collect()
 }
 
 /// The lines of a script or file asset, without comments.
 fn lines(item: &Field) -> Vec<String> {
     let decoded =
-        item.key("isBase64").is_on().then(|| STANDARD.decode(item.key("content").text().trim()).ok());
+        item.key("isBase64").is_true().then(|| STANDARD.decode(item.key("content").text().trim()).ok());
     let text =
         item.strings().join("\n") + "\n" + &String::from_utf8_lossy(&decoded.flatten().unwrap_or_default());
     text.lines().filter(|line| !line.trim_start().starts_with('#')).map(str::to_owned).collect()
@@ -42,20 +42,25 @@ fn has_word(line: &str, word: &str) -> bool {
 }
 
 /// The scripts and file assets with a line that `mentions` something.
-fn mentioning(s: &Subject, mentions: fn(&str) -> bool) -> Vec<Hit> {
-    let assets = s.everywhere("fileAssets");
-    let items = scripts(s).into_iter().chain(assets.iter().flat_map(Field::items));
-    hits(items.filter(|item| lines(item).iter().any(|line| mentions(line))).map(|item| item.hit_unseen()))
+fn mentioning(upgrade: &Upgrade, mentions: fn(&str) -> bool) -> Vec<Hit> {
+    let assets = upgrade.in_cluster_and_groups("fileAssets");
+    let items = scripts(upgrade).into_iter().chain(assets.iter().flat_map(Field::items));
+    hits(items.filter(|item| lines(item).iter().any(|line| mentions(line))).map(|item| item.hit_redacted()))
 }
 
 /// The packages, each given with its command, that a script uses on the host and that nothing installs.
-fn missing<'p>(s: &Subject, group: &Field, script: &Field, packages: &[(&'p str, &str)]) -> Vec<&'p str> {
+fn missing<'p>(
+    upgrade: &Upgrade,
+    group: &Field,
+    script: &Field,
+    packages: &[(&'p str, &str)],
+) -> Vec<&'p str> {
     let lines = lines(script);
     let says = |word: &str| lines.iter().any(|line| has_word(line, word));
     if script.key("execContainer").is_set() && !says("chroot") && !says("nsenter") {
         return Vec::new();
     }
-    let listed = [s.spec("packages").strings(), group.key("packages").strings()].concat();
+    let listed = [upgrade.spec("packages").strings(), group.key("packages").strings()].concat();
     let installed = |package: &str| {
         listed.iter().any(|name| name.contains(package))
             || lines.iter().any(|line| has_word(line, "install") && line.contains(package))
@@ -65,11 +70,11 @@ fn missing<'p>(s: &Subject, group: &Field, script: &Field, packages: &[(&'p str,
 }
 
 /// The scripts that miss one of these packages on one of these groups.
-fn needing(s: &Subject, groups: &[Field], packages: &[(&str, &str)]) -> Vec<Hit> {
+fn needing(upgrade: &Upgrade, groups: &[Field], packages: &[(&str, &str)]) -> Vec<Hit> {
     let mut found = Vec::new();
     for group in groups {
-        for script in scripts_of(&s.cluster().key("spec")).iter().chain(&scripts_of(group)) {
-            let names = missing(s, group, script, packages).join(", ");
+        for script in scripts_of(&upgrade.cluster().key("spec")).iter().chain(&scripts_of(group)) {
+            let names = missing(upgrade, group, script, packages).join(", ");
             found.extend((!names.is_empty()).then(|| Hit::new(&script.name, format!("uses {names}"))));
         }
     }
@@ -77,34 +82,37 @@ fn needing(s: &Subject, groups: &[Field], packages: &[(&str, &str)]) -> Vec<Hit>
 }
 
 /// The groups, or an empty one in their place, so that the cluster's hooks are judged in any case.
-fn any_groups<'a>(s: &Subject<'a>) -> Vec<Field<'a>> {
-    if s.documents.groups.is_empty() { vec![Field::root("", None)] } else { s.groups() }
+fn any_groups<'a>(upgrade: &Upgrade<'a>) -> Vec<Field<'a>> {
+    if upgrade.documents.groups.is_empty() { vec![Field::new("", None)] } else { upgrade.group_specs() }
 }
 
-fn rhel_packages(s: &Subject) -> Vec<Hit> {
+fn rhel_packages(upgrade: &Upgrade) -> Vec<Hit> {
     let packages = [("wget", "wget"), ("curl", "curl"), ("python2", "python2"), ("git", "git")];
     let on = |is_meant: fn(&Field) -> bool| {
-        needing(s, &s.groups().into_iter().filter(is_meant).collect::<Vec<_>>(), &packages)
+        needing(upgrade, &upgrade.group_specs().into_iter().filter(is_meant).collect::<Vec<_>>(), &packages)
     };
-    let unsure =
-        on(has_custom_image).into_iter().map(|hit| hit.unknown("the image's name does not tell its system"));
+    let unsure = on(has_custom_image)
+        .into_iter()
+        .map(|hit| hit.unknown_because("the image's name does not tell its system"));
     hits(on(|group| image_is(group, RHEL_FAMILY)).into_iter().chain(unsure))
 }
 
-fn metadata_defaults(s: &Subject) -> Vec<Hit> {
+fn metadata_defaults(upgrade: &Upgrade) -> Vec<Hit> {
     let (groups, release) = match () {
-        () if !s.is_on("aws") => return Vec::new(),
-        () if s.reaches_kubernetes(27) => (s.groups(), 27),
-        () if s.reaches_kubernetes(26) && s.spec("iam.useServiceAccountExternalPermissions").is_on() => {
-            (s.control_plane_groups(), 26)
+        () if !upgrade.runs_on("aws") => return Vec::new(),
+        () if upgrade.first_runs_kubernetes(27) => (upgrade.group_specs(), 27),
+        () if upgrade.first_runs_kubernetes(26)
+            && upgrade.spec("iam.useServiceAccountExternalPermissions").is_true() =>
+        {
+            (upgrade.control_plane_specs(), 26)
         }
         () => return Vec::new(),
     };
-    let with_pods = groups.iter().filter(|group| !group.key("role").is("Bastion"));
+    let with_pods = groups.iter().filter(|group| !group.key("role").equals("Bastion"));
     hits(
         with_pods
-            .filter_map(|group| group.key("instanceMetadata").if_unset())
-            .map(|hit| hit.release(release)),
+            .filter_map(|group| group.key("instanceMetadata").hit_if_unset())
+            .map(|hit| hit.with_release(release)),
     )
 }
 
@@ -112,30 +120,32 @@ pub(super) const RULES: &[Rule] = &[
     Rule {
         message: "Root volumes now default to 64 GB on the control plane, 128 GB on nodes and 32 GB on bastions",
         remedy: "To keep a size, set the group's rootVolumeSize",
-        check: |s| hits(s.groups().iter().filter_map(|group| group.key("rootVolumeSize").if_unset())),
+        check: |upgrade| {
+            hits(upgrade.group_specs().iter().filter_map(|group| group.key("rootVolumeSize").hit_if_unset()))
+        },
         ..Rule::info("root-volume-size", 7)
     },
     Rule {
         message: "Root volumes are now gp3 and encrypted by default",
         remedy: "To keep them as they are, set the group's rootVolumeType: gp2 and rootVolumeEncryption: false",
-        check: |s| {
-            let fields = s
-                .groups()
+        check: |upgrade| {
+            let fields = upgrade
+                .group_specs()
                 .into_iter()
                 .flat_map(|group| [group.key("rootVolumeType"), group.key("rootVolumeEncryption")]);
-            hits(fields.filter_map(|field| field.if_unset()).filter(|_| s.is_on("aws")))
+            hits(fields.filter_map(|field| field.hit_if_unset()).filter(|_| upgrade.runs_on("aws")))
         },
         ..Rule::info("root-volume-defaults", 20)
     },
     Rule {
         message: "Flatcar no longer reboots by itself after an update",
         remedy: "Install the Flatcar Linux Update Operator",
-        check: |s| {
+        check: |upgrade| {
             let external = |group: &Field| match group.key("updatePolicy") {
-                own if own.is_set() => own.is("external"),
-                _ => s.spec("updatePolicy").is("external"),
+                own if own.is_set() => own.equals("external"),
+                _ => upgrade.spec("updatePolicy").equals("external"),
             };
-            hits(s.groups().iter().filter_map(|group| {
+            hits(upgrade.group_specs().iter().filter_map(|group| {
                 group.key("image").hit_if(image_is(group, &["flatcar"]) && !external(group))
             }))
         },
@@ -157,10 +167,10 @@ pub(super) const RULES: &[Rule] = &[
     Rule {
         message: "ebtables, ethtool and socat are no longer installed",
         remedy: "Add it to spec.packages, or install it in the script",
-        check: |s| {
+        check: |upgrade| {
             needing(
-                s,
-                &any_groups(s),
+                upgrade,
+                &any_groups(upgrade),
                 &[("ebtables", "ebtables"), ("ethtool", "ethtool"), ("socat", "socat")],
             )
         },
@@ -169,22 +179,22 @@ pub(super) const RULES: &[Rule] = &[
     Rule {
         message: "bridge-utils, conntrack, pigz and libltdl are no longer installed",
         remedy: "Add it to spec.packages, or install it in the script",
-        check: |s| {
+        check: |upgrade| {
             let packages = [
                 ("bridge-utils", "brctl"),
                 ("conntrack", "conntrack"),
                 ("pigz", "unpigz"),
                 ("libltdl", "libltdl7"),
             ];
-            needing(s, &any_groups(s), &packages)
+            needing(upgrade, &any_groups(upgrade), &packages)
         },
         ..Rule::warning("packages-host-tools", 35)
     },
     Rule {
         message: "The channels binary is no longer on the machines",
         remedy: "Stop calling it, and list your add-ons in spec.addons",
-        check: |s| {
-            mentioning(s, |line| {
+        check: |upgrade| {
+            mentioning(upgrade, |line| {
                 line.contains("bin/channels")
                     || line.contains("channels apply")
                     || line.contains("channels get")
@@ -195,23 +205,28 @@ pub(super) const RULES: &[Rule] = &[
     Rule {
         message: "protokube and its service are no longer on the machines",
         remedy: "Remove the reference; order a unit against kubelet.service instead",
-        check: |s| mentioning(s, |line| line.contains("protokube")),
+        check: |upgrade| mentioning(upgrade, |line| line.contains("protokube")),
         ..Rule::warning("protokube", 37)
     },
     Rule {
         message: "Control-plane user data no longer holds this cloud's API credentials",
         remedy: "If the script reads them from its environment, set them in the script",
-        check: |s| {
-            let affected = ["digitalocean", "hetzner", "scaleway"].iter().any(|cloud| s.is_on(cloud));
-            hits(scripts(s).iter().filter(|_| affected).map(Field::hit_unseen))
+        check: |upgrade| {
+            let affected = ["digitalocean", "hetzner", "scaleway"].iter().any(|cloud| upgrade.runs_on(cloud));
+            hits(scripts(upgrade).iter().filter(|_| affected).map(Field::hit_redacted))
         },
         ..Rule::warning("user-data-credentials", 37)
     },
     Rule {
         message: "A machine now needs curl and xz to boot, and this is not a stock image by its name",
         remedy: "Check that the image has both",
-        check: |s| {
-            hits(s.groups().iter().filter_map(|group| group.key("image").hit_if(has_custom_image(group))))
+        check: |upgrade| {
+            hits(
+                upgrade
+                    .group_specs()
+                    .iter()
+                    .filter_map(|group| group.key("image").hit_if(has_custom_image(group))),
+            )
         },
         ..Rule::warning("custom-image-tools", 37)
     },
@@ -220,7 +235,7 @@ pub(super) const RULES: &[Rule] = &[
 #[cfg(test)]
 mod tests {
     use super::{
-        super::testing::{Case, case, prove},
+        super::testing::{Case, assert_rules_fire_and_miss, case},
         *,
     };
 
@@ -238,7 +253,7 @@ mod tests {
             case(&format!("fileAssets: [{{isBase64: true, content: {}}}]", STANDARD.encode(content)))
         };
         let user_data = "additionalUserData: [{content: date}]";
-        prove(
+        assert_rules_fire_and_miss(
             RULES,
             [
                 ("root-volume-size", group("{}"), group("rootVolumeSize: 20")),

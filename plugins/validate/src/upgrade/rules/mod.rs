@@ -18,9 +18,9 @@ mod versions;
 mod workloads;
 
 use super::{
-    evidence::Need,
+    context::Upgrade,
     finding::{Finding, Hit, Severity},
-    subject::Subject,
+    live::Need,
 };
 
 /// The tables, each with the heading of its part of the reference page.
@@ -77,8 +77,8 @@ pub(crate) struct Rule {
     /// A page to link to, if not its release's notes.
     pub(crate) link: Option<&'static str>,
     /// A kOps minor that the remedy has to be carried out with, so that the path must halt there.
-    pub(crate) stop_at: Option<u64>,
-    pub(crate) check: fn(&Subject) -> Vec<Hit>,
+    pub(crate) fix_with_kops: Option<u64>,
+    pub(crate) check: fn(&Upgrade) -> Vec<Hit>,
 }
 
 impl Rule {
@@ -95,7 +95,7 @@ impl Rule {
             message: "",
             remedy: "",
             link: None,
-            stop_at: None,
+            fix_with_kops: None,
             check: |_| Vec::new(),
         }
     }
@@ -110,13 +110,13 @@ impl Rule {
         Self { severity: Severity::Info, ..Self::warning(id, release) }
     }
 
-    pub(crate) fn applies(&self, subject: &Subject) -> bool {
-        let reached = subject.kops() >= self.release;
+    pub(crate) fn applies(&self, upgrade: &Upgrade) -> bool {
+        let reached = upgrade.target_kops() >= self.release;
         match self.when {
             When::From => reached,
-            When::Through(last) => reached && subject.kops() <= last,
-            When::Crossing => subject.crosses_kops(self.release),
-            When::CrossingKubernetes(minor) => reached && subject.crosses_kubernetes(minor),
+            When::Through(last) => reached && upgrade.target_kops() <= last,
+            When::Crossing => upgrade.crosses_kops(self.release),
+            When::CrossingKubernetes(minor) => reached && upgrade.crosses_kubernetes(minor),
             When::Always => true,
         }
     }
@@ -128,13 +128,16 @@ impl Rule {
     }
 
     /// Its findings. None if it does not apply, or lacks something it needs.
-    pub(crate) fn findings(&self, subject: &Subject) -> Vec<Finding> {
-        if !self.applies(subject) || !self.needs.iter().all(|need| subject.evidence.has(*need)) {
+    pub(crate) fn findings(&self, upgrade: &Upgrade) -> Vec<Finding> {
+        if !self.applies(upgrade) || !self.needs.iter().all(|need| upgrade.live.was_read(*need)) {
             return Vec::new();
         }
         let finding = |hit: Hit| {
-            let release =
-                hit.release.unwrap_or(if self.when == When::Always { subject.kops() } else { self.release });
+            let release = hit.release.unwrap_or(if self.when == When::Always {
+                upgrade.target_kops()
+            } else {
+                self.release
+            });
             Finding {
                 severity: if hit.unknown { Severity::Warning } else { hit.severity.unwrap_or(self.severity) },
                 id: self.id,
@@ -149,7 +152,7 @@ impl Rule {
                 unknown: hit.unknown,
             }
         };
-        (self.check)(subject).into_iter().map(finding).collect()
+        (self.check)(upgrade).into_iter().map(finding).collect()
     }
 }
 

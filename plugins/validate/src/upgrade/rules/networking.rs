@@ -4,7 +4,7 @@ use std::net::Ipv4Addr;
 
 use ipnet::{IpNet, Ipv4Net};
 
-use super::{Hit, Rule, Severity, Subject, When, hits};
+use super::{Hit, Rule, Severity, Upgrade, When, hits};
 use crate::upgrade::field::Field;
 
 /// The default service range from kOps 1.28 on.
@@ -19,73 +19,80 @@ pub(super) fn overlap(a: IpNet, b: IpNet) -> bool {
 }
 
 /// The IPv4 range that kOps cuts its defaults from.
-fn non_masquerade(s: &Subject) -> Option<Ipv4Net> {
-    s.spec("nonMasqueradeCIDR").text().parse::<Ipv4Net>().ok().map(|net| net.trunc())
+fn non_masquerade(upgrade: &Upgrade) -> Option<Ipv4Net> {
+    upgrade.spec("nonMasqueradeCIDR").text().parse::<Ipv4Net>().ok().map(|net| net.trunc())
 }
 
 /// The default service range before 1.28: the first eighth, and no more than a /12.
-fn old_default_services(s: &Subject) -> Option<Ipv4Net> {
-    let all = non_masquerade(s)?;
+fn old_default_services(upgrade: &Upgrade) -> Option<Ipv4Net> {
+    let all = non_masquerade(upgrade)?;
     Ipv4Net::new(all.network(), (all.prefix_len() + 3).max(12)).ok()
 }
 
-fn services(s: &Subject) -> Option<IpNet> {
-    match s.spec("serviceClusterIPRange") {
+fn services(upgrade: &Upgrade) -> Option<IpNet> {
+    match upgrade.spec("serviceClusterIPRange") {
         field if field.is_set() => range(&field),
-        _ if s.kops() >= 28 => non_masquerade(s).map(|_| SERVICES.into()),
-        _ => old_default_services(s).map(IpNet::from),
+        _ if upgrade.target_kops() >= 28 => non_masquerade(upgrade).map(|_| SERVICES.into()),
+        _ => old_default_services(upgrade).map(IpNet::from),
     }
 }
 
 /// By default pods get the upper half of the non-masquerade range.
-fn pods(s: &Subject) -> Option<IpNet> {
-    if s.spec("podCIDR").is_set() {
-        return range(&s.spec("podCIDR"));
+fn pods(upgrade: &Upgrade) -> Option<IpNet> {
+    if upgrade.spec("podCIDR").is_set() {
+        return range(&upgrade.spec("podCIDR"));
     }
-    let all = non_masquerade(s).filter(|all| all.prefix_len() > 0)?;
+    let all = non_masquerade(upgrade).filter(|all| all.prefix_len() > 0)?;
     all.subnets(all.prefix_len() + 1).ok()?.nth(1).map(IpNet::from)
 }
 
 /// A hit if `field` overlaps `other`, and an unknown one if it holds no range.
-fn if_overlaps(field: &Field, what: &str, other: Option<IpNet>) -> Option<Hit> {
+fn hit_if_overlaps(field: &Field, what: &str, other: Option<IpNet>) -> Option<Hit> {
     let other = other.filter(|_| field.is_set())?;
     match range(field) {
-        Some(own) => overlap(own, other).then(|| field.hit().detail(format!("{what} use {other}"))),
-        None => Some(field.hit().unknown("it is not a CIDR")),
+        Some(own) => overlap(own, other).then(|| field.hit().with_detail(format!("{what} use {other}"))),
+        None => Some(field.hit().unknown_because("it is not a CIDR")),
     }
 }
 
-fn pods_overlap_services(s: &Subject) -> Vec<Hit> {
-    let mut fields = vec![s.spec("podCIDR"), s.spec("kubeControllerManager.clusterCIDR")];
-    if s.crosses_kops(7) && s.spec("networking.calico").is_set() {
+fn pods_overlap_services(upgrade: &Upgrade) -> Vec<Hit> {
+    let mut fields = vec![upgrade.spec("podCIDR"), upgrade.spec("kubeControllerManager.clusterCIDR")];
+    if upgrade.crosses_kops(7) && upgrade.spec("networking.calico").is_set() {
         // Calico's pool used to be the whole of this range.
-        fields.push(s.spec("nonMasqueradeCIDR"));
+        fields.push(upgrade.spec("nonMasqueradeCIDR"));
     }
-    let mut found = hits(fields.iter().filter_map(|field| if_overlaps(field, "services", services(s))));
-    if fields.iter().all(|field| !field.is_set()) && !s.spec("networking.amazonvpc").is_set() {
-        found.extend(if_overlaps(&s.spec("serviceClusterIPRange"), "pods", pods(s)));
+    let mut found =
+        hits(fields.iter().filter_map(|field| hit_if_overlaps(field, "services", services(upgrade))));
+    if fields.iter().all(|field| !field.is_set()) && !upgrade.spec("networking.amazonvpc").is_set() {
+        found.extend(hit_if_overlaps(&upgrade.spec("serviceClusterIPRange"), "pods", pods(upgrade)));
     }
-    let refused = s.kops() == 28 && s.to.kops.patch().is_some_and(|patch| patch <= 4);
+    let refused = upgrade.target_kops() == 28 && upgrade.to.kops.patch().is_some_and(|patch| patch <= 4);
     let error = |hit: Hit| {
-        hit.severity(Severity::Error)
-            .release(28)
-            .remedy("Use kOps 1.28.5 or later, which accepts the overlap")
+        hit.with_severity(Severity::Error)
+            .with_release(28)
+            .with_remedy("Use kOps 1.28.5 or later, which accepts the overlap")
     };
     if refused { hits(found.into_iter().map(error)) } else { found }
 }
 
-fn subnets_overlap(s: &Subject) -> Vec<Hit> {
-    let pods = pods(s).filter(|_| !s.spec("networking.amazonvpc").is_set());
+fn subnets_overlap(upgrade: &Upgrade) -> Vec<Hit> {
+    let pods = pods(upgrade).filter(|_| !upgrade.spec("networking.amazonvpc").is_set());
     let check = |subnet: &Field| {
         let cidr = subnet.key("cidr");
-        if_overlaps(&cidr, "services", services(s)).or_else(|| if_overlaps(&cidr, "pods", pods))
+        hit_if_overlaps(&cidr, "services", services(upgrade)).or_else(|| hit_if_overlaps(&cidr, "pods", pods))
     };
-    hits(s.spec("subnets").items().iter().filter_map(check))
+    hits(upgrade.spec("subnets").items().iter().filter_map(check))
 }
 
 /// A hit if the cluster uses this network plugin with this Kubernetes minor or a later one.
-fn plugin_from(s: &Subject, name: &str, kubernetes: u64) -> Vec<Hit> {
-    hits(s.spec("networking").key(name).if_set().filter(|_| s.kubernetes() >= kubernetes))
+fn plugin_from(upgrade: &Upgrade, name: &str, kubernetes: u64) -> Vec<Hit> {
+    hits(
+        upgrade
+            .spec("networking")
+            .key(name)
+            .hit_if_set()
+            .filter(|_| upgrade.target_kubernetes() >= kubernetes),
+    )
 }
 
 pub(super) const RULES: &[Rule] = &[
@@ -100,69 +107,69 @@ pub(super) const RULES: &[Rule] = &[
         when: When::Crossing,
         message: "Calico moves its data from etcd to the Kubernetes API, which disrupts the pod network",
         remedy: "Back up etcd, plan for downtime and follow https://kops.sigs.k8s.io/etcd3-migration/",
-        check: |s| {
-            let calico = s.spec("networking.calico");
-            hits(calico.if_set().filter(|_| !calico.key("majorVersion").is("v3")))
+        check: |upgrade| {
+            let calico = upgrade.spec("networking.calico");
+            hits(calico.hit_if_set().filter(|_| !calico.key("majorVersion").equals("v3")))
         },
         ..Rule::error("calico-on-etcd", 12)
     },
     Rule {
         message: "Romana is no longer supported",
         remedy: "Move to another CNI, such as Cilium or Calico",
-        check: |s| plugin_from(s, "romana", 0),
+        check: |upgrade| plugin_from(upgrade, "romana", 0),
         ..Rule::error("romana", 19)
     },
     Rule {
         message: "The Lyft VPC plugin is no longer supported",
         remedy: "Move to another CNI, such as Cilium or Calico",
-        check: |s| plugin_from(s, "lyftvpc", 0),
+        check: |upgrade| plugin_from(upgrade, "lyftvpc", 0),
         ..Rule::error("lyft-vpc", 23)
     },
     Rule {
         message: "Weave is not supported from Kubernetes 1.23",
         remedy: "Move to another CNI, such as Cilium or Calico, while on Kubernetes 1.22",
-        check: |s| plugin_from(s, "weave", 23),
+        check: |upgrade| plugin_from(upgrade, "weave", 23),
         ..Rule::error("weave", 23)
     },
     Rule {
         message: "Cilium stops writing each node's status into its network policies",
         remedy: "To keep that, set spec.networking.cilium.disableCNPStatusUpdates: false",
-        check: |s| {
-            let cilium = s.spec("networking.cilium");
-            hits(cilium.key("disableCNPStatusUpdates").if_unset().filter(|_| cilium.is_set()))
+        check: |upgrade| {
+            let cilium = upgrade.spec("networking.cilium");
+            hits(cilium.key("disableCNPStatusUpdates").hit_if_unset().filter(|_| cilium.is_set()))
         },
         ..Rule::info("cilium-policy-status", 23)
     },
     Rule {
         message: "External networking is not supported from Kubernetes 1.26",
         remedy: "Replace spec.networking.external with spec.networking.cni: {}",
-        check: |s| plugin_from(s, "external", 26),
+        check: |upgrade| plugin_from(upgrade, "external", 26),
         ..Rule::error("external-networking", 26)
     },
     Rule {
         message: "Canal is not supported from Kubernetes 1.28, and not at all from kOps 1.34",
         remedy: "Move to Calico while on Kubernetes 1.27",
-        check: |s| plugin_from(s, "canal", if s.kops() >= 34 { 0 } else { 28 }),
+        check: |upgrade| plugin_from(upgrade, "canal", if upgrade.target_kops() >= 34 { 0 } else { 28 }),
         ..Rule::error("canal", 28)
     },
     Rule {
         when: When::Through(31),
         message: "This kOps refuses Flannel from Kubernetes 1.28",
         remedy: "Stay on Kubernetes 1.27 until you use kOps 1.32, which accepts Flannel again, or move to another CNI",
-        check: |s| plugin_from(s, "flannel", 28),
+        check: |upgrade| plugin_from(upgrade, "flannel", 28),
         ..Rule::error("flannel", 28)
     },
     Rule {
         when: When::Crossing,
         message: "The default service range becomes 100.64.0.0/13, which strands the services that exist",
         remedy: "Set spec.serviceClusterIPRange to the range in use",
-        check: |s| {
-            let moved = old_default_services(s).filter(|old| *old != SERVICES);
-            let unset = s.spec("serviceClusterIPRange").if_unset();
+        check: |upgrade| {
+            let moved = old_default_services(upgrade).filter(|old| *old != SERVICES);
+            let unset = upgrade.spec("serviceClusterIPRange").hit_if_unset();
             hits(
                 unset
                     .zip(moved)
-                    .map(|(hit, old)| hit.remedy(format!("Set spec.serviceClusterIPRange: {old}"))),
+                    .map(|(hit, old)| hit.with_remedy(format!("Set spec.serviceClusterIPRange: {old}"))),
             )
         },
         ..Rule::error("service-range-default", 28)
@@ -178,7 +185,7 @@ pub(super) const RULES: &[Rule] = &[
 #[cfg(test)]
 mod tests {
     use super::{
-        super::testing::{Case, case, prove},
+        super::testing::{Case, assert_rules_fire_and_miss, case},
         *,
     };
 
@@ -193,7 +200,7 @@ mod tests {
         let subnet = |cidr: &str, more: &str| usual(&format!("subnets: [{{cidr: {cidr}}}], {more}"));
         let calico = || usual("networking: {calico: {}}");
         let ten = || case("nonMasqueradeCIDR: 10.0.0.0/16");
-        prove(
+        assert_rules_fire_and_miss(
             RULES,
             [
                 (overlap, usual("podCIDR: 100.64.0.0/11"), usual("podCIDR: 100.72.0.0/13")),

@@ -2,14 +2,14 @@
 
 use kops_model::version::Version;
 
-use super::{Hit, Rule, Subject, When, hits};
+use super::{Hit, Rule, Upgrade, When, hits};
 use crate::upgrade::field::Field;
 
 const OLD_CRI_PLUGIN: &str = "io.containerd.grpc.v1.cri";
 
-fn if_pinned(s: &Subject, is_bad: fn((u64, u64, u64)) -> bool) -> Vec<Hit> {
-    let pins = s.everywhere("containerd.version");
-    hits(pins.iter().filter_map(|pin| pin.if_version(|version| is_bad(version.numbers()))))
+fn hit_if_pinned(upgrade: &Upgrade, is_bad: fn((u64, u64, u64)) -> bool) -> Vec<Hit> {
+    let pins = upgrade.in_cluster_and_groups("containerd.version");
+    hits(pins.iter().filter_map(|pin| pin.hit_if_version(|version| is_bad(version.numbers()))))
 }
 
 /// A pin that is no version is reported once, by `containerd-too-old`.
@@ -18,27 +18,27 @@ fn known(found: Vec<Hit>) -> Vec<Hit> {
 }
 
 /// The `containerd` blocks for which kOps installs at least this major and minor, each with the two.
-fn blocks_from<'a>(s: &Subject<'a>, least: (u64, u64)) -> Vec<(Field<'a>, (u64, u64))> {
-    let default = match (s.kops(), s.kubernetes()) {
+fn blocks_from<'a>(upgrade: &Upgrade<'a>, least: (u64, u64)) -> Vec<(Field<'a>, (u64, u64))> {
+    let default = match (upgrade.target_kops(), upgrade.target_kubernetes()) {
         (37.., _) => (2, 3),
         (_, 32..) => (2, 2),
         _ => (1, 7),
     };
     let installed = |block: Field<'a>| {
         let inherited =
-            |key| if block.key(key).is_set() { block.key(key) } else { s.spec("containerd").key(key) };
+            |key| if block.key(key).is_set() { block.key(key) } else { upgrade.spec("containerd").key(key) };
         let version =
             inherited("version").text().parse().map_or(default, |pin: Version| (pin.major(), pin.minor()));
-        (version >= least && !inherited("skipInstall").is_on()).then_some((block, version))
+        (version >= least && !inherited("skipInstall").is_true()).then_some((block, version))
     };
-    s.everywhere("containerd").into_iter().filter_map(installed).collect()
+    upgrade.in_cluster_and_groups("containerd").into_iter().filter_map(installed).collect()
 }
 
 /// Their values are never shown, since registry passwords are set this way.
-fn additions(s: &Subject, least: (u64, u64), is_bad: fn(&str) -> bool) -> Vec<Hit> {
-    let blocks = blocks_from(s, least);
+fn additions(upgrade: &Upgrade, least: (u64, u64), is_bad: fn(&str) -> bool) -> Vec<Hit> {
+    let blocks = blocks_from(upgrade, least);
     let entries = blocks.iter().flat_map(|(block, _)| block.key("configAdditions").entries());
-    hits(entries.filter(|(key, _)| is_bad(key)).map(|(_, entry)| entry.hit_unseen()))
+    hits(entries.filter(|(key, _)| is_bad(key)).map(|(_, entry)| entry.hit_redacted()))
 }
 
 /// Version 3 of the configuration leaves only the streaming server's settings in the old plugin.
@@ -63,8 +63,8 @@ pub(super) const RULES: &[Rule] = &[
     Rule {
         message: "Docker 1.11 to 1.13 are no longer supported",
         remedy: "Remove spec.docker.version",
-        check: |s| {
-            let version = s.spec("docker.version");
+        check: |upgrade| {
+            let version = upgrade.spec("docker.version");
             hits(version.hit_if(["1.11", "1.12", "1.13"].iter().any(|old| version.text().starts_with(old))))
         },
         ..Rule::error("docker-too-old", 16)
@@ -72,28 +72,27 @@ pub(super) const RULES: &[Rule] = &[
     Rule {
         message: "Kubernetes 1.24 cannot run on Docker",
         remedy: "Set spec.containerRuntime: containerd and roll the cluster while on Kubernetes 1.23",
-        check: |s| {
-            hits(
-                s.spec("containerRuntime")
-                    .hit_if(s.spec("containerRuntime").is("docker") && s.kubernetes() >= 24),
-            )
+        check: |upgrade| {
+            hits(upgrade.spec("containerRuntime").hit_if(
+                upgrade.spec("containerRuntime").equals("docker") && upgrade.target_kubernetes() >= 24,
+            ))
         },
         ..Rule::error("docker-runtime", 24)
     },
     Rule {
         message: "kOps refuses Docker settings",
         remedy: "Remove spec.docker, and move what you need to spec.containerd",
-        check: |s| hits(s.spec("docker").if_set()),
+        check: |upgrade| hits(upgrade.spec("docker").hit_if_set()),
         ..Rule::error("docker-config", 29)
     },
     Rule {
         message: "crictl and nerdctl are no longer installed by default",
         remedy: "Set the field to true if you use the tool on your nodes",
-        check: |s| {
+        check: |upgrade| {
             hits(
                 ["installCriCtl", "installNerdCtl"]
                     .iter()
-                    .filter_map(|tool| s.spec("containerd").key(tool).if_unset()),
+                    .filter_map(|tool| upgrade.spec("containerd").key(tool).hit_if_unset()),
             )
         },
         ..Rule::info("containerd-tools", 34)
@@ -101,43 +100,44 @@ pub(super) const RULES: &[Rule] = &[
     Rule {
         message: "kOps writes version 3 of containerd's configuration, in which this key has moved",
         remedy: "Move it to `plugins.\"io.containerd.cri.v1.runtime\"` or `plugins.\"io.containerd.cri.v1.images\"`",
-        check: |s| additions(s, (2, 0), moved_in_v3),
+        check: |upgrade| additions(upgrade, (2, 0), moved_in_v3),
         ..Rule::error("containerd-config-v3", 36)
     },
     Rule {
         message: "kOps refuses containerd below 2.1",
         remedy: "Remove the pin, or set it to 2.3.4",
-        check: |s| if_pinned(s, |version| version < (2, 1, 0)),
+        check: |upgrade| hit_if_pinned(upgrade, |version| version < (2, 1, 0)),
         ..Rule::error("containerd-too-old", 37)
     },
     Rule {
         when: When::From,
         message: "containerd 2.1 is deprecated, and kOps 1.38 drops it",
         remedy: "Remove the pin, or set it to 2.3.4",
-        check: |s| known(if_pinned(s, |version| matches!(version, (2, 1, _)))),
+        check: |upgrade| known(hit_if_pinned(upgrade, |version| matches!(version, (2, 1, _)))),
         ..Rule::warning("containerd-deprecated", 37)
     },
     Rule {
         message: "containerd 2.3.0 to 2.3.3 start no pod when the sandbox image has a digest, as kOps' has",
         remedy: "Remove the pin, or set it to 2.3.4",
-        check: |s| known(if_pinned(s, |version| matches!(version, (2, 3, 0..=3)))),
+        check: |upgrade| known(hit_if_pinned(upgrade, |version| matches!(version, (2, 3, 0..=3)))),
         ..Rule::error("containerd-sandbox-digest", 37)
     },
     Rule {
         message: "For containerd 2.3 kOps writes version 4 of its configuration, which ignores this key",
         remedy: "Move it to its version 4 path; `containerd config migrate` shows which",
-        check: |s| additions(s, (2, 3), ignored_in_v4),
+        check: |upgrade| additions(upgrade, (2, 3), ignored_in_v4),
         ..Rule::warning("containerd-config-v4", 37)
     },
     Rule {
         message: "containerd 2.3 does not start if a drop-in file declares a higher version than this configuration",
         remedy: "Convert it with `containerd config migrate`, so that it declares `version = 4`",
-        check: |s| {
-            let configs = blocks_from(s, (2, 3)).into_iter().map(|(block, _)| block.key("configOverride"));
+        check: |upgrade| {
+            let configs =
+                blocks_from(upgrade, (2, 3)).into_iter().map(|(block, _)| block.key("configOverride"));
             hits(
                 configs
                     .filter(|config| config.is_set() && !declares_v4(&config.text()))
-                    .map(|config| config.hit_unseen()),
+                    .map(|config| config.hit_redacted()),
             )
         },
         ..Rule::warning("containerd-config-override", 37)
@@ -145,13 +145,13 @@ pub(super) const RULES: &[Rule] = &[
     Rule {
         message: "kOps writes the configuration of containerd 2.3 or later, and this package's URL does not name that version",
         remedy: "Set containerd.version to the version in the package",
-        check: |s| {
-            let blocks = blocks_from(s, (2, 3));
+        check: |upgrade| {
+            let blocks = blocks_from(upgrade, (2, 3));
             let urls = blocks.iter().flat_map(|(block, version)| {
                 ["urlAmd64", "urlArm64"].map(|key| (block.key("packages").key(key), version))
             });
             hits(urls.filter_map(|(url, (major, minor))| {
-                url.if_set().filter(|_| !url.text().contains(&format!("{major}.{minor}.")))
+                url.hit_if_set().filter(|_| !url.text().contains(&format!("{major}.{minor}.")))
             }))
         },
         ..Rule::warning("containerd-package-version", 37)
@@ -161,7 +161,7 @@ pub(super) const RULES: &[Rule] = &[
 #[cfg(test)]
 mod tests {
     use super::{
-        super::testing::{case, prove},
+        super::testing::{assert_rules_fire_and_miss, case},
         *,
     };
 
@@ -177,7 +177,7 @@ mod tests {
         let package =
             |version: &str| containerd(&format!("packages: {{urlArm64: 'https://a/c-{version}.tgz'}}"));
         let docker = || case("containerRuntime: docker");
-        prove(
+        assert_rules_fire_and_miss(
             RULES,
             [
                 ("docker-too-old", case("docker: {version: 1.13.1}"), case("docker: {version: 18.09.9}")),

@@ -5,89 +5,94 @@ use kops_health::{
     skew::{self, Agent, Skew, Span},
 };
 
-use super::{Hit, Need, Rule, Severity, Subject, When, hits};
+use super::{Hit, Need, Rule, Severity, Upgrade, When, hits};
 
 const POLICY: Option<&str> = Some("https://kubernetes.io/releases/version-skew-policy/");
 
-fn running(s: &Subject) -> Option<Span> {
-    Span::of(&s.evidence.api_servers)
+fn running(upgrade: &Upgrade) -> Option<Span> {
+    Span::of(&upgrade.live.api_servers)
 }
 
 /// Judges `agents` against the API servers while the first step rolls them, which is stricter than
 /// before it. Later steps do not count, since each step rolls every group.
-fn out_of_step<'a>(s: &Subject, what: &str, agents: impl IntoIterator<Item = &'a Agent>) -> Vec<Hit> {
-    let Some(now) = running(s) else { return Vec::new() };
-    let next = Span { newest: now.newest.max(s.kubernetes().min(now.oldest + 1)), ..now };
+fn out_of_step<'a>(upgrade: &Upgrade, what: &str, agents: impl IntoIterator<Item = &'a Agent>) -> Vec<Hit> {
+    let Some(now) = running(upgrade) else { return Vec::new() };
+    let next = Span { newest: now.newest.max(upgrade.target_kubernetes().min(now.oldest + 1)), ..now };
     let hit = |agent: &Agent| {
         let hit = Hit::new(format!("InstanceGroup/{} {what}", agent.group), format!("1.{}", agent.minor));
         Some(match (now.judge(agent), next.judge(agent)) {
-            (Some(skew @ Skew::Ahead { .. }), _) => hit.detail(format!("it is {skew}")).remedy(format!(
-                "Roll the control plane first: `{} --instance-group-roles control-plane,apiserver --yes`",
-                s.roll_command()
-            )),
-            (Some(skew), _) => hit.detail(format!("it is {skew}")),
-            (None, skew) => hit.detail(format!("after the next step it is {}", skew?)),
+            (Some(skew @ Skew::Ahead { .. }), _) => {
+                hit.with_detail(format!("it is {skew}")).with_remedy(format!(
+                    "Roll the control plane first: `{} --instance-group-roles control-plane,apiserver --yes`",
+                    upgrade.roll_command()
+                ))
+            }
+            (Some(skew), _) => hit.with_detail(format!("it is {skew}")),
+            (None, skew) => hit.with_detail(format!("after the next step it is {}", skew?)),
         })
     };
     agents.into_iter().filter_map(hit).collect()
 }
 
-fn next_instances(s: &Subject) -> Vec<Hit> {
-    let (servers, workers): (Vec<_>, Vec<_>) = s.evidence.next_instances.iter().partition(|it| it.serves_api);
+fn next_instances(upgrade: &Upgrade) -> Vec<Hit> {
+    let (servers, workers): (Vec<_>, Vec<_>) =
+        upgrade.live.next_instances.iter().partition(|it| it.serves_api);
     let skipping = servers.into_iter().filter_map(|next| {
-        let now = running(s).filter(|now| !now.is_too_wide() && now.with(next.minor).is_too_wide())?;
+        let now = running(upgrade).filter(|now| !now.is_too_wide() && now.with(next.minor).is_too_wide())?;
         let hit =
             Hit::new(format!("InstanceGroup/{} next instance", next.group), format!("1.{}", next.minor));
         let remedy =
             "Set kubernetesVersion within one minor of every API server, and update the control plane again";
-        Some(hit.detail(format!("its API server would join others at {now}")).remedy(remedy))
+        Some(hit.with_detail(format!("its API server would join others at {now}")).with_remedy(remedy))
     });
-    hits(skipping.chain(out_of_step(s, "next instance", workers)))
+    hits(skipping.chain(out_of_step(upgrade, "next instance", workers)))
 }
 
 /// A hit if `image` is not for the target. One minor behind is allowed while an upgrade lasts.
-fn controller(s: &Subject, hit: Hit, image: &str, scheme: Scheme) -> Option<Hit> {
-    let hit = hit.remedy(format!(
+fn controller(upgrade: &Upgrade, hit: Hit, image: &str, scheme: Scheme) -> Option<Hit> {
+    let hit = hit.with_remedy(format!(
         "Use a {} tag once the control plane runs 1.{}",
-        scheme.line(s.kubernetes()),
-        s.kubernetes()
+        scheme.line(upgrade.target_kubernetes()),
+        upgrade.target_kubernetes()
     ));
     match scheme.minor(image) {
         _ if scheme == Scheme::Own => None,
-        None => Some(hit.unknown("its tag names no Kubernetes minor")),
-        Some(minor) if minor == s.kubernetes() => None,
+        None => Some(hit.unknown_because("its tag names no Kubernetes minor")),
+        Some(minor) if minor == upgrade.target_kubernetes() => None,
         Some(minor) => {
-            let severity = if minor + 1 == s.kubernetes() { Severity::Warning } else { Severity::Error };
-            Some(hit.severity(severity).detail(format!("it is for 1.{minor}")))
+            let severity =
+                if minor + 1 == upgrade.target_kubernetes() { Severity::Warning } else { Severity::Error };
+            Some(hit.with_severity(severity).with_detail(format!("it is for 1.{minor}")))
         }
     }
 }
 
-fn pinned_controller(s: &Subject) -> Option<Hit> {
-    let pin = s.spec("cloudControllerManager.image");
-    let (hit, image) = (pin.if_set()?, pin.text());
+fn pinned_controller(upgrade: &Upgrade) -> Option<Hit> {
+    let pin = upgrade.spec("cloudControllerManager.image");
+    let (hit, image) = (pin.hit_if_set()?, pin.text());
     if let Some(scheme) = Scheme::of(&image) {
-        return controller(s, hit, &image, scheme);
+        return controller(upgrade, hit, &image, scheme);
     }
     let scheme = match () {
-        () if s.is_on("gce") => Scheme::Major,
-        () if ["aws", "azure", "openstack"].iter().any(|cloud| s.is_on(cloud)) => Scheme::Minor,
+        () if upgrade.runs_on("gce") => Scheme::Major,
+        () if ["aws", "azure", "openstack"].iter().any(|cloud| upgrade.runs_on(cloud)) => Scheme::Minor,
         () => return None,
     };
     // A renamed image may have versions of its own, so a mismatch proves nothing.
-    controller(s, hit, &image, scheme).map(|hit| hit.unknown("the image is not one that we know"))
+    controller(upgrade, hit, &image, scheme)
+        .map(|hit| hit.unknown_because("the image is not one that we know"))
 }
 
 /// The Kubernetes minor of the image that the target kOps picks, where that does not follow Kubernetes.
-fn default_controller(s: &Subject) -> Option<(Scheme, u64)> {
-    match s.kops() {
-        32 | 33 if s.is_on("aws") => Some((Scheme::Minor, s.kubernetes().min(31))),
-        35 if s.is_on("aws") => Some((Scheme::Minor, s.kubernetes().min(34))),
-        36.. if s.is_on("aws") => Some((Scheme::Minor, 36)),
-        32 if s.is_on("gce") => Some((Scheme::Major, 33)),
-        33 | 34 if s.is_on("gce") => Some((Scheme::Major, 34)),
-        35.. if s.is_on("gce") => Some((Scheme::Major, 35)),
-        37.. if s.is_on("azure") => Some((Scheme::Minor, 36)),
+fn default_controller(upgrade: &Upgrade) -> Option<(Scheme, u64)> {
+    match upgrade.target_kops() {
+        32 | 33 if upgrade.runs_on("aws") => Some((Scheme::Minor, upgrade.target_kubernetes().min(31))),
+        35 if upgrade.runs_on("aws") => Some((Scheme::Minor, upgrade.target_kubernetes().min(34))),
+        36.. if upgrade.runs_on("aws") => Some((Scheme::Minor, 36)),
+        32 if upgrade.runs_on("gce") => Some((Scheme::Major, 33)),
+        33 | 34 if upgrade.runs_on("gce") => Some((Scheme::Major, 34)),
+        35.. if upgrade.runs_on("gce") => Some((Scheme::Major, 35)),
+        37.. if upgrade.runs_on("azure") => Some((Scheme::Minor, 36)),
         _ => None,
     }
 }
@@ -99,9 +104,11 @@ pub(super) const RULES: &[Rule] = &[
         message: "API servers must be within one minor of each other, and none newer than the target",
         remedy: "Bring the control plane to one minor first",
         link: POLICY,
-        check: |s| {
-            let is_bad = |now: &Span| now.is_too_wide() || (now.oldest..now.newest).contains(&s.kubernetes());
-            hits(running(s).filter(is_bad).map(|now| Hit::new("kube-apiserver", now)))
+        check: |upgrade| {
+            let is_bad = |now: &Span| {
+                now.is_too_wide() || (now.oldest..now.newest).contains(&upgrade.target_kubernetes())
+            };
+            hits(running(upgrade).filter(is_bad).map(|now| Hit::new("kube-apiserver", now)))
         },
         ..Rule::error("apiserver-skew", 0)
     },
@@ -111,16 +118,16 @@ pub(super) const RULES: &[Rule] = &[
         message: "A kubelet is outside the version skew policy",
         remedy: "Roll this group to the present Kubernetes version first",
         link: POLICY,
-        check: |s| out_of_step(s, "kubelet", &skew::kubelets(&s.evidence.nodes)),
+        check: |upgrade| out_of_step(upgrade, "kubelet", &skew::kubelets(&upgrade.live.nodes)),
         ..Rule::error("kubelet-skew", 0)
     },
     Rule {
         when: When::Always,
-        needs: &[Need::Nodes, Need::Proxies],
+        needs: &[Need::Nodes, Need::KubeProxies],
         message: "kube-proxy is outside the version skew policy",
         remedy: "Remove any kubeProxy.image pin, and roll this group to the present Kubernetes version first",
         link: POLICY,
-        check: |s| out_of_step(s, "kube-proxy", &s.evidence.proxies),
+        check: |upgrade| out_of_step(upgrade, "kube-proxy", &upgrade.live.kube_proxies),
         ..Rule::error("kube-proxy-skew", 0)
     },
     Rule {
@@ -137,23 +144,23 @@ pub(super) const RULES: &[Rule] = &[
         message: "The pinned cloud controller manager must match Kubernetes' minor, and a pin does not follow an upgrade",
         remedy: "Move the pin with each minor, or remove it",
         link: POLICY,
-        check: |s| hits(pinned_controller(s)),
+        check: |upgrade| hits(pinned_controller(upgrade)),
         ..Rule::error("cloud-controller-pinned", 0)
     },
     Rule {
         when: When::Always,
-        needs: &[Need::Templates],
+        needs: &[Need::Workloads],
         message: "A cloud controller manager that kOps does not manage must match Kubernetes' minor",
         remedy: "Move its tag with each minor",
         link: POLICY,
-        check: |s| {
+        check: |upgrade| {
             let own =
-                s.evidence.templates.iter().filter(|it| {
+                upgrade.live.workloads.iter().filter(|it| {
                     it.workload.namespace == "kube-system" && !it.from_kops && !it.scaled_to_zero
                 });
             let images = own.flat_map(|it| it.images.iter().map(|image| (&it.workload, image)));
             hits(images.filter_map(|(workload, image)| {
-                controller(s, Hit::new(workload, image), image, Scheme::of(image)?)
+                controller(upgrade, Hit::new(workload, image), image, Scheme::of(image)?)
             }))
         },
         ..Rule::error("cloud-controller-running", 0)
@@ -163,13 +170,16 @@ pub(super) const RULES: &[Rule] = &[
         message: "This kOps' default cloud controller manager is for another Kubernetes minor",
         remedy: "Nothing is required. To match, pin cloudControllerManager.image",
         link: POLICY,
-        check: |s| {
-            let other = default_controller(s).filter(|(_, minor)| *minor != s.kubernetes());
-            hits(s.spec("cloudControllerManager.image").if_unset().zip(other).map(
+        check: |upgrade| {
+            let other =
+                default_controller(upgrade).filter(|(_, minor)| *minor != upgrade.target_kubernetes());
+            hits(upgrade.spec("cloudControllerManager.image").hit_if_unset().zip(other).map(
                 |(hit, (scheme, minor))| {
-                    let remedy =
-                        format!("Nothing is required. To match, pin a {} tag", scheme.line(s.kubernetes()));
-                    hit.detail(format!("it is for 1.{minor}")).remedy(remedy)
+                    let remedy = format!(
+                        "Nothing is required. To match, pin a {} tag",
+                        scheme.line(upgrade.target_kubernetes())
+                    );
+                    hit.with_detail(format!("it is for 1.{minor}")).with_remedy(remedy)
                 },
             ))
         },
@@ -177,14 +187,16 @@ pub(super) const RULES: &[Rule] = &[
     },
     Rule {
         when: When::From,
-        needs: &[Need::Requests],
+        needs: &[Need::DeprecatedApis],
         message: "An API that the target removes was asked for since the answering API server started",
         remedy: "Find its callers in the audit log, by the annotation k8s.io/removed-release, and move them to its successor. A tool that lists every API is harmless",
         link: Some("https://kubernetes.io/docs/reference/using-api/deprecation-guide/"),
-        check: |s| {
-            let removed = s.evidence.requests.iter().filter(|it| s.crosses_kubernetes(it.removed_in));
+        check: |upgrade| {
+            let removed =
+                upgrade.live.deprecated_apis.iter().filter(|it| upgrade.crosses_kubernetes(it.removed_in));
             hits(removed.map(|it| {
-                Hit::new(&it.api, format!("removed in Kubernetes 1.{}", it.removed_in)).release(it.removed_in)
+                Hit::new(&it.api, format!("removed in Kubernetes 1.{}", it.removed_in))
+                    .with_release(it.removed_in)
             }))
         },
         ..Rule::warning("removed-api", 19)
@@ -196,16 +208,16 @@ mod tests {
     use kops_model::version::Version;
 
     use super::{
-        super::testing::{Case, case, prove},
+        super::testing::{Case, assert_rules_fire_and_miss, case},
         *,
     };
-    use crate::upgrade::evidence::Request;
+    use crate::upgrade::live::DeprecatedApi;
 
     const AWS: &str = "registry.k8s.io/provider-aws/cloud-controller-manager";
 
     fn servers(minors: &[u64], target: u64) -> Case {
-        let mut case = case("{}").kubernetes(minors[0], target).seen(Need::Nodes, &[]);
-        case.evidence.api_servers = minors.iter().copied().map(Version::one).collect();
+        let mut case = case("{}").kubernetes(minors[0], target).with_live(Need::Nodes, &[]);
+        case.live.api_servers = minors.iter().copied().map(Version::one).collect();
         case
     }
 
@@ -216,10 +228,10 @@ mod tests {
             .group("{}")
             .node(kubelet)
             .node(kubelet)
-            .seen(Need::Proxies, &[])
-            .seen(Need::NextInstances, &[]);
-        case.evidence.proxies.insert(Agent { group: "g0".into(), minor, serves_api });
-        case.evidence.next_instances = case.evidence.proxies.clone();
+            .with_live(Need::KubeProxies, &[])
+            .with_live(Need::NextInstances, &[]);
+        case.live.kube_proxies.insert(Agent { group: "g0".into(), minor, serves_api });
+        case.live.next_instances = case.live.kube_proxies.clone();
         case
     }
 
@@ -235,10 +247,10 @@ mod tests {
     }
 
     fn asked(removed: &str, target: u64) -> Case {
-        let mut case = case("{}").kops(31, 32).kubernetes(31, target).seen(Need::Requests, &[]);
-        case.evidence.requests.extend(Request::parse(&format!(
+        let mut case = case("{}").kops(31, 32).kubernetes(31, target).with_live(Need::DeprecatedApis, &[]);
+        case.live.deprecated_apis.extend(DeprecatedApi::parse(&format!(
             r#"{}{{group="flowcontrol.apiserver.k8s.io",removed_release="{removed}",resource="flowschemas",subresource="",version="v1beta3"}} 1"#,
-            Request::METRIC
+            DeprecatedApi::METRIC
         )));
         case
     }
@@ -289,7 +301,7 @@ mod tests {
             ("removed-api", asked("1.32", 32), asked("1.32", 31)),
             ("removed-api", asked("1.32", 32), asked("", 32)),
         ];
-        prove(RULES, agents.chain(others));
+        assert_rules_fire_and_miss(RULES, agents.chain(others));
     }
 
     #[test]

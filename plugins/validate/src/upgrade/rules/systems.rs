@@ -7,45 +7,52 @@ use std::collections::BTreeSet;
 use kops_model::version::{CONTAINERD_FOR_IMAGE_VOLUMES, Version};
 
 use self::os::{REMOVALS, System};
-use super::{Hit, Need, Rule, Severity, Subject, When, hits};
+use super::{Hit, Need, Rule, Severity, Upgrade, When, hits};
 use crate::upgrade::field::Field;
 
 /// The systems of a group. Its image decides, since the roll brings that; its Nodes speak for an image
 /// whose name tells nothing.
-fn systems_of(s: &Subject, group: &Field) -> Vec<(System, Hit)> {
+fn systems_of(upgrade: &Upgrade, group: &Field) -> Vec<(System, Hit)> {
     let (name, image) = (group.at("metadata.name").text(), group.at("spec.image"));
     if let Some(os) = System::of(&image.text()) {
         return vec![(os, image.hit())];
     }
     let seen: BTreeSet<_> =
-        s.evidence.nodes_of(&name).map(|node| &node.info.os_image).filter(|it| !it.is_empty()).collect();
+        upgrade.live.nodes_of(&name).map(|node| &node.info.os_image).filter(|it| !it.is_empty()).collect();
     let hit = |text| Hit::new(format!("InstanceGroup/{name} osImage"), text);
     seen.into_iter().map(|text| (System::of(text).unwrap_or(System::Other), hit(text))).collect()
 }
 
 /// The groups with an image of their own choice that become Nodes.
-fn with_image<'a>(s: &Subject<'a>) -> impl Iterator<Item = Field<'a>> {
-    s.group_objects()
+fn with_image<'a>(upgrade: &Upgrade<'a>) -> impl Iterator<Item = Field<'a>> {
+    upgrade
+        .groups()
         .into_iter()
-        .filter(|group| group.at("spec.image").is_set() && !group.at("spec.role").is("Bastion"))
+        .filter(|group| group.at("spec.image").is_set() && !group.at("spec.role").equals("Bastion"))
 }
 
-fn on_systems(s: &Subject, judge: impl Fn(System, Hit) -> Option<Hit>) -> Vec<Hit> {
-    with_image(s).flat_map(|group| systems_of(s, &group)).filter_map(|(os, hit)| judge(os, hit)).collect()
+fn on_systems(upgrade: &Upgrade, judge: impl Fn(System, Hit) -> Option<Hit>) -> Vec<Hit> {
+    with_image(upgrade)
+        .flat_map(|group| systems_of(upgrade, &group))
+        .filter_map(|(os, hit)| judge(os, hit))
+        .collect()
 }
 
-fn removed(s: &Subject) -> Vec<Hit> {
-    let mut found =
-        on_systems(s, |os, hit| os.end().filter(|end| end.1 <= s.kops()).map(|end| hit.release(end.1)));
-    if let Some(release) = REMOVALS.into_iter().rfind(|minor| s.crosses_kops(*minor)) {
-        found.extend(with_image(s).filter(|group| systems_of(s, group).is_empty()).map(|group| {
-            let hit = group
-                .at("spec.image")
-                .hit()
-                .release(release)
-                .remedy("Check its system against the release notes");
-            hit.unknown("neither the image's name nor a Node tells its system")
-        }));
+fn removed(upgrade: &Upgrade) -> Vec<Hit> {
+    let mut found = on_systems(upgrade, |os, hit| {
+        os.end().filter(|end| end.1 <= upgrade.target_kops()).map(|end| hit.with_release(end.1))
+    });
+    if let Some(release) = REMOVALS.into_iter().rfind(|minor| upgrade.crosses_kops(*minor)) {
+        found.extend(with_image(upgrade).filter(|group| systems_of(upgrade, group).is_empty()).map(
+            |group| {
+                let hit = group
+                    .at("spec.image")
+                    .hit()
+                    .with_release(release)
+                    .with_remedy("Check its system against the release notes");
+                hit.unknown_because("neither the image's name nor a Node tells its system")
+            },
+        ));
     }
     found
 }
@@ -56,65 +63,73 @@ fn is_before_2_1(version: &str) -> Option<bool> {
 
 /// Whether the target mounts etcd from image volumes. Before 1.37 kOps does so only where the cluster's
 /// own containerd version allows it.
-fn mounts_images(s: &Subject) -> bool {
-    s.kops() >= 37
-        || s.kubernetes() >= 33 && is_before_2_1(&s.spec("containerd.version").text()) != Some(true)
+fn mounts_images(upgrade: &Upgrade) -> bool {
+    upgrade.target_kops() >= 37
+        || upgrade.target_kubernetes() >= 33
+            && is_before_2_1(&upgrade.spec("containerd.version").text()) != Some(true)
 }
 
 /// The groups that will mount them.
-fn mounting_images<'a>(s: &Subject<'a>) -> Vec<Field<'a>> {
+fn mounting_images<'a>(upgrade: &Upgrade<'a>) -> Vec<Field<'a>> {
     let is_control_plane =
         |group: &Field| matches!(&*group.at("spec.role").text(), "Master" | "ControlPlane");
-    s.group_objects().into_iter().filter(|group| mounts_images(s) && is_control_plane(group)).collect()
+    upgrade.groups().into_iter().filter(|group| mounts_images(upgrade) && is_control_plane(group)).collect()
 }
 
 /// kOps overrides the gate in `spec.kubelet`, but not in `masterKubelet` or in a group.
-fn closed_gates(s: &Subject) -> Vec<Hit> {
-    let shared = s.spec("masterKubelet.featureGates.ImageVolume");
-    let own = s.control_plane_groups().into_iter().map(|group| group.at("kubelet.featureGates.ImageVolume"));
+fn closed_gates(upgrade: &Upgrade) -> Vec<Hit> {
+    let shared = upgrade.spec("masterKubelet.featureGates.ImageVolume");
+    let own =
+        upgrade.control_plane_specs().into_iter().map(|group| group.at("kubelet.featureGates.ImageVolume"));
     let mut gates: Vec<_> = own.map(|gate| Some(gate).filter(Field::is_set)).collect();
     if gates.is_empty() {
         gates.push(None);
     }
     let in_force = gates.iter().map(|gate| gate.as_ref().unwrap_or(&shared));
-    hits(in_force.filter_map(|gate| gate.hit_if(gate.is_off() && mounts_images(s))))
+    hits(in_force.filter_map(|gate| gate.hit_if(gate.is_false() && mounts_images(upgrade))))
 }
 
 /// The setting by which a group runs another containerd than the version that kOps installs.
-fn own_containerd(s: &Subject, group: &Field) -> Option<Hit> {
-    let setting = |path: &str| Some(group.key("spec").at(path)).filter(Field::is_set).unwrap_or(s.spec(path));
+fn own_containerd(upgrade: &Upgrade, group: &Field) -> Option<Hit> {
+    let setting =
+        |path: &str| Some(group.key("spec").at(path)).filter(Field::is_set).unwrap_or(upgrade.spec(path));
     let skip = setting("containerd.skipInstall");
-    let built_in =
-        systems_of(s, group).into_iter().find(|(os, _)| matches!(os, System::Flatcar | System::ContainerOs));
-    skip.hit_if(skip.is_on()).or(setting("containerd.packages").if_set()).or(built_in.map(|(_, hit)| hit))
+    let built_in = systems_of(upgrade, group)
+        .into_iter()
+        .find(|(os, _)| matches!(os, System::Flatcar | System::ContainerOs));
+    skip.hit_if(skip.is_true())
+        .or(setting("containerd.packages").hit_if_set())
+        .or(built_in.map(|(_, hit)| hit))
 }
 
-fn containerd_in_spec(s: &Subject, group: &Field) -> Option<Hit> {
-    match own_containerd(s, group) {
-        Some(_) if s.evidence.nodes_of(&group.at("metadata.name").text()).next().is_some() => None,
+fn containerd_in_spec(upgrade: &Upgrade, group: &Field) -> Option<Hit> {
+    match own_containerd(upgrade, group) {
+        Some(_) if upgrade.live.nodes_of(&group.at("metadata.name").text()).next().is_some() => None,
         Some(hit) => {
-            Some(hit.unknown("kOps does not choose this group's containerd, and no Node tells its version"))
+            Some(hit.unknown_because(
+                "kOps does not choose this group's containerd, and no Node tells its version",
+            ))
         }
         None => {
             // From 1.37 such a pin is refused in any group, which another rule reports.
             let pin = group.at("spec.containerd.version");
-            pin.hit_if(s.kops() < 37 && is_before_2_1(&pin.text()) == Some(true))
+            pin.hit_if(upgrade.target_kops() < 37 && is_before_2_1(&pin.text()) == Some(true))
         }
     }
 }
 
-fn containerd_on_nodes(s: &Subject, group: &Field) -> Vec<Hit> {
-    let applied = Field::root("", Some(s.evidence.completed())).at("containerd.version").text();
-    let roll_replaces_it = own_containerd(s, group).is_none() && is_before_2_1(&applied) == Some(true);
+fn containerd_on_nodes(upgrade: &Upgrade, group: &Field) -> Vec<Hit> {
+    let applied = Field::new("", Some(upgrade.live.completed_spec())).at("containerd.version").text();
+    let roll_replaces_it = own_containerd(upgrade, group).is_none() && is_before_2_1(&applied) == Some(true);
     let name = group.at("metadata.name").text();
-    let old = s.evidence.nodes_of(&name).filter_map(|node| {
+    let old = upgrade.live.nodes_of(&name).filter_map(|node| {
         let runtime = &node.info.container_runtime_version;
         let hit = (node.containerd()?.numbers() < CONTAINERD_FOR_IMAGE_VOLUMES)
             .then(|| Hit::new(format!("Node/{}", node.name), runtime))?;
         Some(match roll_replaces_it {
-            true => hit
-                .severity(Severity::Warning)
-                .remedy("Roll the control plane right after the update, which brings a newer containerd"),
+            true => hit.with_severity(Severity::Warning).with_remedy(
+                "Roll the control plane right after the update, which brings a newer containerd",
+            ),
             false => hit,
         })
     });
@@ -132,11 +147,11 @@ pub(super) const RULES: &[Rule] = &[
         when: When::From,
         message: "kOps deprecates this operating system",
         remedy: "Change the group's image",
-        check: |s| {
-            on_systems(s, |os, hit| {
+        check: |upgrade| {
+            on_systems(upgrade, |os, hit| {
                 let (deprecated, removed) =
-                    os.end().filter(|end| s.crosses_kops(end.0) && s.kops() < end.1)?;
-                Some(hit.release(deprecated).detail(format!("1.{removed} removes it")))
+                    os.end().filter(|end| upgrade.crosses_kops(end.0) && upgrade.target_kops() < end.1)?;
+                Some(hit.with_release(deprecated).with_detail(format!("1.{removed} removes it")))
             })
         },
         ..Rule::warning("os-deprecated", 17)
@@ -144,12 +159,12 @@ pub(super) const RULES: &[Rule] = &[
     Rule {
         message: "kOps does not support Cilium on the kernel of RHEL 8",
         remedy: "Change the image to one with a newer kernel",
-        check: |s| {
+        check: |upgrade| {
             // A cluster that is past 1.22 has shown that it gets by.
-            let severity = if s.crosses_kops(22) { Severity::Error } else { Severity::Warning };
-            on_systems(s, |os, hit| {
-                (os == System::Rhel(8) && s.spec("networking.cilium").is_set())
-                    .then(|| hit.severity(severity))
+            let severity = if upgrade.crosses_kops(22) { Severity::Error } else { Severity::Warning };
+            on_systems(upgrade, |os, hit| {
+                (os == System::Rhel(8) && upgrade.spec("networking.cilium").is_set())
+                    .then(|| hit.with_severity(severity))
             })
         },
         ..Rule::error("cilium-rhel8", 22)
@@ -158,9 +173,9 @@ pub(super) const RULES: &[Rule] = &[
         when: When::Through(28),
         message: "The Amazon VPC CNI does not work on Ubuntu 22.04 with this kOps",
         remedy: "Use kOps 1.29, or another image until then",
-        check: |s| {
-            on_systems(s, |os, hit| {
-                (os == System::Ubuntu(2204) && s.spec("networking.amazonvpc").is_set()).then_some(hit)
+        check: |upgrade| {
+            on_systems(upgrade, |os, hit| {
+                (os == System::Ubuntu(2204) && upgrade.spec("networking.amazonvpc").is_set()).then_some(hit)
             })
         },
         ..Rule::error("amazonvpc-ubuntu", 27)
@@ -174,15 +189,18 @@ pub(super) const RULES: &[Rule] = &[
     Rule {
         message: "etcd is mounted from image volumes, which need containerd 2.1 on the control plane",
         remedy: "Give the control plane containerd 2.1 or later",
-        check: |s| hits(mounting_images(s).iter().filter_map(|group| containerd_in_spec(s, group))),
+        check: |upgrade| {
+            hits(mounting_images(upgrade).iter().filter_map(|group| containerd_in_spec(upgrade, group)))
+        },
         ..Rule::error("image-volume-containerd", 34)
     },
     Rule {
         needs: &[Need::Nodes],
         message: "etcd is mounted from image volumes, which this control-plane Node's containerd lacks",
         remedy: "Roll the control plane onto containerd 2.1 or later first. On Flatcar or COS, or with skipInstall, that takes a newer image",
-        check: |s| {
-            let mut found = hits(mounting_images(s).iter().flat_map(|group| containerd_on_nodes(s, group)));
+        check: |upgrade| {
+            let mut found =
+                hits(mounting_images(upgrade).iter().flat_map(|group| containerd_on_nodes(upgrade, group)));
             // A Node whose group is not known is found once for each group that it may be in.
             let mut seen = BTreeSet::new();
             found.retain(|hit| seen.insert((hit.field.clone(), hit.remedy.clone())));
@@ -195,7 +213,7 @@ pub(super) const RULES: &[Rule] = &[
 #[cfg(test)]
 mod tests {
     use super::{
-        super::testing::{Case, case, prove},
+        super::testing::{Case, assert_rules_fire_and_miss, case},
         *,
     };
 
@@ -220,7 +238,7 @@ mod tests {
         let (cilium, vpc) = ("networking: {cilium: {}}", "networking: {amazonvpc: {}}");
         let off = &format!("masterKubelet: {GATE}");
         let old = "containerd: {version: 1.7.28}";
-        prove(
+        assert_rules_fire_and_miss(
             RULES,
             [
                 ("os-removed", focal().kops(35, 36), focal().kops(34, 35)),
@@ -280,8 +298,8 @@ mod tests {
     #[test]
     fn an_old_containerd_is_only_a_warning_where_the_roll_replaces_it() {
         let severity = |group, applied: &str| {
-            let case =
-                master("{}", group).seen(Need::Completed, &[&format!("containerd: {{version: {applied}}}")]);
+            let case = master("{}", group)
+                .with_live(Need::CompletedSpec, &[&format!("containerd: {{version: {applied}}}")]);
             running(case, "1.7.28").findings("image-volume-node")[0].severity
         };
         assert_eq!(severity("", "1.7.28"), Severity::Warning);

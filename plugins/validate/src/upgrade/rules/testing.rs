@@ -3,11 +3,11 @@
 use kops_model::{example, node::Node, version::Version, yaml};
 use serde_json::{Value, json};
 
-use super::{Finding, Rule, Subject, When};
+use super::{Finding, Rule, Upgrade, When};
 use crate::upgrade::{
-    evidence::{Evidence, Need, Template},
     finding::Versions,
     input::Documents,
+    live::{LiveData, LiveWorkload, Need},
 };
 
 /// A cluster with an upgrade. Versions left unset cross the release of the rule under test, with
@@ -15,7 +15,7 @@ use crate::upgrade::{
 #[derive(Clone)]
 pub(super) struct Case {
     documents: Documents,
-    pub(super) evidence: Evidence,
+    pub(super) live: LiveData,
     kops: Option<(u64, u64)>,
     kubernetes: Option<(u64, u64)>,
 }
@@ -33,7 +33,7 @@ pub(super) fn case(spec: &str) -> Case {
         json!({"apiVersion": "kops.k8s.io/v1alpha2", "metadata": {"name": "a.example.com"}, "spec": spec});
     Case {
         documents: Documents { cluster, groups: Vec::new() },
-        evidence: Evidence::default(),
+        live: LiveData::default(),
         kops: None,
         kubernetes: None,
     }
@@ -74,19 +74,22 @@ impl Case {
         let versions =
             |kops, kubernetes| Versions { kops: Version::one(kops), kubernetes: Version::one(kubernetes) };
         let (from, to) = (versions(kops.0, kubernetes.0), versions(kops.1, kubernetes.1));
-        rule.findings(&Subject { documents: &self.documents, evidence: &self.evidence, from: &from, to: &to })
+        rule.findings(&Upgrade { documents: &self.documents, live: &self.live, from: &from, to: &to })
     }
 }
 
 /// Checks each id against a case in which it fires and a near miss, and that no rule goes without.
 #[track_caller]
-pub(super) fn prove(rules: &[Rule], cases: impl IntoIterator<Item = (&'static str, Case, Case)>) {
+pub(super) fn assert_rules_fire_and_miss(
+    rules: &[Rule],
+    cases: impl IntoIterator<Item = (&'static str, Case, Case)>,
+) {
     let mut untested: Vec<_> = rules.iter().map(|rule| rule.id).collect();
     for (id, firing, near_miss) in cases {
         assert!(firing.findings(id).iter().any(|finding| !finding.unknown), "{id} does not fire");
         assert_eq!(near_miss.findings(id), [], "{id} fires on its near miss");
         let needs = rules.iter().find(|rule| rule.id == id).map_or(&[][..], |rule| rule.needs);
-        assert!(needs.iter().all(|need| near_miss.evidence.has(*need)), "{id} is skipped in its near miss");
+        assert!(needs.iter().all(|need| near_miss.live.was_read(*need)), "{id} is skipped in its near miss");
         untested.retain(|other| *other != id);
     }
     assert_eq!(untested, [""; 0], "these rules have no case");
@@ -95,9 +98,9 @@ pub(super) fn prove(rules: &[Rule], cases: impl IntoIterator<Item = (&'static st
 /// What a live cluster adds to a case.
 impl Case {
     /// Marks `need` as read, with these objects for it.
-    pub(super) fn seen(mut self, need: Need, objects: &[&str]) -> Self {
-        let objects = self.evidence.take(need, Ok(objects.iter().map(|text| value(text)).collect()));
-        self.evidence.objects.insert(need, objects);
+    pub(super) fn with_live(mut self, need: Need, objects: &[&str]) -> Self {
+        let objects = self.live.record(need, Ok(objects.iter().map(|text| value(text)).collect()));
+        self.live.objects.insert(need, objects);
         self
     }
 
@@ -105,17 +108,17 @@ impl Case {
     pub(super) fn node(mut self, edit: impl FnOnce(&mut Node)) -> Self {
         let group = self.documents.groups.last().unwrap();
         let role = group["spec"]["role"].as_str().unwrap().parse().unwrap();
-        let name = format!("n{}", self.evidence.nodes.len());
+        let name = format!("n{}", self.live.nodes.len());
         let mut node = example::node(&name, group["metadata"]["name"].as_str().unwrap(), role);
         edit(&mut node);
-        self.evidence.nodes.push(node.into());
-        self.seen(Need::Nodes, &[])
+        self.live.nodes.push(node.into());
+        self.with_live(Need::Nodes, &[])
     }
 
     /// Adds a Deployment with this `metadata` and this pod template.
     pub(super) fn workload(mut self, metadata: &str, template: &str) -> Self {
         let object = json!({"metadata": value(metadata), "spec": {"template": value(template)}});
-        self.evidence.templates.push(Template::of("Deployment", &object));
-        self.seen(Need::Templates, &[])
+        self.live.workloads.push(LiveWorkload::of("Deployment", &object));
+        self.with_live(Need::Workloads, &[])
     }
 }

@@ -1,13 +1,13 @@
 //! Whether the two versions go together, and can be reached from here.
 
-use super::{Hit, Rule, Subject, When, hits};
+use super::{Hit, Rule, Upgrade, When, hits};
 use crate::upgrade::support::{oldest_and_deprecated, removed_in};
 
 const SKEW_POLICY: Option<&str> = Some("https://kubernetes.io/releases/version-skew-policy/");
 const UPGRADING: Option<&str> = Some("https://kops.sigs.k8s.io/operations/updates_and_upgrades/");
 
-fn kubernetes(s: &Subject) -> Hit {
-    Hit::new("spec.kubernetesVersion", &s.to.kubernetes)
+fn kubernetes(upgrade: &Upgrade) -> Hit {
+    Hit::new("spec.kubernetesVersion", &upgrade.to.kubernetes)
 }
 
 pub(super) const RULES: &[Rule] = &[
@@ -15,16 +15,22 @@ pub(super) const RULES: &[Rule] = &[
         when: When::Always,
         message: "This kOps no longer supports this Kubernetes version",
         remedy: "Upgrade Kubernetes with an older kOps first",
-        check: |s| {
-            hits(oldest_and_deprecated(s.kops()).filter(|(oldest, _)| s.kubernetes() < *oldest).map(
-                |(oldest, _)| {
-                    let remedy = format!(
-                        "Upgrade Kubernetes to 1.{oldest} first; --kubernetes 1.{oldest} shows the path"
-                    );
-                    let release = removed_in(s.kubernetes()).unwrap_or(s.kops());
-                    kubernetes(s).detail(format!("its oldest is 1.{oldest}")).remedy(remedy).release(release)
-                },
-            ))
+        check: |upgrade| {
+            hits(
+                oldest_and_deprecated(upgrade.target_kops())
+                    .filter(|(oldest, _)| upgrade.target_kubernetes() < *oldest)
+                    .map(|(oldest, _)| {
+                        let remedy = format!(
+                            "Upgrade Kubernetes to 1.{oldest} first; --kubernetes 1.{oldest} shows the path"
+                        );
+                        let release =
+                            removed_in(upgrade.target_kubernetes()).unwrap_or(upgrade.target_kops());
+                        kubernetes(upgrade)
+                            .with_detail(format!("its oldest is 1.{oldest}"))
+                            .with_remedy(remedy)
+                            .with_release(release)
+                    }),
+            )
         },
         ..Rule::error("kubernetes-too-old", 0)
     },
@@ -32,10 +38,10 @@ pub(super) const RULES: &[Rule] = &[
         when: When::Always,
         message: "This kOps deprecates this Kubernetes version, and one of the next two drops it",
         remedy: "Upgrade Kubernetes before the next kOps upgrade",
-        check: |s| {
-            let deprecated = oldest_and_deprecated(s.kops())
-                .is_some_and(|(oldest, last)| (oldest..=last).contains(&s.kubernetes()));
-            hits(deprecated.then(|| kubernetes(s)))
+        check: |upgrade| {
+            let deprecated = oldest_and_deprecated(upgrade.target_kops())
+                .is_some_and(|(oldest, last)| (oldest..=last).contains(&upgrade.target_kubernetes()));
+            hits(deprecated.then(|| kubernetes(upgrade)))
         },
         ..Rule::warning("kubernetes-deprecated", 0)
     },
@@ -44,7 +50,9 @@ pub(super) const RULES: &[Rule] = &[
         message: "kOps refuses a Kubernetes minor above its own",
         remedy: "Use a kOps of at least the same minor as Kubernetes",
         link: UPGRADING,
-        check: |s| hits((s.kubernetes() > s.kops()).then(|| kubernetes(s))),
+        check: |upgrade| {
+            hits((upgrade.target_kubernetes() > upgrade.target_kops()).then(|| kubernetes(upgrade)))
+        },
         ..Rule::error("kubernetes-too-new", 0)
     },
     Rule {
@@ -52,9 +60,11 @@ pub(super) const RULES: &[Rule] = &[
         message: "An API server must not skip a minor, so this cannot be done in one step",
         remedy: "Follow the path, one minor at a time",
         link: SKEW_POLICY,
-        check: |s| {
-            let skips = s.kubernetes() > s.from.kubernetes.minor() + 1;
-            hits(skips.then(|| kubernetes(s).detail(format!("the cluster is at {}", s.from.kubernetes))))
+        check: |upgrade| {
+            let skips = upgrade.target_kubernetes() > upgrade.from.kubernetes.minor() + 1;
+            hits(skips.then(|| {
+                kubernetes(upgrade).with_detail(format!("the cluster is at {}", upgrade.from.kubernetes))
+            }))
         },
         ..Rule::error("kubernetes-skips-minor", 0)
     },
@@ -63,9 +73,11 @@ pub(super) const RULES: &[Rule] = &[
         message: "Kubernetes cannot be taken back a minor, since etcd may hold objects that the older one cannot read",
         remedy: "Stay on this minor, or restore an etcd backup from before the upgrade",
         link: SKEW_POLICY,
-        check: |s| {
-            let back = s.kubernetes() < s.from.kubernetes.minor();
-            hits(back.then(|| kubernetes(s).detail(format!("the cluster is at {}", s.from.kubernetes))))
+        check: |upgrade| {
+            let back = upgrade.target_kubernetes() < upgrade.from.kubernetes.minor();
+            hits(back.then(|| {
+                kubernetes(upgrade).with_detail(format!("the cluster is at {}", upgrade.from.kubernetes))
+            }))
         },
         ..Rule::error("kubernetes-downgrade", 0)
     },
@@ -74,9 +86,9 @@ pub(super) const RULES: &[Rule] = &[
         message: "kOps refuses a cluster that a newer kOps has updated",
         remedy: "Use the newer kOps. --allow-kops-downgrade overrides the refusal, and drops fields that the older one does not know",
         link: UPGRADING,
-        check: |s| {
-            let back = s.to.kops.precedes(&s.from.kops);
-            hits(back.then(|| Hit::new("kops-version.txt", &s.from.kops)))
+        check: |upgrade| {
+            let back = upgrade.to.kops.precedes(&upgrade.from.kops);
+            hits(back.then(|| Hit::new("kops-version.txt", &upgrade.from.kops)))
         },
         ..Rule::error("kops-downgrade", 0)
     },
@@ -84,7 +96,7 @@ pub(super) const RULES: &[Rule] = &[
 
 #[cfg(test)]
 mod tests {
-    use super::super::testing::{Case, case, prove};
+    use super::super::testing::{Case, assert_rules_fire_and_miss, case};
 
     fn going(from: (u64, u64), to: (u64, u64)) -> Case {
         case("{}").kops(from.0, to.0).kubernetes(from.1, to.1)
@@ -92,7 +104,7 @@ mod tests {
 
     #[test]
     fn each_rule_fires_and_just_misses() {
-        prove(
+        assert_rules_fire_and_miss(
             super::RULES,
             [
                 ("kubernetes-too-old", going((36, 31), (37, 31)), going((36, 32), (37, 32))),

@@ -5,8 +5,8 @@ use std::collections::BTreeSet;
 use kops_model::version::{Version, split_image};
 use serde_json::Value;
 
-use super::{Hit, Need, Rule, Subject, When, hits, networking::overlap};
-use crate::upgrade::{evidence::Template, field::Field, finding::Versions};
+use super::{Hit, Need, Rule, Upgrade, When, hits, networking::overlap};
+use crate::upgrade::{field::Field, finding::Versions, live::LiveWorkload};
 
 const MASTER: &str = "node-role.kubernetes.io/master";
 const CONTROL_PLANE: &str = "node-role.kubernetes.io/control-plane";
@@ -15,117 +15,132 @@ const ALPHA_TAINTS: &str = "scheduler.alpha.kubernetes.io/taints";
 const UNREAD: &str = "the cluster was not read";
 
 /// The workloads that the upgrade does not replace.
-fn own<'a>(s: &Subject<'a>) -> impl Iterator<Item = &'a Template> {
-    s.evidence.templates.iter().filter(|template| !template.from_kops)
+fn own<'a>(upgrade: &Upgrade<'a>) -> impl Iterator<Item = &'a LiveWorkload> {
+    upgrade.live.workloads.iter().filter(|template| !template.from_kops)
 }
 
 /// Hits on the workloads that cannot be placed without one of the labels in `gone`.
-fn selecting(s: &Subject, gone: &[&str]) -> Vec<Hit> {
+fn selecting(upgrade: &Upgrade, gone: &[&str]) -> Vec<Hit> {
     let kept = |label: &str| {
-        s.everywhere("nodeLabels").iter().any(|labels| labels.entries().iter().any(|(key, _)| *key == label))
+        upgrade
+            .in_cluster_and_groups("nodeLabels")
+            .iter()
+            .any(|labels| labels.entries().iter().any(|(key, _)| *key == label))
     };
     let gone: Vec<_> = gone.iter().filter(|label| !kept(label)).collect();
-    let hit = |template: &Template| {
+    let hit = |template: &LiveWorkload| {
         let lost = template
             .placements
             .iter()
             .map(|labels| gone.iter().find(|gone| labels.iter().any(|it| it == **gone)));
         Some(Hit::new(&template.workload, format!("selects {}", lost.collect::<Option<Vec<_>>>()?.first()?)))
     };
-    own(s).filter_map(hit).collect()
+    own(upgrade).filter_map(hit).collect()
 }
 
-fn alpha_scheduling(s: &Subject) -> Vec<Hit> {
-    if !s.evidence.has(Need::Templates) {
-        return vec![Hit::new("taints, tolerations and selectors", "not read").unknown(UNREAD)];
+fn alpha_scheduling(upgrade: &Upgrade) -> Vec<Hit> {
+    if !upgrade.live.was_read(Need::Workloads) {
+        return vec![Hit::new("taints, tolerations and selectors", "not read").unknown_because(UNREAD)];
     }
-    let annotated = own(s)
+    let annotated = own(upgrade)
         .filter(|it| it.has_alpha_tolerations)
         .map(|it| Hit::new(&it.workload, "tolerations in an annotation"));
     // kOps itself moves the control plane's taint.
-    let nodes = s.evidence.nodes.iter().filter(|node| {
+    let nodes = upgrade.live.nodes.iter().filter(|node| {
         node.annotations.contains_key(ALPHA_TAINTS)
             && node.labels.get(ROLE).is_none_or(|role| role != "master")
     });
     hits(
         annotated
             .chain(nodes.map(|node| Hit::new(format!("Node/{}", node.name), ALPHA_TAINTS)))
-            .chain(selecting(s, &[ROLE])),
+            .chain(selecting(upgrade, &[ROLE])),
     )
 }
 
-fn calico_pools(s: &Subject) -> Vec<Hit> {
-    let applied = Field::root("", Some(s.evidence.completed())).key("serviceClusterIPRange");
-    let services = Some(s.spec("serviceClusterIPRange")).filter(Field::is_set).unwrap_or(applied).text();
-    let pools = s.evidence.objects(Need::CalicoPools).iter().filter(|pool| pool["spec"]["disabled"] != true);
+fn calico_pools(upgrade: &Upgrade) -> Vec<Hit> {
+    let applied = Field::new("", Some(upgrade.live.completed_spec())).key("serviceClusterIPRange");
+    let services =
+        Some(upgrade.spec("serviceClusterIPRange")).filter(Field::is_set).unwrap_or(applied).text();
+    let pools =
+        upgrade.live.objects(Need::CalicoPools).iter().filter(|pool| pool["spec"]["disabled"] != true);
     hits(pools.filter_map(|pool| {
         let (name, cidr) = (pool["metadata"]["name"].as_str()?, pool["spec"]["cidr"].as_str()?);
         overlap(cidr.parse().ok()?, services.parse().ok()?)
-            .then(|| Hit::new(format!("IPPool/{name}"), cidr).detail(format!("that is {services}")))
+            .then(|| Hit::new(format!("IPPool/{name}"), cidr).with_detail(format!("that is {services}")))
     }))
 }
 
-fn renamed_nodes(s: &Subject) -> Vec<Hit> {
-    let external = s.spec("cloudControllerManager").is_set();
+fn renamed_nodes(upgrade: &Upgrade) -> Vec<Hit> {
+    let external = upgrade.spec("cloudControllerManager").is_set();
     let by_id = |it: &Versions| it.kubernetes.minor() >= if external { 23 } else { 24 };
-    if !s.is_on("aws") || by_id(s.from) || !by_id(s.to) || s.spec("cloudConfig.useIPBasedNodeNames").is_on() {
+    if !upgrade.runs_on("aws")
+        || by_id(upgrade.from)
+        || !by_id(upgrade.to)
+        || upgrade.spec("cloudConfig.useIPBasedNodeNames").is_true()
+    {
         return Vec::new();
     }
-    let named = s.evidence.nodes.iter().filter(|node| node.name.as_str().starts_with("ip-"));
+    let named = upgrade.live.nodes.iter().filter(|node| node.name.as_str().starts_with("ip-"));
     let groups: BTreeSet<_> = named.map(|node| node.group()).collect();
     hits(groups.into_iter().map(|group| Hit::new(format!("InstanceGroup/{group}"), "Nodes named ip-*")))
 }
 
-fn nfs_without_client(s: &Subject) -> Option<Hit> {
+fn nfs_without_client(upgrade: &Upgrade) -> Option<Hit> {
     let has_client =
         |spec: Field| spec.key("packages").items().iter().any(|it| it.text().starts_with("nfs-"));
-    let cluster = s.cluster().key("spec");
-    let workers = || s.groups().into_iter().filter(|group| group.key("role").is("Node"));
-    let volumes = s
-        .evidence
+    let cluster = upgrade.cluster().key("spec");
+    let workers = || upgrade.group_specs().into_iter().filter(|group| group.key("role").equals("Node"));
+    let volumes = upgrade
+        .live
         .objects(Need::NfsVolumes)
         .iter()
         .filter_map(Value::as_str)
         .map(|name| format!("PersistentVolume {name}"));
-    let mut users = volumes.chain(own(s).filter(|it| it.mounts_nfs).map(|it| it.workload.to_string()));
+    let mut users = volumes.chain(own(upgrade).filter(|it| it.mounts_nfs).map(|it| it.workload.to_string()));
     let first = users.next().filter(|_| !has_client(cluster) && !workers().any(has_client))?;
     Some(Hit::new("NFS volumes", format!("{first} and {} more", users.count())))
 }
 
 /// Without the cloud's word, the specs tell: no kOps before 1.29 gave an NLB a security group.
-fn bare_balancers(s: &Subject) -> Vec<Hit> {
-    if s.evidence.has(Need::Balancers) {
+fn bare_balancers(upgrade: &Upgrade) -> Vec<Hit> {
+    if upgrade.live.was_read(Need::LoadBalancers) {
         return hits(
-            s.evidence.bare_balancers.iter().map(|name| Hit::new(format!("NLB {name}"), "no security group")),
+            upgrade
+                .live
+                .nlbs_without_security_group
+                .iter()
+                .map(|name| Hit::new(format!("NLB {name}"), "no security group")),
         );
     }
-    let (class, bastion) = (s.spec("api.loadBalancer.class"), s.spec("topology.bastion"));
-    let found = class.hit_if(class.is("Network")).into_iter().chain(bastion.if_set());
-    hits(found.filter(|_| s.is_on("aws")))
+    let (class, bastion) = (upgrade.spec("api.loadBalancer.class"), upgrade.spec("topology.bastion"));
+    let found = class.hit_if(class.equals("Network")).into_iter().chain(bastion.hit_if_set());
+    hits(found.filter(|_| upgrade.runs_on("aws")))
 }
 
 fn in_tree(provider: &Field) -> Option<Hit> {
-    provider.hit_if(provider.is_set() && !provider.is("external"))
+    provider.hit_if(provider.is_set() && !provider.equals("external"))
 }
 
-fn old_karpenter(s: &Subject) -> Vec<Hit> {
+fn old_karpenter(upgrade: &Upgrade) -> Vec<Hit> {
     let images =
-        s.evidence.templates.iter().flat_map(|it| it.images.iter().map(|image| (&it.workload, image)));
+        upgrade.live.workloads.iter().flat_map(|it| it.images.iter().map(|image| (&it.workload, image)));
     let controllers =
         images.filter(|(_, image)| split_image(image).0.replace('/', "-").ends_with("karpenter-controller"));
-    hits(controllers.filter(|_| s.spec("karpenter.enabled").is_on()).filter_map(|(workload, image)| {
-        let hit = Hit::new(workload, image);
-        match Version::of_image(image) {
-            Some(version) => (version.numbers() < (1, 8, 1)).then_some(hit),
-            None => Some(hit.unknown("its tag is not a version")),
-        }
-    }))
+    hits(controllers.filter(|_| upgrade.spec("karpenter.enabled").is_true()).filter_map(
+        |(workload, image)| {
+            let hit = Hit::new(workload, image);
+            match Version::of_image(image) {
+                Some(version) => (version.numbers() < (1, 8, 1)).then_some(hit),
+                None => Some(hit.unknown_because("its tag is not a version")),
+            }
+        },
+    ))
 }
 
 /// From 1.22 kOps records an add-on with no version, or with 9.99.0 in place of one.
-fn old_add_ons(s: &Subject) -> Vec<Hit> {
-    let notes = s
-        .evidence
+fn old_add_ons(upgrade: &Upgrade) -> Vec<Hit> {
+    let notes = upgrade
+        .live
         .objects(Need::SystemNamespace)
         .iter()
         .filter_map(|it| it["metadata"]["annotations"].as_object());
@@ -136,10 +151,10 @@ fn old_add_ons(s: &Subject) -> Vec<Hit> {
     }))
 }
 
-fn dns_budget(s: &Subject) -> Option<Hit> {
-    let applies = !s.evidence.has(Need::DnsBudget)
-        || s.evidence.objects(Need::DnsBudget).iter().any(|it| it["spec"]["maxUnavailable"] == "50%");
-    (applies && !s.spec("kubeDNS.provider").is("KubeDNS"))
+fn dns_budget(upgrade: &Upgrade) -> Option<Hit> {
+    let applies = !upgrade.live.was_read(Need::DnsBudget)
+        || upgrade.live.objects(Need::DnsBudget).iter().any(|it| it["spec"]["maxUnavailable"] == "50%");
+    (applies && !upgrade.spec("kubeDNS.provider").equals("KubeDNS"))
         .then(|| Hit::new("PodDisruptionBudget kube-system/kube-dns", "maxUnavailable: 50%"))
 }
 
@@ -148,11 +163,11 @@ pub(super) const RULES: &[Rule] = &[
         when: When::CrossingKubernetes(6),
         message: "kube-dns does not start in Kubernetes 1.6 without its ConfigMap",
         remedy: "Run `kubectl create configmap -n kube-system kube-dns` first",
-        check: |s| {
+        check: |upgrade| {
             let hit = |state| Hit::new("ConfigMap kube-system/kube-dns", state);
-            match s.evidence.has(Need::DnsConfig) {
-                true => hits(s.evidence.objects(Need::DnsConfig).is_empty().then(|| hit("absent"))),
-                false => vec![hit("not read").unknown(UNREAD)],
+            match upgrade.live.was_read(Need::DnsConfigMap) {
+                true => hits(upgrade.live.objects(Need::DnsConfigMap).is_empty().then(|| hit("absent"))),
+                false => vec![hit("not read").unknown_because(UNREAD)],
             }
         },
         ..Rule::error("kube-dns-configmap", 6)
@@ -173,26 +188,26 @@ pub(super) const RULES: &[Rule] = &[
         ..Rule::warning("calico-pool-overlap", 7)
     },
     Rule {
-        needs: &[Need::Templates],
+        needs: &[Need::Workloads],
         message: "Calico now turns off the source and destination check itself, and the old controller stays behind",
         remedy: "Delete the Deployment, and set networking.calico.awsSrcDstCheck",
-        check: |s| {
-            let old =
-                s.evidence.templates.iter().filter(|it| {
-                    it.workload.name == "k8s-ec2-srcdst" && s.spec("networking.calico").is_set()
-                });
+        check: |upgrade| {
+            let old = upgrade.live.workloads.iter().filter(|it| {
+                it.workload.name == "k8s-ec2-srcdst" && upgrade.spec("networking.calico").is_set()
+            });
             hits(old.map(|it| Hit::new(&it.workload, "present")))
         },
         ..Rule::warning("calico-srcdst", 20)
     },
     Rule {
-        needs: &[Need::EbsBinding],
+        needs: &[Need::EbsCsiBinding],
         message: "The EBS CSI driver's binding is renamed, and the old one stays behind",
         remedy: "Run `kubectl delete clusterrolebinding ebs-csi-node-binding`",
-        check: |s| {
+        check: |upgrade| {
             hits(
-                s.evidence
-                    .objects(Need::EbsBinding)
+                upgrade
+                    .live
+                    .objects(Need::EbsCsiBinding)
                     .iter()
                     .map(|_| Hit::new("ClusterRoleBinding ebs-csi-node-binding", "present")),
             )
@@ -209,40 +224,43 @@ pub(super) const RULES: &[Rule] = &[
     },
     Rule {
         when: When::CrossingKubernetes(24),
-        needs: &[Need::Templates],
+        needs: &[Need::Workloads],
         message: "Nodes lose a role label that this workload cannot be placed without",
         remedy: "Select on node-role.kubernetes.io/control-plane or node-role.kubernetes.io/node",
-        check: |s| selecting(s, &[MASTER, ROLE]),
+        check: |upgrade| selecting(upgrade, &[MASTER, ROLE]),
         ..Rule::error("role-selector", 24)
     },
     Rule {
         when: When::CrossingKubernetes(24),
-        needs: &[Need::Templates],
+        needs: &[Need::Workloads],
         message: "The control plane's taint is renamed, and this workload tolerates only the old one",
         remedy: "Tolerate node-role.kubernetes.io/control-plane as well",
-        check: |s| {
-            let tolerates = |it: &Template, key: &str| it.tolerates.iter().any(|tolerated| tolerated == key);
-            let old = own(s)
+        check: |upgrade| {
+            let tolerates =
+                |it: &LiveWorkload, key: &str| it.tolerates.iter().any(|tolerated| tolerated == key);
+            let old = own(upgrade)
                 .filter(|it| tolerates(it, MASTER) && !tolerates(it, CONTROL_PLANE) && !tolerates(it, ""));
             hits(old.map(|it| Hit::new(&it.workload, format!("tolerates {MASTER}"))))
         },
         ..Rule::warning("master-toleration", 24)
     },
     Rule {
-        needs: &[Need::NfsVolumes, Need::Templates],
+        needs: &[Need::NfsVolumes, Need::Workloads],
         message: "kOps no longer installs an NFS client",
         remedy: "Add nfs-common or nfs-utils to the packages of the groups that mount them, unless the image has it",
-        check: |s| hits(nfs_without_client(s)),
+        check: |upgrade| hits(nfs_without_client(upgrade)),
         ..Rule::warning("nfs-client", 24)
     },
     Rule {
         needs: &[Need::SnapshotApi],
         message: "The cluster has the snapshot API, and Cinder now takes snapshots only with kOps' snapshot controller",
         remedy: "Set snapshotController.enabled: true",
-        check: |s| {
-            let enabled = s.spec("snapshotController.enabled");
+        check: |upgrade| {
+            let enabled = upgrade.spec("snapshotController.enabled");
             hits(enabled.hit_if(
-                s.is_on("openstack") && !enabled.is_on() && !s.evidence.objects(Need::SnapshotApi).is_empty(),
+                upgrade.runs_on("openstack")
+                    && !enabled.is_true()
+                    && !upgrade.live.objects(Need::SnapshotApi).is_empty(),
             ))
         },
         ..Rule::warning("cinder-snapshots", 25)
@@ -255,14 +273,14 @@ pub(super) const RULES: &[Rule] = &[
     },
     Rule {
         when: When::From,
-        needs: &[Need::Balancers],
+        needs: &[Need::LoadBalancers],
         message: "An NLB from before kOps 1.29 is still there, and the next prune deletes it",
         remedy: "Check that nothing points at it before `kops update cluster --prune --yes`",
-        check: |s| {
+        check: |upgrade| {
             hits(
-                bare_balancers(s)
+                bare_balancers(upgrade)
                     .into_iter()
-                    .filter(|_| s.evidence.last_kops().is_some_and(|it| it.minor() >= 29)),
+                    .filter(|_| upgrade.live.last_kops().is_some_and(|it| it.minor() >= 29)),
             )
         },
         ..Rule::warning("nlb-leftover", 29)
@@ -270,19 +288,25 @@ pub(super) const RULES: &[Rule] = &[
     Rule {
         message: "Kubernetes has no in-tree cloud providers any more",
         remedy: "Remove the setting, so that kOps uses the external cloud controller manager",
-        check: |s| {
-            hits(s.kubelets("cloudProvider").iter().filter_map(in_tree).filter(|_| s.kubernetes() >= 33))
+        check: |upgrade| {
+            hits(
+                upgrade
+                    .in_kubelet_configs("cloudProvider")
+                    .iter()
+                    .filter_map(in_tree)
+                    .filter(|_| upgrade.target_kubernetes() >= 33),
+            )
         },
         ..Rule::error("in-tree-provider", 33)
     },
     Rule {
         when: When::CrossingKubernetes(33),
-        needs: &[Need::Completed],
+        needs: &[Need::CompletedSpec],
         message: "The kubelets still use an in-tree cloud provider, which Kubernetes no longer has",
         remedy: "Move to the external cloud controller manager, and roll the cluster, first",
-        check: |s| {
+        check: |upgrade| {
             // Further back, kOps makes the move by itself on the way.
-            let applied = Field::root("cluster-completed.spec ", Some(s.evidence.completed()));
+            let applied = Field::new("cluster-completed.spec ", Some(upgrade.live.completed_spec()));
             let is_last_step =
                 applied.key("kubernetesVersion").text().parse::<Version>().is_ok_and(|it| it.minor() >= 32);
             hits(in_tree(&applied.at("kubelet.cloudProvider")).filter(|_| is_last_step))
@@ -290,7 +314,7 @@ pub(super) const RULES: &[Rule] = &[
         ..Rule::error("in-tree-provider-applied", 33)
     },
     Rule {
-        needs: &[Need::Templates],
+        needs: &[Need::Workloads],
         message: "kOps cannot upgrade a Karpenter before 1.8.1 in place",
         remedy: "Uninstall Karpenter before the update",
         check: old_karpenter,
@@ -306,7 +330,7 @@ pub(super) const RULES: &[Rule] = &[
     Rule {
         message: "CoreDNS' budget becomes maxUnavailable: 33%, and lets unready pods be evicted",
         remedy: "Expect slower drains where several nodes roll at once",
-        check: |s| hits(dns_budget(s)),
+        check: |upgrade| hits(dns_budget(upgrade)),
         ..Rule::info("coredns-budget", 37)
     },
 ];

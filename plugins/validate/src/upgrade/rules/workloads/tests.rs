@@ -1,5 +1,5 @@
 use super::{
-    super::testing::{Case, case, prove},
+    super::testing::{Case, assert_rules_fire_and_miss, case},
     *,
 };
 
@@ -20,25 +20,26 @@ fn affinity(terms: &[(&str, &str)]) -> Case {
 }
 
 fn balancers(names: &[&str], last_kops: u64) -> Case {
-    let mut case = case("api: {loadBalancer: {class: Network}}").seen(Need::Balancers, &[]);
-    case.evidence.bare_balancers = names.iter().map(ToString::to_string).collect();
-    case.evidence.last_kops = Some(Version::one(last_kops));
+    let mut case = case("api: {loadBalancer: {class: Network}}").with_live(Need::LoadBalancers, &[]);
+    case.live.nlbs_without_security_group = names.iter().map(ToString::to_string).collect();
+    case.live.last_kops = Some(Version::one(last_kops));
     case
 }
 
 #[test]
 fn each_rule_fires_and_just_misses() {
-    let seen = |need, objects: &[&str]| case("{}").seen(need, objects);
+    let with_live = |need, objects: &[&str]| case("{}").with_live(need, objects);
     let selects = |label: &str| pod(&format!("{{nodeSelector: {{{label}: ''}}}}"));
     let tolerates = |list: &str| pod(&format!("{{tolerations: [{{key: {MASTER}}}, {list}]}}"));
     let pool = |cidr: &str| {
         let pool = format!("{{metadata: {{name: p}}, spec: {{cidr: {cidr}}}}}");
-        seen(Need::CalicoPools, &[&pool]).seen(Need::Completed, &["serviceClusterIPRange: 100.64.0.0/13"])
+        with_live(Need::CalicoPools, &[&pool])
+            .with_live(Need::CompletedSpec, &["serviceClusterIPRange: 100.64.0.0/13"])
     };
     let calico = |name: &str| case("networking: {calico: {}}").workload(&format!("name: {name}"), "{}");
     let named = |spec, name: &str| case(spec).group("{}").node(|node| node.name = name.into());
-    let nfs = |group| pod("{}").seen(Need::NfsVolumes, &["data"]).group(group);
-    let cinder = |objects| case("cloudProvider: openstack").seen(Need::SnapshotApi, objects);
+    let nfs = |group| pod("{}").with_live(Need::NfsVolumes, &["data"]).group(group);
+    let cinder = |objects| case("cloudProvider: openstack").with_live(Need::SnapshotApi, objects);
     let kubelet =
         |provider: &str| format!("{{kubernetesVersion: 1.32.1, kubelet: {{cloudProvider: {provider}}}}}");
     let karpenter = |tag: &str| {
@@ -49,17 +50,21 @@ fn each_rule_fires_and_just_misses() {
     let record = |version: &str| {
         let note =
             format!(r#"metadata: {{annotations: {{addons.k8s.io/core: '{{"version":"{version}"}}'}}}}"#);
-        seen(Need::SystemNamespace, &[&note])
+        with_live(Need::SystemNamespace, &[&note])
     };
-    let budget = |share: &str| seen(Need::DnsBudget, &[&format!("spec: {{maxUnavailable: {share}}}")]);
+    let budget = |share: &str| with_live(Need::DnsBudget, &[&format!("spec: {{maxUnavailable: {share}}}")]);
     let alpha = "metadata: {annotations: {scheduler.alpha.kubernetes.io/tolerations: '[]'}}";
     let tainted =
         pod("{}").group("{}").node(|node| _ = node.annotations.insert(ALPHA_TAINTS.into(), "[]".into()));
     let external = "cloudControllerManager: {}";
-    prove(
+    assert_rules_fire_and_miss(
         RULES,
         [
-            ("kube-dns-configmap", seen(Need::DnsConfig, &[]), seen(Need::DnsConfig, &["{}"])),
+            (
+                "kube-dns-configmap",
+                with_live(Need::DnsConfigMap, &[]),
+                with_live(Need::DnsConfigMap, &["{}"]),
+            ),
             (
                 "alpha-scheduling",
                 case("{}").workload("{}", alpha),
@@ -69,7 +74,7 @@ fn each_rule_fires_and_just_misses() {
             ("alpha-scheduling", tainted, pod("{}")),
             ("calico-pool-overlap", pool("100.64.0.0/10"), pool("100.96.0.0/11")),
             ("calico-srcdst", calico("k8s-ec2-srcdst"), calico("calico-kube-controllers")),
-            ("ebs-csi-binding", seen(Need::EbsBinding, &["{}"]), seen(Need::EbsBinding, &[])),
+            ("ebs-csi-binding", with_live(Need::EbsCsiBinding, &["{}"]), with_live(Need::EbsCsiBinding, &[])),
             ("node-names", named(external, "ip-10-0-0-1"), named("{}", "ip-10-0-0-1")),
             ("node-names", named("{}", "ip-10-0-0-1").kops(23, 24), named(external, "i-0a")),
             ("role-selector", selects(MASTER), selects(CONTROL_PLANE)),
@@ -89,8 +94,8 @@ fn each_rule_fires_and_just_misses() {
             ("nfs-client", nfs("packages: [git]"), nfs("packages: [nfs-common]")),
             (
                 "nfs-client",
-                pod("{volumes: [{nfs: {}}]}").seen(Need::NfsVolumes, &[]),
-                pod("{}").seen(Need::NfsVolumes, &[]),
+                pod("{volumes: [{nfs: {}}]}").with_live(Need::NfsVolumes, &[]),
+                pod("{}").with_live(Need::NfsVolumes, &[]),
             ),
             ("cinder-snapshots", cinder(&["{}"]), cinder(&[])),
             ("nlb-security-group", balancers(&["api"], 28), balancers(&[], 28)),
@@ -103,8 +108,8 @@ fn each_rule_fires_and_just_misses() {
             ("in-tree-provider", case(&kubelet("aws")), case(&kubelet("external"))),
             (
                 "in-tree-provider-applied",
-                seen(Need::Completed, &[&kubelet("azure")]),
-                seen(Need::Completed, &[&kubelet("external")]),
+                with_live(Need::CompletedSpec, &[&kubelet("azure")]),
+                with_live(Need::CompletedSpec, &[&kubelet("external")]),
             ),
             ("karpenter-reinstall", karpenter("v0.31.3"), karpenter("1.8.1")),
             ("addon-record", record("1.4.0"), record("9.99.0")),

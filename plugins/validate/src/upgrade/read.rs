@@ -19,27 +19,33 @@ use kops_model::{
 use serde_json::{Value, json};
 
 use super::{
-    evidence::{Evidence, Need, Request, Template},
     input::Documents,
+    live::{DeprecatedApi, LiveData, LiveWorkload, Need},
 };
 
 /// The objects that rules ask for by name.
 const NAMED: [(Need, &str); 5] = [
-    (Need::DnsConfig, "/api/v1/namespaces/kube-system/configmaps/kube-dns"),
+    (Need::DnsConfigMap, "/api/v1/namespaces/kube-system/configmaps/kube-dns"),
     (Need::DnsBudget, "/apis/policy/v1/namespaces/kube-system/poddisruptionbudgets/kube-dns"),
-    (Need::EbsBinding, "/apis/rbac.authorization.k8s.io/v1/clusterrolebindings/ebs-csi-node-binding"),
+    (Need::EbsCsiBinding, "/apis/rbac.authorization.k8s.io/v1/clusterrolebindings/ebs-csi-node-binding"),
     (Need::SystemNamespace, "/api/v1/namespaces/kube-system"),
     (Need::SnapshotApi, "/apis/snapshot.storage.k8s.io"),
 ];
 /// What only the API can tell, besides [`NAMED`].
-const LISTED: [Need; 6] =
-    [Need::Nodes, Need::Proxies, Need::Templates, Need::Requests, Need::CalicoPools, Need::NfsVolumes];
+const LISTED: [Need; 6] = [
+    Need::Nodes,
+    Need::KubeProxies,
+    Need::Workloads,
+    Need::DeprecatedApis,
+    Need::CalicoPools,
+    Need::NfsVolumes,
+];
 
 /// The Node and the version of each kube-proxy.
 type Proxies = Vec<(String, Version)>;
 
 /// The stored Cluster and InstanceGroups, whole.
-pub(super) async fn documents(connection: &Connection) -> Result<Documents, Error> {
+pub(super) async fn specs(connection: &Connection) -> Result<Documents, Error> {
     let no_store =
         || Error::new(Exit::Unknown, "the specs are needed: set KOPS_STATE_STORE, or pass --state or -f");
     let store = connection.store().await?.ok_or_else(no_store)?;
@@ -56,7 +62,7 @@ pub(super) async fn documents(connection: &Connection) -> Result<Documents, Erro
 }
 
 /// Reads all that the rules may need. What cannot be read is noted, and stops nothing.
-pub(super) async fn evidence(connection: &Connection, documents: &Documents) -> Evidence {
+pub(super) async fn live_data(connection: &Connection, documents: &Documents) -> LiveData {
     let spec = &documents.cluster["spec"];
     // A server that is down is asked once, and gives every rule the same reason.
     let api = async {
@@ -76,36 +82,36 @@ pub(super) async fn evidence(connection: &Connection, documents: &Documents) -> 
     );
 
     let specs = connection.specs().await;
-    let api = api.and_then(|(mut evidence, proxies): (Evidence, Proxies)| {
+    let api = api.and_then(|(mut live, proxies): (LiveData, Proxies)| {
         if let Ok(specs) = specs {
             let fleet = fleet.as_ref().ok().and_then(Option::as_ref);
-            let kube = KubeView { nodes: evidence.nodes.clone(), ..KubeView::default() };
+            let kube = KubeView { nodes: live.nodes.clone(), ..KubeView::default() };
             let snapshot = Snapshot::join(specs, fleet, Some(kube), Default::default());
             snapshot.check_identity()?;
-            evidence.place_nodes(&snapshot);
+            live.assign_node_groups(&snapshot);
         }
         let by_name: BTreeMap<&str, &Arc<Node>> =
-            evidence.nodes.iter().map(|node| (node.name.as_str(), node)).collect();
-        evidence.proxies = proxies
+            live.nodes.iter().map(|node| (node.name.as_str(), node)).collect();
+        live.kube_proxies = proxies
             .iter()
             .filter_map(|(node, version)| Some(Agent::on(by_name.get(&**node)?, version)))
             .collect();
-        Ok(evidence)
+        Ok(live)
     });
-    let mut evidence = api.unwrap_or_else(|fault: Fault| {
-        let mut evidence = Evidence::default();
+    let mut live = api.unwrap_or_else(|fault: Fault| {
+        let mut live = LiveData::default();
         for need in LISTED.into_iter().chain(NAMED.map(|(need, _)| need)) {
-            evidence.take::<()>(need, Err(fault.clone()));
+            live.record::<()>(need, Err(fault.clone()));
         }
-        evidence
+        live
     });
-    evidence.optional(fleet);
-    evidence.bare_balancers = evidence.take(Need::Balancers, balancers);
-    evidence.last_kops = evidence.optional(last_kops);
-    evidence.next_instances = evidence.take(Need::NextInstances, next_instances);
-    let completed = evidence.take(Need::Completed, completed);
-    evidence.objects.insert(Need::Completed, vec![completed]);
-    evidence
+    live.optional(fleet);
+    live.nlbs_without_security_group = live.record(Need::LoadBalancers, balancers);
+    live.last_kops = live.optional(last_kops);
+    live.next_instances = live.record(Need::NextInstances, next_instances);
+    let completed = live.record(Need::CompletedSpec, completed);
+    live.objects.insert(Need::CompletedSpec, vec![completed]);
+    live
 }
 
 /// The instances, and the load balancers without a security group. Other clouds than AWS are not read.
@@ -191,7 +197,7 @@ async fn next_instances(connection: &Connection) -> Result<BTreeSet<Agent>, Faul
 }
 
 /// Reads the API, whose answering server runs `version`.
-async fn from_api(client: &Client, version: Option<Version>, spec: &Value) -> (Evidence, Proxies) {
+async fn from_api(client: &Client, version: Option<Version>, spec: &Value) -> (LiveData, Proxies) {
     let proxy = |pod: Value| {
         let image = pod["spec"]["containers"][0]["image"].as_str()?;
         Some((
@@ -214,31 +220,31 @@ async fn from_api(client: &Client, version: Option<Version>, spec: &Value) -> (E
             proxy
         ),
         templates(client, version.as_ref().map_or(u64::MAX, Version::minor)),
-        client.metric(Request::METRIC),
+        client.metric(DeprecatedApi::METRIC),
         pools,
         client.list_served_json("/api/v1/persistentvolumes", nfs),
         join_all(NAMED.map(|(_, path)| client.get_json(path))),
     );
 
-    let mut evidence = Evidence::default();
-    evidence.nodes = evidence.take(Need::Nodes, nodes);
-    let pods = evidence.optional(pods);
-    evidence.api_servers = skew::api_servers(&evidence.nodes, &pods);
-    evidence.api_servers.extend(version);
-    let proxies = evidence.take(Need::Proxies, proxies);
-    evidence.templates = evidence.take(Need::Templates, templates);
-    evidence.requests =
-        evidence.take(Need::Requests, samples).iter().filter_map(|it| Request::parse(it)).collect();
+    let mut live = LiveData::default();
+    live.nodes = live.record(Need::Nodes, nodes);
+    let pods = live.optional(pods);
+    live.api_servers = skew::api_servers(&live.nodes, &pods);
+    live.api_servers.extend(version);
+    let proxies = live.record(Need::KubeProxies, proxies);
+    live.workloads = live.record(Need::Workloads, templates);
+    live.deprecated_apis =
+        live.record(Need::DeprecatedApis, samples).iter().filter_map(|it| DeprecatedApi::parse(it)).collect();
     let named = NAMED.into_iter().zip(named).map(|((need, _), read)| (need, read.map(Vec::from_iter)));
     for (need, read) in named.chain([(Need::CalicoPools, pools), (Need::NfsVolumes, volumes)]) {
-        let objects = evidence.take(need, read);
-        evidence.objects.insert(need, objects);
+        let objects = live.record(need, read);
+        live.objects.insert(need, objects);
     }
-    (evidence, proxies)
+    (live, proxies)
 }
 
 /// The workloads, from the APIs that serve them in Kubernetes 1.`minor`.
-async fn templates(client: &Client, minor: u64) -> Result<Vec<Template>, Fault> {
+async fn templates(client: &Client, minor: u64) -> Result<Vec<LiveWorkload>, Fault> {
     let since = |first, api, before| if minor >= first { api } else { before };
     let kinds = [
         ("Deployment", since(9, "apps/v1", "extensions/v1beta1")),
@@ -248,7 +254,7 @@ async fn templates(client: &Client, minor: u64) -> Result<Vec<Template>, Fault> 
     ];
     let lists = kinds.map(|(kind, api)| async move {
         let path = format!("/apis/{api}/{}s", kind.to_lowercase());
-        client.list_served_json(&path, |object| Some(Template::of(kind, &object))).await
+        client.list_served_json(&path, |object| Some(LiveWorkload::of(kind, &object))).await
     });
     Ok(try_join_all(lists).await?.into_iter().flatten().collect())
 }

@@ -20,19 +20,19 @@ const OFFLINE: &str = "needs the live cluster";
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Need {
     /// The spec with the defaults in force.
-    Completed,
+    CompletedSpec,
     /// What each group's next instance would run.
     NextInstances,
     /// The Nodes, and with them the API servers' versions.
     Nodes,
-    Proxies,
-    Templates,
+    KubeProxies,
+    Workloads,
     /// The deprecated APIs that were asked for.
-    Requests,
-    Balancers,
-    DnsConfig,
+    DeprecatedApis,
+    LoadBalancers,
+    DnsConfigMap,
     DnsBudget,
-    EbsBinding,
+    EbsCsiBinding,
     SystemNamespace,
     SnapshotApi,
     CalicoPools,
@@ -41,7 +41,7 @@ pub(crate) enum Need {
 
 /// What was read from the state store, the cloud and the API.
 #[derive(Debug, Clone, Default)]
-pub(crate) struct Evidence {
+pub(crate) struct LiveData {
     /// For each need that was tried, why it is missing, if it is.
     outcomes: BTreeMap<Need, Option<String>>,
     failure: Option<Fault>,
@@ -52,17 +52,17 @@ pub(crate) struct Evidence {
     /// The groups that a Node may belong to, where it could not be placed in one.
     possible_groups: BTreeMap<NodeName, Vec<GroupName>>,
     pub(super) api_servers: Vec<Version>,
-    pub(super) proxies: BTreeSet<Agent>,
-    pub(super) templates: Vec<Template>,
-    pub(super) requests: Vec<Request>,
+    pub(super) kube_proxies: BTreeSet<Agent>,
+    pub(super) workloads: Vec<LiveWorkload>,
+    pub(super) deprecated_apis: Vec<DeprecatedApi>,
     /// The names of the network load balancers that have no security group.
-    pub(super) bare_balancers: Vec<String>,
+    pub(super) nlbs_without_security_group: Vec<String>,
     /// The objects of the other needs, where there are any.
     pub(super) objects: BTreeMap<Need, Vec<Value>>,
 }
 
-impl Evidence {
-    pub(crate) fn has(&self, need: Need) -> bool {
+impl LiveData {
+    pub(crate) fn was_read(&self, need: Need) -> bool {
         self.why_missing(need).is_none()
     }
 
@@ -92,8 +92,8 @@ impl Evidence {
     }
 
     /// The `spec` with the defaults in force, or `null`.
-    pub(crate) fn completed(&self) -> &Value {
-        self.objects(Need::Completed).first().unwrap_or(&Value::Null)
+    pub(crate) fn completed_spec(&self) -> &Value {
+        self.objects(Need::CompletedSpec).first().unwrap_or(&Value::Null)
     }
 
     /// The Nodes that belong to a group, or may.
@@ -106,7 +106,7 @@ impl Evidence {
 
     /// Finds each Node's group, from the cloud or else from the specs. The rules read it from the Node's
     /// label, which many clusters lack, so our copy of the Node is given one.
-    pub(super) fn place_nodes(&mut self, snapshot: &Snapshot) {
+    pub(super) fn assign_node_groups(&mut self, snapshot: &Snapshot) {
         let mut in_cloud = BTreeMap::new();
         if snapshot.cloud_seen {
             let joined = snapshot.instances().filter_map(|(group, it)| Some((it.node.as_ref()?, group)));
@@ -129,7 +129,7 @@ impl Evidence {
     }
 
     /// Notes how the reading of `need` went, and gives what was read, or nothing.
-    pub(super) fn take<T: Default>(&mut self, need: Need, read: Result<T, Fault>) -> T {
+    pub(super) fn record<T: Default>(&mut self, need: Need, read: Result<T, Fault>) -> T {
         self.outcomes.insert(need, read.as_ref().err().map(Fault::to_string));
         self.optional(read)
     }
@@ -147,7 +147,7 @@ impl Evidence {
 
 /// What the rules read of a workload and its pod template.
 #[derive(Debug, Clone, Default)]
-pub(crate) struct Template {
+pub(crate) struct LiveWorkload {
     pub(crate) workload: Workload,
     /// Whether it is one of kOps' add-ons, which the upgrade itself replaces.
     pub(crate) from_kops: bool,
@@ -169,7 +169,7 @@ fn text(value: &Value) -> String {
     value.as_str().unwrap_or_default().to_owned()
 }
 
-impl Template {
+impl LiveWorkload {
     pub(super) fn of(kind: &str, object: &Value) -> Self {
         let metadata = &object["metadata"];
         let template =
@@ -208,14 +208,14 @@ impl Template {
 
 /// A deprecated API that an API server was asked for since it started.
 #[derive(Debug, Clone)]
-pub(crate) struct Request {
+pub(crate) struct DeprecatedApi {
     /// Such as `policy/v1beta1 podsecuritypolicies`.
     pub(crate) api: String,
     /// The Kubernetes minor that removes it.
     pub(crate) removed_in: u64,
 }
 
-impl Request {
+impl DeprecatedApi {
     pub(super) const METRIC: &str = "apiserver_requested_deprecated_apis";
 
     /// Reads a sample of [`Self::METRIC`]. `None` for an API whose removal is not planned.
@@ -245,11 +245,11 @@ mod tests {
             Arc::make_mut(node).name = format!("i-{n}").into();
         }
         let members = |fleet| {
-            let mut evidence = Evidence { nodes: cluster.kube.nodes.clone(), ..Evidence::default() };
+            let mut live = LiveData { nodes: cluster.kube.nodes.clone(), ..LiveData::default() };
             let (specs, kube) = (cluster.specs.clone().into(), Some(cluster.kube.clone()));
-            evidence.place_nodes(&Snapshot::join(specs, fleet, kube, Example::now()));
+            live.assign_node_groups(&Snapshot::join(specs, fleet, kube, Example::now()));
             ["cp0", "cp1", "nodes"].map(|group| {
-                evidence.nodes_of(group).map(|node| node.name.as_str()).collect::<Vec<_>>().join(" ")
+                live.nodes_of(group).map(|node| node.name.as_str()).collect::<Vec<_>>().join(" ")
             })
         };
         assert_eq!(members(Some(&cluster.fleet)), ["i-0", "i-1", "i-2"]);

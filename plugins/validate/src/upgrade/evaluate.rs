@@ -5,26 +5,26 @@ use std::collections::{BTreeMap, BTreeSet};
 use kops_model::Skipped;
 
 use super::{
+    context::Upgrade,
     finding::{Finding, Report, Severity},
     path::{self, Step},
     rules::{self, When},
-    subject::Subject,
 };
 
 /// Judges `whole`. The findings of the rules in `ignore` are set aside, not dropped.
-pub(super) fn judge(whole: Subject, ignore: &[String]) -> Report {
+pub(super) fn evaluate(whole: Upgrade, ignore: &[String]) -> Report {
     let is_ignored = |id: &str| ignore.iter().any(|ignored| ignored == id);
     let mut found = Found::default();
     let mut stops = Vec::new();
     for rule in rules::all() {
         let findings = rule.findings(&whole);
-        stops.extend(rule.stop_at.filter(|_| !findings.is_empty() && !is_ignored(rule.id)));
+        stops.extend(rule.fix_with_kops.filter(|_| !findings.is_empty() && !is_ignored(rule.id)));
         found.add(findings);
     }
     let mut lacking: BTreeMap<&str, BTreeSet<_>> = BTreeMap::new();
-    let mut note_skips = |subject: &Subject| {
-        for rule in rules::all().filter(|rule| rule.applies(subject)) {
-            if let Some(reason) = rule.needs.iter().find_map(|need| whole.evidence.why_missing(*need)) {
+    let mut note_skips = |upgrade: &Upgrade| {
+        for rule in rules::all().filter(|rule| rule.applies(upgrade)) {
+            if let Some(reason) = rule.needs.iter().find_map(|need| whole.live.why_missing(*need)) {
                 lacking.entry(reason).or_default().insert(rule.id);
             }
         }
@@ -34,7 +34,7 @@ pub(super) fn judge(whole: Subject, ignore: &[String]) -> Report {
     let waypoints = path::waypoints(whole.from, whole.to, &stops);
     let (mut steps, mut worst_listed) = (Vec::new(), BTreeMap::new());
     for (from, to) in [whole.from].into_iter().chain(&waypoints).zip(&waypoints) {
-        let step = Subject { from, to, ..whole };
+        let step = Upgrade { from, to, ..whole };
         note_skips(&step);
         // A rule that holds for some releases only may be met on the way, although not at the end.
         let findings: Vec<_> = rules::all()
