@@ -1,17 +1,16 @@
-//! What a rule is shown: the specs, the versions, and whatever else could be read.
+//! What a rule is given to check.
 
-use serde_json::Value;
+use std::iter::once;
 
-use super::{
-    field::Field,
-    finding::{Hit, Versions},
-    input::Documents,
-    live::LiveData,
-};
+use super::{field::Field, hit::Hit, input::Documents, live::LiveData, report::Versions};
 
-/// One upgrade of one cluster.
+/// One cluster going from one pair of kOps and Kubernetes versions to another. This is either the whole
+/// upgrade that the user asked about, or one step of its path.
+///
+/// Only `from` and `to` differ between steps. The specs and the live data are always today's.
 #[derive(Clone, Copy)]
 pub(crate) struct Upgrade<'a> {
+    /// The Cluster and InstanceGroup objects, as the user wrote them, without kOps' defaults.
     pub(crate) documents: &'a Documents,
     pub(crate) live: &'a LiveData,
     pub(crate) from: &'a Versions,
@@ -19,30 +18,30 @@ pub(crate) struct Upgrade<'a> {
 }
 
 impl<'a> Upgrade<'a> {
-    /// The minor of the kOps that is to be used.
+    /// The kOps minor after the upgrade.
     pub(crate) fn target_kops(&self) -> u64 {
         self.to.kops.minor()
     }
 
-    /// The minor of the Kubernetes that is to run.
+    /// The Kubernetes minor after the upgrade.
     pub(crate) fn target_kubernetes(&self) -> u64 {
         self.to.kubernetes.minor()
     }
 
-    /// Whether the upgrade goes from below this kOps minor to it or beyond.
+    /// Whether the upgrade starts below this kOps minor and ends at or above it.
     pub(crate) fn crosses_kops(&self, minor: u64) -> bool {
         self.from.kops.minor() < minor && minor <= self.target_kops()
     }
 
-    /// Whether the upgrade goes from below this Kubernetes minor to it or beyond.
+    /// Whether the upgrade starts below this Kubernetes minor and ends at or above it.
     pub(crate) fn crosses_kubernetes(&self, minor: u64) -> bool {
         self.from.kubernetes.minor() < minor && minor <= self.target_kubernetes()
     }
 
-    /// Whether the upgrade is the first to run this Kubernetes minor. A spec may name the new Kubernetes
-    /// already, but a kOps below that minor cannot have run it.
+    /// Like [`Self::crosses_kubernetes`], but also true if the user has already put the new version in the
+    /// spec. The starting kOps shows that: a kOps below `minor` cannot have run Kubernetes `minor`.
     pub(crate) fn first_runs_kubernetes(&self, minor: u64) -> bool {
-        self.crosses_kubernetes(minor) || self.crosses_kops(minor) && self.target_kubernetes() >= minor
+        self.crosses_kubernetes(minor) || (self.crosses_kops(minor) && self.target_kubernetes() >= minor)
     }
 
     /// The whole Cluster object.
@@ -50,71 +49,87 @@ impl<'a> Upgrade<'a> {
         Field::new("", Some(&self.documents.cluster))
     }
 
-    /// A field below the cluster's `spec`.
+    /// The field at a dotted path below the Cluster's `spec`.
     pub(crate) fn spec(&self, path: &str) -> Field<'a> {
         self.cluster().key("spec").at(path)
     }
 
-    /// Whether the cluster runs on this cloud, such as `aws`.
-    pub(crate) fn runs_on(&self, cloud: &str) -> bool {
-        let label = self.cluster().at("metadata.labels").key("alpha.kops.k8s.io/cloud");
-        if label.is_set() { label.equals(cloud) } else { self.spec("cloudProvider").equals(cloud) }
+    /// The field at a dotted path in the spec that kOps last applied, with its defaults filled in. It is
+    /// unset if that spec was not read.
+    pub(crate) fn completed_spec(&self, path: &str) -> Field<'a> {
+        Field::new("cluster-completed.spec ", Some(self.live.completed_spec())).at(path)
     }
 
-    /// The command that can roll this cluster: ours, or on another cloud kOps' own.
+    /// Whether the cluster runs on this cloud, such as `aws`. kOps' cloud label overrides the spec.
+    pub(crate) fn runs_on(&self, cloud: &str) -> bool {
+        let label = self.cluster().at("metadata.labels").key("alpha.kops.k8s.io/cloud");
+        label.or(self.spec("cloudProvider")).equals(cloud)
+    }
+
+    /// A hit on `spec.cloudProvider` if the cluster runs on this cloud, for a change that affects every
+    /// cluster there.
+    pub(crate) fn hit_if_cloud(&self, cloud: &str) -> Option<Hit> {
+        self.runs_on(cloud).then(|| Hit::new("spec.cloudProvider", cloud))
+    }
+
+    /// The rolling update command to recommend: our plugin, or kOps' own on a cloud that the plugin lacks.
     pub(crate) fn roll_command(&self) -> &'static str {
         let on_another_cloud = self.spec("cloudProvider").is_set() && !self.runs_on("aws");
         if on_another_cloud { "kops rolling-update cluster" } else { "kubectl kops-rolling-update" }
     }
 
-    /// A hit on the cluster's cloud, if it is this one.
-    pub(crate) fn hit_if_cloud(&self, cloud: &str) -> Option<Hit> {
-        self.runs_on(cloud).then(|| Hit::new("spec.cloudProvider", cloud))
-    }
-
-    /// Whether the cluster finds its control plane by gossip.
+    /// Whether nodes find the control plane by gossip, and not by DNS.
     pub(crate) fn uses_gossip(&self) -> bool {
         self.documents.name().trim_end_matches('.').ends_with(".k8s.local")
             && !self.spec("topology.dns.type").equals("None")
     }
 
-    /// Each whole InstanceGroup object.
-    pub(crate) fn groups(&self) -> Vec<Field<'a>> {
-        let named = |group: &'a Value| {
-            Field::new(
-                format!("InstanceGroup/{} ", group["metadata"]["name"].as_str().unwrap_or_default()),
-                Some(group),
-            )
-        };
-        self.documents.groups.iter().map(named).collect()
+    /// Whether add-ons get cloud permissions through their service accounts, and not through the instance.
+    pub(crate) fn uses_service_account_roles(&self) -> bool {
+        self.spec("iam.useServiceAccountExternalPermissions").is_true()
     }
 
-    /// Each instance group's `spec`.
+    /// Each whole InstanceGroup object, with its `metadata`.
+    pub(crate) fn groups(&self) -> Vec<Field<'a>> {
+        let groups = self.documents.groups.iter().map(|group| {
+            let name = group["metadata"]["name"].as_str().unwrap_or_default();
+            Field::new(format!("InstanceGroup/{name} "), Some(group))
+        });
+        groups.collect()
+    }
+
+    /// The `spec` of each InstanceGroup.
     pub(crate) fn group_specs(&self) -> Vec<Field<'a>> {
         self.groups().iter().map(|group| group.key("spec")).collect()
     }
 
-    /// The `spec` of each group with this role.
     pub(crate) fn group_specs_with_role(&self, role: &str) -> Vec<Field<'a>> {
         self.group_specs().into_iter().filter(|spec| spec.key("role").equals(role)).collect()
     }
 
-    /// The `spec` of each control-plane group.
+    /// The `spec` of each control-plane InstanceGroup.
     pub(crate) fn control_plane_specs(&self) -> Vec<Field<'a>> {
-        self.group_specs()
-            .into_iter()
-            .filter(|spec| spec.key("role").equals("Master") || spec.key("role").equals("ControlPlane"))
-            .collect()
+        self.group_specs().into_iter().filter(is_control_plane).collect()
     }
 
-    /// A field in the cluster's `spec`, then in each group's.
+    /// The field at `path` in the Cluster's `spec`, and then in each InstanceGroup's.
     pub(crate) fn in_cluster_and_groups(&self, path: &str) -> Vec<Field<'a>> {
-        [self.spec(path)].into_iter().chain(self.group_specs().iter().map(|spec| spec.at(path))).collect()
+        once(self.spec(path)).chain(self.group_specs().iter().map(|spec| spec.at(path))).collect()
     }
 
-    /// A field in every kubelet block: the cluster's two, then each group's.
+    /// The field at `path` in the Cluster's `masterKubelet` and `kubelet`, and in each group's `kubelet`.
     pub(crate) fn in_kubelet_configs(&self, path: &str) -> Vec<Field<'a>> {
-        let blocks = [self.spec("masterKubelet")].into_iter().chain(self.in_cluster_and_groups("kubelet"));
-        blocks.map(|block| block.at(path)).collect()
+        let configs = once(self.spec("masterKubelet")).chain(self.in_cluster_and_groups("kubelet"));
+        configs.map(|config| config.at(path)).collect()
     }
+
+    /// The field at `path` in each entry of the Cluster's `etcdClusters`.
+    pub(crate) fn in_etcd_clusters(&self, path: &str) -> Vec<Field<'a>> {
+        self.spec("etcdClusters").items().iter().map(|etcd| etcd.at(path)).collect()
+    }
+}
+
+/// Whether an InstanceGroup's `spec` has the control-plane role, under either of its names.
+pub(crate) fn is_control_plane(group_spec: &Field) -> bool {
+    matches!(group_spec.key("role").text().as_str(), "Master" | "ControlPlane")
 }

@@ -1,4 +1,4 @@
-//! Applies the rules to an upgrade as a whole, and to each step of its path.
+//! Runs all the rules and builds the report.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -6,85 +6,103 @@ use kops_model::Skipped;
 
 use super::{
     context::Upgrade,
-    finding::{Finding, Report, Severity},
-    path::{self, Step},
-    rules::{self, When},
+    path,
+    report::{Finding, Report, Severity, Step},
+    rule::When,
+    rules,
 };
 
-/// Judges `whole`. The findings of the rules in `ignore` are set aside, not dropped.
-pub(super) fn evaluate(whole: Upgrade, ignore: &[String]) -> Report {
-    let is_ignored = |id: &str| ignore.iter().any(|ignored| ignored == id);
-    let mut found = Found::default();
-    let mut stops = Vec::new();
+/// Runs the rules on the whole upgrade, and then on each step of its path, because a rule that covers only
+/// some releases may apply on the way and not at the target.
+///
+/// The findings of the rules in `ignored_ids` go to the report's `ignored` list, and do not shape the path.
+pub(super) fn evaluate(upgrade: &Upgrade, ignored_ids: &[String]) -> Report {
+    let is_ignored = |id: &str| ignored_ids.iter().any(|ignored| ignored == id);
+    let mut merged = MergedFindings::default();
+    let mut skipped = skipped_rules(upgrade);
+    let mut kops_stops = Vec::new();
     for rule in rules::all() {
-        let findings = rule.findings(&whole);
-        stops.extend(rule.fix_with_kops.filter(|_| !findings.is_empty() && !is_ignored(rule.id)));
-        found.add(findings);
+        let findings = rule.findings(upgrade);
+        if !findings.is_empty() && !is_ignored(rule.id) {
+            kops_stops.extend(rule.fix_with_kops);
+        }
+        merged.add(findings);
     }
-    let mut lacking: BTreeMap<&str, BTreeSet<_>> = BTreeMap::new();
-    let mut note_skips = |upgrade: &Upgrade| {
-        for rule in rules::all().filter(|rule| rule.applies(upgrade)) {
-            if let Some(reason) = rule.needs.iter().find_map(|need| whole.live.why_missing(*need)) {
-                lacking.entry(reason).or_default().insert(rule.id);
-            }
-        }
-    };
-    note_skips(&whole);
 
-    let waypoints = path::waypoints(whole.from, whole.to, &stops);
-    let (mut steps, mut worst_listed) = (Vec::new(), BTreeMap::new());
-    for (from, to) in [whole.from].into_iter().chain(&waypoints).zip(&waypoints) {
-        let step = Upgrade { from, to, ..whole };
-        note_skips(&step);
-        // A rule that holds for some releases only may be met on the way, although not at the end.
-        let findings: Vec<_> = rules::all()
-            .filter(|rule| rule.when != When::Always)
-            .flat_map(|rule| rule.findings(&step))
-            .collect();
-        let mut fix = BTreeSet::new();
-        for finding in
-            findings.iter().filter(|finding| finding.severity < Severity::Info && !is_ignored(finding.id))
-        {
-            if worst_listed.get(finding.id).is_none_or(|listed| finding.severity < *listed) {
-                worst_listed.insert(finding.id, finding.severity);
-                fix.insert(finding.id);
-            }
-        }
-        found.add(findings);
+    let mut steps = Vec::new();
+    let mut listed = ListedFixes::default();
+    let mut from = upgrade.from;
+    let step_targets = path::step_targets(upgrade.from, upgrade.to, &kops_stops);
+    for to in &step_targets {
+        let step = Upgrade { from, to, ..*upgrade };
+        let step_rules = rules::all().filter(|rule| rule.when != When::Always);
+        let findings: Vec<_> = step_rules.flat_map(|rule| rule.findings(&step)).collect();
         steps.push(Step {
             versions: to.clone(),
-            fix: fix.into_iter().collect(),
-            commands: path::commands(whole.documents.name(), whole.roll_command(), from, to),
+            fix: listed.add(findings.iter().filter(|finding| !is_ignored(finding.id))),
+            commands: path::commands(upgrade.documents.name(), upgrade.roll_command(), from, to),
         });
+        merged.add(findings);
+        skipped.extend(skipped_rules(&step));
+        from = to;
     }
 
-    let mut findings: Vec<_> = found.0.into_values().collect();
-    findings.sort();
-    let (ignored, findings) = findings.into_iter().partition(|finding| is_ignored(finding.id));
-    let skipped =
-        lacking.into_iter().flat_map(|(reason, ids)| ids.into_iter().map(move |id| Skipped::new(id, reason)));
+    let (ignored, findings) = merged.into_sorted().into_iter().partition(|finding| is_ignored(finding.id));
     Report {
-        cluster: whole.documents.name().to_owned(),
-        from: whole.from.clone(),
-        to: whole.to.clone(),
+        cluster: upgrade.documents.name().to_owned(),
+        from: upgrade.from.clone(),
+        to: upgrade.to.clone(),
         findings,
         ignored,
         path: steps,
-        skipped: skipped.collect(),
+        skipped: skipped.into_iter().collect(),
     }
 }
 
-/// One finding for each rule and place: the worst.
-#[derive(Default)]
-struct Found(BTreeMap<(&'static str, String, String), Finding>);
+/// The rules that cover this upgrade but lack their live data.
+fn skipped_rules(upgrade: &Upgrade) -> BTreeSet<Skipped> {
+    rules::all()
+        .filter(|rule| rule.covers(upgrade))
+        .filter_map(|rule| Some(Skipped::new(rule.id, rule.why_skipped(upgrade.live)?)))
+        .collect()
+}
 
-impl Found {
+/// The findings of all runs, keyed by rule id, field and value. Of several with one key, the worst is kept.
+#[derive(Default)]
+struct MergedFindings(BTreeMap<(&'static str, String, String), Finding>);
+
+impl MergedFindings {
     fn add(&mut self, findings: Vec<Finding>) {
         for finding in findings {
             let key = (finding.id, finding.field.clone(), finding.value.clone());
-            if self.0.get(&key).is_none_or(|earlier| finding.severity < earlier.severity) {
+            if self.0.get(&key).is_none_or(|earlier| finding.severity.is_worse_than(earlier.severity)) {
                 self.0.insert(key, finding);
             }
         }
+    }
+
+    fn into_sorted(self) -> Vec<Finding> {
+        let mut findings: Vec<_> = self.0.into_values().collect();
+        findings.sort();
+        findings
+    }
+}
+
+/// The rules that earlier steps have told the user to deal with, each with its worst severity so far.
+#[derive(Default)]
+struct ListedFixes(BTreeMap<&'static str, Severity>);
+
+impl ListedFixes {
+    /// Takes one step's findings, and returns the rule ids to list for that step. A rule is listed at the
+    /// first step where it gives a warning or an error, and again if its warning later becomes an error.
+    fn add<'a>(&mut self, findings: impl Iterator<Item = &'a Finding>) -> Vec<&'static str> {
+        let mut ids = BTreeSet::new();
+        for finding in findings.filter(|finding| finding.severity.is_at_least(Severity::Warning)) {
+            if self.0.get(finding.id).is_none_or(|listed| finding.severity.is_worse_than(*listed)) {
+                self.0.insert(finding.id, finding.severity);
+                ids.insert(finding.id);
+            }
+        }
+        ids.into_iter().collect()
     }
 }

@@ -1,20 +1,26 @@
-//! A place in an object, which may be empty, and which knows its own name for a finding.
+//! How the rules read specs.
 
 use kops_model::version::Version;
 use serde_json::Value;
 
-use super::finding::Hit;
+use super::hit::Hit;
 
-/// A field of a spec or of a live object. Absent and `null` are the same.
+/// The longest value that a hit shows.
+const MAX_SHOWN_BYTES: usize = 200;
+
+/// A position in a spec: the value there, if there is one, and the name that a finding gives the position.
+///
+/// The rules cover fields that kOps has long removed, so they read specs as untyped JSON. Going down to a
+/// field never fails: a field that is absent or `null` is unset, and so is everything below it.
 #[derive(Debug, Clone)]
 pub(crate) struct Field<'a> {
-    /// How a finding names it: `spec.networking.calico`, `InstanceGroup/nodes spec.image`.
+    /// For example `spec.networking.calico`, or `InstanceGroup/nodes spec.image`.
     pub(crate) name: String,
     value: Option<&'a Value>,
 }
 
 impl<'a> Field<'a> {
-    /// A whole object. A `name` that is not empty should end in a space.
+    /// The name of a whole object is empty or ends in a space, so that no dot is put before its keys.
     pub(crate) fn new(name: impl Into<String>, value: Option<&'a Value>) -> Self {
         Self { name: name.into(), value: value.filter(|value| !value.is_null()) }
     }
@@ -30,29 +36,33 @@ impl<'a> Field<'a> {
         Self::new(format!("{}{dot}{key}", self.name), self.value.and_then(|value| value.get(key)))
     }
 
-    /// The items of a list, named by their `name` if they have one.
-    pub(crate) fn items(&self) -> Vec<Self> {
-        let items = self.value.and_then(Value::as_array).into_iter().flatten().enumerate();
-        let label = |index: usize, item: &Value| {
-            item.get("name").and_then(Value::as_str).map_or(index.to_string(), str::to_owned)
-        };
-        items
-            .map(|(index, item)| Self::new(format!("{}[{}]", self.name, label(index, item)), Some(item)))
-            .collect()
+    /// This field if it is set, and otherwise `fallback`.
+    pub(crate) fn or(self, fallback: Self) -> Self {
+        if self.is_set() { self } else { fallback }
     }
 
-    /// The entries of a mapping.
+    /// The items of a list. Each is named `list[name]` if it has a `name` key, and otherwise `list[index]`.
+    pub(crate) fn items(&self) -> Vec<Self> {
+        let items = self.value.and_then(Value::as_array).into_iter().flatten();
+        let named = items.enumerate().map(|(index, item)| {
+            let label = item["name"].as_str().map_or_else(|| index.to_string(), str::to_owned);
+            Self::new(format!("{}[{label}]", self.name), Some(item))
+        });
+        named.collect()
+    }
+
+    /// The keys of a mapping, each with its field.
     pub(crate) fn entries(&self) -> Vec<(&'a str, Self)> {
         let keys = self.value.and_then(Value::as_object).into_iter().flat_map(|map| map.keys());
         keys.map(|key| (key.as_str(), self.key(key))).collect()
     }
 
-    /// Whether it has a value. As in Go, an empty string is none, and an empty mapping is one.
+    /// Whether the field has a value. As in kOps, an empty string is unset, while an empty mapping is set.
     pub(crate) fn is_set(&self) -> bool {
         self.value.is_some_and(|value| value.as_str() != Some(""))
     }
 
-    /// Its value as text, or an empty string. A list or a mapping gives its JSON.
+    /// The value as text, which is empty if the field is unset. A list or a mapping gives its JSON.
     pub(crate) fn text(&self) -> String {
         match self.value {
             None => String::new(),
@@ -61,26 +71,25 @@ impl<'a> Field<'a> {
         }
     }
 
-    /// Every string in it, at any depth.
+    /// Every string in the value, at any depth.
     pub(crate) fn strings(&self) -> Vec<&'a str> {
-        fn below(value: &Value) -> Vec<&str> {
+        fn strings_in(value: &Value) -> Vec<&str> {
             match value {
                 Value::String(text) => vec![text],
-                Value::Array(items) => items.iter().flat_map(below).collect(),
-                Value::Object(entries) => entries.values().flat_map(below).collect(),
+                Value::Array(items) => items.iter().flat_map(strings_in).collect(),
+                Value::Object(entries) => entries.values().flat_map(strings_in).collect(),
                 _ => Vec::new(),
             }
         }
-        self.value.map(below).unwrap_or_default()
+        self.value.map(strings_in).unwrap_or_default()
     }
 
-    /// Whether its text is exactly this.
     pub(crate) fn equals(&self, text: &str) -> bool {
         self.text() == text
     }
 
-    /// Its value as a boolean, in any spelling that kOps reads as one.
-    pub(crate) fn as_bool(&self) -> Option<bool> {
+    /// The value as a boolean, in any spelling that kOps reads as one.
+    fn as_bool(&self) -> Option<bool> {
         match self.text().to_ascii_lowercase().as_str() {
             "true" | "yes" | "y" | "on" => Some(true),
             "false" | "no" | "n" | "off" => Some(false),
@@ -88,54 +97,67 @@ impl<'a> Field<'a> {
         }
     }
 
-    /// Whether it is true.
+    /// Whether the field is set to true. An unset field is neither true nor false.
     pub(crate) fn is_true(&self) -> bool {
         self.as_bool() == Some(true)
     }
 
-    /// Whether it is set to false.
+    /// Whether the field is set to false.
     pub(crate) fn is_false(&self) -> bool {
         self.as_bool() == Some(false)
     }
 
-    /// A hit on this field, with its value. Only a short scalar is shown, since specs can hold scripts
-    /// and credentials; for a value that may be secret, use [`Self::hit_redacted`].
+    /// A hit on this field. Specs can hold scripts and credentials, so the hit shows the value only if it
+    /// is a short, one-line scalar. For a value that may itself be a secret, use [`Self::hit_redacted`].
     pub(crate) fn hit(&self) -> Hit {
+        if !self.is_set() {
+            return Hit::new(&self.name, "unset");
+        }
         let text = self.text();
-        let plain = !self.value.is_some_and(|value| value.is_object() || value.is_array());
-        let value = match self.is_set() {
-            false => "unset",
-            true if plain && text.len() <= 200 && !text.contains('\n') => &text,
-            true => "set",
-        };
-        Hit::new(&self.name, without_credentials(value))
+        let is_collection = matches!(self.value, Some(Value::Object(_) | Value::Array(_)));
+        if is_collection || text.len() > MAX_SHOWN_BYTES || text.contains('\n') {
+            return self.hit_redacted();
+        }
+        Hit::new(&self.name, without_credentials(&text))
     }
 
-    /// A hit on this field that does not show its value.
+    /// A hit on this field that shows `set` in place of the value.
     pub(crate) fn hit_redacted(&self) -> Hit {
         Hit::new(&self.name, "set")
     }
 
-    /// A hit if `condition` holds.
     pub(crate) fn hit_if(&self, condition: bool) -> Option<Hit> {
         condition.then(|| self.hit())
     }
 
-    /// A hit if it is set.
     pub(crate) fn hit_if_set(&self) -> Option<Hit> {
         self.hit_if(self.is_set())
     }
 
-    /// A hit if it is not set.
     pub(crate) fn hit_if_unset(&self) -> Option<Hit> {
         self.hit_if(!self.is_set())
     }
 
-    /// A hit if it holds a version that `is_bad`, and an unknown one if it holds something else.
-    pub(crate) fn hit_if_version(&self, is_bad: impl Fn(&Version) -> bool) -> Option<Hit> {
+    pub(crate) fn hit_if_true(&self) -> Option<Hit> {
+        self.hit_if(self.is_true())
+    }
+
+    pub(crate) fn hit_if_equals(&self, text: &str) -> Option<Hit> {
+        self.hit_if(self.equals(text))
+    }
+
+    pub(crate) fn hit_if_starts_with(&self, prefix: &str) -> Option<Hit> {
+        self.hit_if(self.text().starts_with(prefix))
+    }
+
+    /// A hit if the field holds a version for which `is_affected` is true. A value that is not a version
+    /// gives a hit that is marked as unknown.
+    pub(crate) fn hit_if_version(&self, is_affected: impl Fn(&Version) -> bool) -> Option<Hit> {
+        if !self.is_set() {
+            return None;
+        }
         match self.text().parse() {
-            _ if !self.is_set() => None,
-            Ok(version) => self.hit_if(is_bad(&version)),
+            Ok(version) => self.hit_if(is_affected(&version)),
             Err(_) => Some(self.hit().unknown_because("it is not a version")),
         }
     }

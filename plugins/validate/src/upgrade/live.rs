@@ -1,4 +1,7 @@
-//! What is known of a cluster besides its specs. Offline it is empty.
+//! What was read about a cluster besides its specs: from the state store, the cloud and the API server.
+
+mod deprecated_api;
+mod workload;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -9,56 +12,67 @@ use kops_health::skew::Agent;
 use kops_model::{
     Fault, FaultKind, GroupName, NodeName, Snapshot,
     node::{GROUP_LABEL, Node},
-    pod::{Workload, is_from_kops},
     version::Version,
 };
 use serde_json::Value;
 
-const OFFLINE: &str = "needs the live cluster";
+pub(crate) use self::{deprecated_api::DeprecatedApi, workload::LiveWorkload};
 
-/// Something that a rule needs to have been read.
+/// One part of the [`LiveData`], which a rule can name in its `needs`. Each part is read, or fails, alone.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Need {
-    /// The spec with the defaults in force.
+    /// The spec that kOps last applied, with its defaults filled in (`cluster-completed.spec`).
     CompletedSpec,
-    /// What each group's next instance would run.
+    /// The Kubernetes version that each group would install on an instance launched now.
     NextInstances,
     /// The Nodes, and with them the API servers' versions.
     Nodes,
+    /// The versions of the kube-proxy pods.
     KubeProxies,
+    /// All Deployments, DaemonSets, StatefulSets and CronJobs.
     Workloads,
-    /// The deprecated APIs that were asked for.
+    /// The deprecated APIs that clients have requested.
     DeprecatedApis,
+    /// Which of the cluster's network load balancers have no security group.
     LoadBalancers,
+    /// The ConfigMap `kube-system/kube-dns`.
     DnsConfigMap,
+    /// The PodDisruptionBudget `kube-system/kube-dns`.
     DnsBudget,
+    /// The ClusterRoleBinding `ebs-csi-node-binding`.
     EbsCsiBinding,
+    /// The Namespace `kube-system`, in whose annotations kOps records the add-ons it has applied.
     SystemNamespace,
+    /// The API group `snapshot.storage.k8s.io`.
     SnapshotApi,
+    /// Calico's IPPools.
     CalicoPools,
+    /// The names of the PersistentVolumes on NFS.
     NfsVolumes,
 }
 
-/// What was read from the state store, the cloud and the API.
+/// Everything that the rules know of the running cluster. With `-f` nothing is read, and this is the default.
+///
+/// A part that could not be read is left empty. So before a rule concludes anything from an empty part, it
+/// must list that part in its `needs` or ask [`Self::was_read`].
 #[derive(Debug, Clone, Default)]
 pub(crate) struct LiveData {
-    /// For each need that was tried, why it is missing, if it is.
-    outcomes: BTreeMap<Need, Option<String>>,
-    failure: Option<Fault>,
+    /// How each read went, with the reason if it failed. A need that is absent was never tried.
+    reads: BTreeMap<Need, Result<(), String>>,
+    first_error: Option<Fault>,
+    /// The kOps that last updated the cluster.
     pub(super) last_kops: Option<Version>,
-    /// The Kubernetes minor that each group would launch.
     pub(super) next_instances: BTreeSet<Agent>,
     pub(super) nodes: Vec<Arc<Node>>,
-    /// The groups that a Node may belong to, where it could not be placed in one.
+    /// For each Node that fits several groups equally well, those groups.
     possible_groups: BTreeMap<NodeName, Vec<GroupName>>,
     pub(super) api_servers: Vec<Version>,
     pub(super) kube_proxies: BTreeSet<Agent>,
     pub(super) workloads: Vec<LiveWorkload>,
     pub(super) deprecated_apis: Vec<DeprecatedApi>,
-    /// The names of the network load balancers that have no security group.
     pub(super) nlbs_without_security_group: Vec<String>,
-    /// The objects of the other needs, where there are any.
-    pub(super) objects: BTreeMap<Need, Vec<Value>>,
+    /// The raw JSON of the needs that have no field above.
+    objects: BTreeMap<Need, Vec<Value>>,
 }
 
 impl LiveData {
@@ -66,37 +80,35 @@ impl LiveData {
         self.why_missing(need).is_none()
     }
 
-    /// Why `need` was not read, if it was not.
+    /// Why `need` was not read, or `None` if it was.
     pub(crate) fn why_missing(&self, need: Need) -> Option<&str> {
-        self.outcomes.get(&need).map_or(Some(OFFLINE), Option::as_deref)
+        match self.reads.get(&need) {
+            Some(Ok(())) => None,
+            Some(Err(reason)) => Some(reason),
+            None => Some("needs the live cluster"),
+        }
     }
 
-    /// The first source that failed for another reason than a missing right.
-    pub(crate) fn failure(&self) -> Option<&Fault> {
-        self.failure.as_ref()
+    /// The first error that keeps the check from passing. See [`Self::value_or_empty`].
+    pub(crate) fn first_error(&self) -> Option<&Fault> {
+        self.first_error.as_ref()
     }
 
-    /// The kOps that last updated the cluster.
-    pub(crate) fn last_kops(&self) -> Option<Version> {
-        self.last_kops.clone()
+    pub(crate) fn oldest_api_server(&self) -> Option<&Version> {
+        self.api_servers.iter().min_by_key(|version| version.numbers())
     }
 
-    /// The version of the oldest API server.
-    pub(crate) fn running_kubernetes(&self) -> Option<Version> {
-        self.api_servers.iter().min_by_key(|version| version.numbers()).cloned()
-    }
-
-    /// What was found for a need that is a named object or a list.
+    /// The objects that were read for `need`. A need for one named object has none if that does not exist.
     pub(crate) fn objects(&self, need: Need) -> &[Value] {
         self.objects.get(&need).map_or(&[], Vec::as_slice)
     }
 
-    /// The `spec` with the defaults in force, or `null`.
+    /// The value of [`Need::CompletedSpec`], or `null` if it was not read.
     pub(crate) fn completed_spec(&self) -> &Value {
         self.objects(Need::CompletedSpec).first().unwrap_or(&Value::Null)
     }
 
-    /// The Nodes that belong to a group, or may.
+    /// The Nodes that belong to a group, and those that may belong to it.
     pub(crate) fn nodes_of<'a>(&'a self, group: &'a str) -> impl Iterator<Item = &'a Arc<Node>> {
         self.nodes.iter().filter(move |node| match self.possible_groups.get(&node.name) {
             Some(groups) => groups.contains(&group.into()),
@@ -104,8 +116,8 @@ impl LiveData {
         })
     }
 
-    /// Finds each Node's group, from the cloud or else from the specs. The rules read it from the Node's
-    /// label, which many clusters lack, so our copy of the Node is given one.
+    /// Finds each Node's group, from the cloud or else from the specs. The rules read the group from a
+    /// label that many clusters lack, so this sets the label on our copy of the Node.
     pub(super) fn assign_node_groups(&mut self, snapshot: &Snapshot) {
         let mut in_cloud = BTreeMap::new();
         if snapshot.cloud_seen {
@@ -119,7 +131,9 @@ impl LiveData {
             };
             match groups[..] {
                 [] => {}
-                [only] => _ = Arc::make_mut(node).labels.insert(GROUP_LABEL.into(), only.name.to_string()),
+                [only] => {
+                    Arc::make_mut(node).labels.insert(GROUP_LABEL.into(), only.name.to_string());
+                }
                 _ => {
                     let names = groups.iter().map(|group| group.name.clone()).collect();
                     self.possible_groups.insert(node.name.clone(), names);
@@ -128,106 +142,27 @@ impl LiveData {
         }
     }
 
-    /// Notes how the reading of `need` went, and gives what was read, or nothing.
-    pub(super) fn record<T: Default>(&mut self, need: Need, read: Result<T, Fault>) -> T {
-        self.outcomes.insert(need, read.as_ref().err().map(Fault::to_string));
-        self.optional(read)
+    /// Records whether `need` was read, and returns its [value, or an empty one](Self::value_or_empty).
+    pub(super) fn record<T: Default>(&mut self, need: Need, result: Result<T, Fault>) -> T {
+        self.reads.insert(need, result.as_ref().map(|_| ()).map_err(Fault::to_string));
+        self.value_or_empty(result)
     }
 
-    /// Gives what was read, or nothing. Only a missing right or a missing file is no failure.
-    pub(super) fn optional<T: Default>(&mut self, read: Result<T, Fault>) -> T {
-        read.unwrap_or_else(|fault| {
+    /// Records whether `need` was read, and keeps its [objects](Self::objects).
+    pub(super) fn record_objects(&mut self, need: Need, result: Result<Vec<Value>, Fault>) {
+        let objects = self.record(need, result);
+        self.objects.insert(need, objects);
+    }
+
+    /// Returns the value of a read, or an empty value if the read failed. A missing permission or file only
+    /// makes rules skip. Any other error also keeps the check from passing, so the first of those is kept.
+    pub(super) fn value_or_empty<T: Default>(&mut self, result: Result<T, Fault>) -> T {
+        result.unwrap_or_else(|fault| {
             if !matches!(fault.kind, FaultKind::Denied | FaultKind::NotFound) {
-                self.failure.get_or_insert(fault);
+                self.first_error.get_or_insert(fault);
             }
             T::default()
         })
-    }
-}
-
-/// What the rules read of a workload and its pod template.
-#[derive(Debug, Clone, Default)]
-pub(crate) struct LiveWorkload {
-    pub(crate) workload: Workload,
-    /// Whether it is one of kOps' add-ons, which the upgrade itself replaces.
-    pub(crate) from_kops: bool,
-    pub(crate) scaled_to_zero: bool,
-    pub(crate) images: Vec<String>,
-    /// The ways in which it can be placed, each with the labels that a Node must then have.
-    pub(crate) placements: Vec<Vec<String>>,
-    /// The keys of the taints that it tolerates. An empty one stands for all.
-    pub(crate) tolerates: Vec<String>,
-    pub(crate) has_alpha_tolerations: bool,
-    pub(crate) mounts_nfs: bool,
-}
-
-fn each(list: &Value) -> impl Iterator<Item = &Value> {
-    list.as_array().into_iter().flatten()
-}
-
-fn text(value: &Value) -> String {
-    value.as_str().unwrap_or_default().to_owned()
-}
-
-impl LiveWorkload {
-    pub(super) fn of(kind: &str, object: &Value) -> Self {
-        let metadata = &object["metadata"];
-        let template =
-            object.pointer("/spec/jobTemplate/spec/template").unwrap_or(&object["spec"]["template"]);
-        let pod = &template["spec"];
-        let selected =
-            || pod["nodeSelector"].as_object().into_iter().flat_map(|labels| labels.keys().cloned());
-        let affinity = &pod["affinity"]["nodeAffinity"]["requiredDuringSchedulingIgnoredDuringExecution"];
-        let terms = each(&affinity["nodeSelectorTerms"]).map(|term| {
-            let wanted = each(&term["matchExpressions"])
-                .filter(|it| it["operator"] == "In" || it["operator"] == "Exists");
-            wanted.map(|it| text(&it["key"])).chain(selected()).collect()
-        });
-        let mut placements: Vec<Vec<_>> = terms.collect();
-        if placements.is_empty() {
-            placements.push(selected().collect());
-        }
-        let for_scheduling = |it: &&Value| matches!(it["effect"].as_str(), None | Some("" | "NoSchedule"));
-        Self {
-            workload: Workload {
-                kind: kind.into(),
-                namespace: text(&metadata["namespace"]),
-                name: text(&metadata["name"]),
-            },
-            from_kops: is_from_kops(|key| metadata["labels"][key].as_str()),
-            scaled_to_zero: object["spec"]["replicas"] == 0,
-            images: each(&pod["containers"]).map(|it| text(&it["image"])).collect(),
-            placements,
-            tolerates: each(&pod["tolerations"]).filter(for_scheduling).map(|it| text(&it["key"])).collect(),
-            has_alpha_tolerations:
-                template["metadata"]["annotations"]["scheduler.alpha.kubernetes.io/tolerations"].is_string(),
-            mounts_nfs: each(&pod["volumes"]).any(|volume| volume["nfs"].is_object()),
-        }
-    }
-}
-
-/// A deprecated API that an API server was asked for since it started.
-#[derive(Debug, Clone)]
-pub(crate) struct DeprecatedApi {
-    /// Such as `policy/v1beta1 podsecuritypolicies`.
-    pub(crate) api: String,
-    /// The Kubernetes minor that removes it.
-    pub(crate) removed_in: u64,
-}
-
-impl DeprecatedApi {
-    pub(super) const METRIC: &str = "apiserver_requested_deprecated_apis";
-
-    /// Reads a sample of [`Self::METRIC`]. `None` for an API whose removal is not planned.
-    pub(super) fn parse(sample: &str) -> Option<Self> {
-        let label = |name: &str| {
-            sample
-                .split(['{', ',', '}'])
-                .find_map(|pair| pair.strip_prefix(name)?.strip_prefix("=\"")?.strip_suffix('"'))
-        };
-        let api = format!("{}/{} {}", label("group")?, label("version")?, label("resource")?);
-        let removed_in = label("removed_release")?.parse::<Version>().ok()?.minor();
-        Some(Self { api: api.trim_start_matches('/').into(), removed_in })
     }
 }
 

@@ -1,53 +1,52 @@
-//! The steps from one pair of versions to another, none of which skips a Kubernetes minor.
+//! The upgrade path: the steps from the starting versions to the target, and the commands of each step.
 
 use kops_model::version::Version;
-use serde::Serialize;
 
-use super::finding::Versions;
+use super::report::Versions;
 
-/// The first kOps that can update the control plane apart from the workers, and the first with `--prune`.
-const RECONCILES: u64 = 31;
-const PRUNES: u64 = 29;
+/// The first kOps that can update the control plane without the workers.
+const FIRST_KOPS_WITH_RECONCILE: u64 = 31;
+/// The first kOps that has `kops update cluster --prune`.
+const FIRST_KOPS_WITH_PRUNE: u64 = 29;
 
-/// One update of the cluster, with its rolls.
-#[derive(Debug, Clone, PartialEq, Serialize)]
-pub(crate) struct Step {
-    #[serde(flatten)]
-    pub(crate) versions: Versions,
-    /// The ids of the errors and warnings to deal with before it.
-    pub(crate) fix: Vec<&'static str>,
-    pub(crate) commands: Vec<String>,
-}
-
-/// The versions after each step. kOps moves only as far as each Kubernetes minor needs, so that every
-/// step stays inside what that kOps supports, and it halts at each minor in `stops` on its way.
-/// A downgrade has no path.
-pub(crate) fn waypoints(from: &Versions, to: &Versions, stops: &[u64]) -> Vec<Versions> {
+/// The versions after each step.
+///
+/// Kubernetes rises by one minor a step. Until Kubernetes is at its target, kOps rises only as far as that
+/// minor requires, because a newer kOps may have dropped it. Then kOps goes to its own target, with a step
+/// at each minor in `kops_stops` that is still ahead.
+///
+/// There is no path for a downgrade, or to a Kubernetes that is newer than the target kOps.
+pub(crate) fn step_targets(from: &Versions, to: &Versions, kops_stops: &[u64]) -> Vec<Versions> {
     let (mut kops, mut kubernetes) = (from.kops.minor(), from.kubernetes.minor());
-    let (last_kops, last_kubernetes) = (to.kops.minor(), to.kubernetes.minor());
-    if last_kops < kops || last_kubernetes < kubernetes || last_kubernetes > last_kops {
+    let (target_kops, target_kubernetes) = (to.kops.minor(), to.kubernetes.minor());
+    if target_kops < kops || target_kubernetes < kubernetes || target_kubernetes > target_kops {
         return Vec::new();
     }
-    let mut points = Vec::new();
+    let mut steps = Vec::new();
     loop {
-        let stop = stops.iter().copied().filter(|stop| kops < *stop && *stop < last_kops).min();
-        kubernetes = last_kubernetes.min(kubernetes + 1);
-        kops = if kubernetes == last_kubernetes { stop.unwrap_or(last_kops) } else { kops }.max(kubernetes);
-        let pick = |minor, ends: [&Version; 2]| {
-            ends.into_iter().find(|end| end.minor() == minor).map_or(Version::one(minor), Clone::clone)
-        };
-        points.push(Versions {
-            kops: pick(kops, [&to.kops, &from.kops]),
-            kubernetes: pick(kubernetes, [&to.kubernetes, &from.kubernetes]),
+        kubernetes = target_kubernetes.min(kubernetes + 1);
+        if kubernetes == target_kubernetes {
+            let stops_ahead = kops_stops.iter().copied().filter(|stop| kops < *stop && *stop < target_kops);
+            kops = stops_ahead.min().unwrap_or(target_kops);
+        }
+        kops = kops.max(kubernetes);
+        steps.push(Versions {
+            kops: version_at(kops, &from.kops, &to.kops),
+            kubernetes: version_at(kubernetes, &from.kubernetes, &to.kubernetes),
         });
-        if (kops, kubernetes) == (last_kops, last_kubernetes) {
-            return points;
+        if (kops, kubernetes) == (target_kops, target_kubernetes) {
+            return steps;
         }
     }
 }
 
-/// The commands of one step: `kops reconcile cluster` spelled out, with `roll` as the command that rolls.
-pub(crate) fn commands(cluster: &str, roll: &str, from: &Versions, to: &Versions) -> Vec<String> {
+/// The version to show for `minor`. The target and the start keep their patch; minors between have none.
+fn version_at(minor: u64, from: &Version, to: &Version) -> Version {
+    [to, from].into_iter().find(|end| end.minor() == minor).cloned().unwrap_or(Version::one(minor))
+}
+
+/// The commands of one step. They do what `kops reconcile cluster` does, but roll with `roll_command`.
+pub(crate) fn commands(cluster: &str, roll_command: &str, from: &Versions, to: &Versions) -> Vec<String> {
     let mut commands = Vec::new();
     if from.kubernetes.precedes(&to.kubernetes) {
         let patch = if to.kubernetes.patch().is_some() { "" } else { ".PATCH" };
@@ -56,17 +55,17 @@ pub(crate) fn commands(cluster: &str, roll: &str, from: &Versions, to: &Versions
             to.kubernetes
         ));
     }
-    let phases: &[_] = if to.kops.minor() >= RECONCILES {
-        &[" --instance-group-roles control-plane,apiserver", ""]
-    } else {
-        &[""]
+    let mut update_and_roll = |flags: &str| {
+        commands.push(format!("kops update cluster {cluster}{flags} --yes"));
+        commands.push(format!("{roll_command} {cluster}{flags} --yes"));
     };
-    for roles in phases {
-        commands.push(format!("kops update cluster {cluster}{roles} --yes"));
-        commands.push(format!("{roll} {cluster}{roles} --yes"));
+    if to.kops.minor() >= FIRST_KOPS_WITH_RECONCILE {
+        update_and_roll(" --instance-group-roles control-plane,apiserver");
     }
-    commands
-        .extend((to.kops.minor() >= PRUNES).then(|| format!("kops update cluster {cluster} --prune --yes")));
+    update_and_roll("");
+    if to.kops.minor() >= FIRST_KOPS_WITH_PRUNE {
+        commands.push(format!("kops update cluster {cluster} --prune --yes"));
+    }
     commands
 }
 
@@ -79,13 +78,13 @@ mod tests {
     }
 
     fn path(from: (u64, u64), to: (u64, u64), stops: &[u64]) -> Vec<(u64, u64)> {
-        let points = waypoints(&versions(from), &versions(to), stops);
+        let points = step_targets(&versions(from), &versions(to), stops);
         points.iter().map(|point| (point.kops.minor(), point.kubernetes.minor())).collect()
     }
 
     #[test]
     fn every_path_is_supported_at_each_step_and_skips_no_minor() {
-        let supported = |kops| support::oldest_and_deprecated(kops).unwrap().0..=kops;
+        let supported = |kops| support::of_kops(kops).unwrap().oldest..=kops;
         let pairs: Vec<_> =
             (20..=support::NEWEST_KOPS).flat_map(|kops| supported(kops).map(move |k| (kops, k))).collect();
         for &from in &pairs {

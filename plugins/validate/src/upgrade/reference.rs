@@ -1,10 +1,11 @@
-//! Generates the rules' reference page, and checks that the table is sound.
+//! Tests that generate `docs/upgrade-rules.md`, and check that every rule is filled in.
 
 use std::{collections::BTreeSet, env, fs};
 
 use super::{
-    render::escape,
-    rules::{self, Rule, TABLES, When},
+    render::escape_markdown,
+    rule::{Rule, When},
+    rules::{self, TABLES},
     support::NEWEST_KOPS,
 };
 
@@ -25,8 +26,8 @@ fn row(rule: &Rule) -> String {
         "| `{}` | {} | [{when}]({link}){live} | {} | {} |\n",
         rule.id,
         rule.severity,
-        escape(rule.message),
-        escape(rule.remedy)
+        escape_markdown(rule.message),
+        escape_markdown(rule.remedy)
     )
 }
 

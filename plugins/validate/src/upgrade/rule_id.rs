@@ -10,11 +10,12 @@ use kops_model::closest;
 
 use super::rules;
 
-/// Offers every id to completion. Unlike clap's own list of values, it does not print them all at a typo.
+/// Parses the value of `--ignore`, and offers every id to shell completion. clap's own parser for a list of
+/// values would print all the ids after a typo, while this one suggests the closest.
 #[derive(Clone)]
-pub(super) struct RuleId;
+pub(super) struct RuleIdParser;
 
-fn known(text: &str) -> Result<String, String> {
+fn parse_rule_id(text: &str) -> Result<String, String> {
     match closest(text, rules::all().map(|rule| rule.id)) {
         Some(id) if id == text => Ok(text.to_owned()),
         Some(id) => Err(format!("there is no such rule; did you mean {id}?")),
@@ -22,11 +23,11 @@ fn known(text: &str) -> Result<String, String> {
     }
 }
 
-impl TypedValueParser for RuleId {
+impl TypedValueParser for RuleIdParser {
     type Value = String;
 
     fn parse_ref(&self, command: &Command, flag: Option<&Arg>, text: &OsStr) -> Result<String, clap::Error> {
-        known.parse_ref(command, flag, text)
+        parse_rule_id.parse_ref(command, flag, text)
     }
 
     fn possible_values(&self) -> Option<Box<dyn Iterator<Item = PossibleValue> + '_>> {

@@ -1,45 +1,57 @@
 //! The add-ons that kOps manages, and those that a spec lists.
 
-use super::{Hit, Rule, Severity, Upgrade, When, hits};
-use crate::upgrade::field::Field;
+use crate::upgrade::{
+    context::Upgrade,
+    field::Field,
+    hit::{Hit, hits},
+    report::Severity,
+    rule::{Rule, When},
+};
 
+/// The `manifest` of each entry in `spec.addons`.
 fn manifests<'a>(upgrade: &Upgrade<'a>) -> impl Iterator<Item = Field<'a>> {
     upgrade.spec("addons").items().into_iter().map(|addon| addon.key("manifest"))
 }
 
-fn legacy(upgrade: &Upgrade, manifest: &Field) -> Option<Hit> {
+/// A hit if `manifest` names an add-on in kOps' own repository, by a bare name or by URL. It is an error
+/// once kOps can no longer fetch the add-on.
+fn legacy_addon(upgrade: &Upgrade, manifest: &Field) -> Option<Hit> {
     let text = manifest.text();
-    let bare = manifest.is_set() && !text.contains('/');
-    let in_tree =
-        text.split_once("/kubernetes/kops/").map(|(_, rest)| rest).filter(|rest| rest.contains("/addons/"));
-    // A URL that names a tag or a commit still resolves.
-    let gone = (bare || in_tree.is_some_and(|rest| rest.contains("master/addons/")))
-        && (upgrade.target_kubernetes() >= 23 || upgrade.target_kops() >= 33);
-    let hit = manifest.hit_if(bare || in_tree.is_some())?;
-    Some(if gone { hit.with_severity(Severity::Error) } else { hit })
+    let is_bare_name = manifest.is_set() && !text.contains('/');
+    let path_in_repository = text.split_once("/kubernetes/kops/").map_or("", |(_, path)| path);
+    let hit = manifest.hit_if(is_bare_name || path_in_repository.contains("/addons/"))?;
+
+    // A URL that names a tag or a commit keeps working after the add-on has left the master branch.
+    let follows_master = is_bare_name || path_in_repository.contains("master/addons/");
+    let is_removed = upgrade.target_kubernetes() >= 23 || upgrade.target_kops() >= 33;
+    Some(if follows_master && is_removed { hit.with_severity(Severity::Error) } else { hit })
 }
 
-/// A hit if an add-on is enabled and leaves this field to its default.
-fn left_unset(addon: &Field, key: &str) -> Vec<Hit> {
-    hits(addon.key(key).hit_if_unset().filter(|_| addon.key("enabled").is_true()))
+/// A hit if an add-on is enabled and leaves its field `key` at the default.
+fn enabled_with_default(addon: &Field, key: &str) -> Vec<Hit> {
+    let field = addon.key(key);
+    hits(field.hit_if(addon.key("enabled").is_true() && !field.is_set()))
 }
 
-fn is_spot(group: &Field) -> bool {
-    let policy = group.key("mixedInstancesPolicy");
+fn has_only_spot_instances(group_spec: &Field) -> bool {
+    let policy = group_spec.key("mixedInstancesPolicy");
     let base = policy.key("onDemandBase");
     if policy.is_set() {
         policy.key("onDemandAboveBase").equals("0") && (!base.is_set() || base.equals("0"))
     } else {
-        group.key("maxPrice").is_set()
+        group_spec.key("maxPrice").is_set()
     }
 }
 
-fn autoscaler_on_spot(upgrade: &Upgrade) -> Vec<Hit> {
-    // Without a role of its own it runs on the control plane, for that role's rights.
-    let own_role = upgrade.spec("iam.useServiceAccountExternalPermissions").is_true();
-    let hosts = if own_role { upgrade.group_specs_with_role("Node") } else { upgrade.control_plane_specs() };
-    let enabled = upgrade.spec("clusterAutoscaler.enabled");
-    hits(enabled.hit_if(enabled.is_true() && !hosts.is_empty() && hosts.iter().all(is_spot)))
+/// Whether every group that could run the cluster autoscaler has only spot instances.
+fn autoscaler_hosts_are_spot(upgrade: &Upgrade) -> bool {
+    // Without an IAM role of its own, the autoscaler runs on the control plane to use that role.
+    let hosts = if upgrade.uses_service_account_roles() {
+        upgrade.group_specs_with_role("Node")
+    } else {
+        upgrade.control_plane_specs()
+    };
+    !hosts.is_empty() && hosts.iter().all(has_only_spot_instances)
 }
 
 pub(super) const RULES: &[Rule] = &[
@@ -47,81 +59,68 @@ pub(super) const RULES: &[Rule] = &[
         when: When::From,
         message: "The add-ons in kOps' repository are unmaintained, and unavailable from Kubernetes 1.23 or kOps 1.33",
         remedy: "Remove the entry, and enable a managed add-on such as spec.metricsServer or spec.clusterAutoscaler",
-        check: |upgrade| hits(manifests(upgrade).filter_map(|manifest| legacy(upgrade, &manifest))),
+        check: |upgrade| hits(manifests(upgrade).filter_map(|manifest| legacy_addon(upgrade, &manifest))),
         ..Rule::warning("legacy-addons", 22)
     },
     Rule {
         message: "The node-local DNS cache no longer sends outside names through the cluster's DNS",
         remedy: "To keep that, set spec.kubeDNS.nodeLocalDNS.forwardToKubeDNS: true",
-        check: |upgrade| left_unset(&upgrade.spec("kubeDNS.nodeLocalDNS"), "forwardToKubeDNS"),
+        check: |upgrade| enabled_with_default(&upgrade.spec("kubeDNS.nodeLocalDNS"), "forwardToKubeDNS"),
         ..Rule::warning("node-local-dns-forwarding", 22)
     },
     Rule {
         fix_with_kops: Some(23),
         message: "The snapshot controller's certificate has to be rewritten by kOps 1.23",
         remedy: "Update the cluster with kOps 1.23 before going further",
-        check: |upgrade| {
-            let enabled = upgrade.spec("snapshotController.enabled");
-            hits(enabled.hit_if(enabled.is_true() && upgrade.crosses_kops(23)))
-        },
+        only_if: |upgrade| upgrade.crosses_kops(23),
+        check: |upgrade| hits(upgrade.spec("snapshotController.enabled").hit_if_true()),
         ..Rule::warning("snapshot-controller", 24)
     },
     Rule {
         message: "cert-manager goes from 1.6 to 1.8, and drops its alpha and beta APIs",
         remedy: "Move your objects to cert-manager.io/v1, and run `cmctl upgrade migrate-api-version`",
-        check: |upgrade| {
-            let addon = upgrade.spec("certManager");
-            hits(
-                addon
-                    .key("enabled")
-                    .hit_if(addon.key("enabled").is_true() && !addon.key("managed").is_false()),
-            )
-        },
+        only_if: |upgrade| !upgrade.spec("certManager.managed").is_false(),
+        check: |upgrade| hits(upgrade.spec("certManager.enabled").hit_if_true()),
         ..Rule::warning("cert-manager-apis", 24)
     },
     Rule {
         message: "The cluster autoscaler no longer runs on spot instances, and every group that could host it is spot",
         remedy: "Make one of those groups on-demand",
-        check: autoscaler_on_spot,
+        only_if: autoscaler_hosts_are_spot,
+        check: |upgrade| hits(upgrade.spec("clusterAutoscaler.enabled").hit_if_true()),
         ..Rule::warning("autoscaler-on-spot", 24)
     },
     Rule {
         message: "The EBS CSI driver has to be 1.3.1 or later",
         remedy: "Remove the pin",
         check: |upgrade| {
-            hits(
-                upgrade
-                    .spec("cloudConfig.awsEBSCSIDriver.version")
-                    .hit_if_version(|version| version.numbers() < (1, 3, 1)),
-            )
+            let pin = upgrade.spec("cloudConfig.awsEBSCSIDriver.version");
+            hits(pin.hit_if_version(|version| version.numbers() < (1, 3, 1)))
         },
         ..Rule::warning("ebs-csi-version", 24)
     },
     Rule {
         message: "kOps now writes the priority expander's ConfigMap, over yours",
         remedy: "To keep yours, set spec.clusterAutoscaler.createPriorityExpanderConfig: false",
+        only_if: |upgrade| upgrade.spec("clusterAutoscaler.expander").equals("priority"),
         check: |upgrade| {
-            let addon = upgrade.spec("clusterAutoscaler");
-            if addon.key("expander").equals("priority") {
-                left_unset(&addon, "createPriorityExpanderConfig")
-            } else {
-                Vec::new()
-            }
+            enabled_with_default(&upgrade.spec("clusterAutoscaler"), "createPriorityExpanderConfig")
         },
         ..Rule::warning("autoscaler-priority-config", 26)
     },
     Rule {
         message: "The node termination handler now reads an SQS queue, so kOps needs SQS and EventBridge rights",
         remedy: "Grant them, or set spec.nodeTerminationHandler.enableSQSTerminationDraining: false",
-        check: |upgrade| left_unset(&upgrade.spec("nodeTerminationHandler"), "enableSQSTerminationDraining"),
+        check: |upgrade| {
+            enabled_with_default(&upgrade.spec("nodeTerminationHandler"), "enableSQSTerminationDraining")
+        },
         ..Rule::warning("termination-handler-queue", 26)
     },
     Rule {
         message: "The node termination handler is now installed by default",
         remedy: "To go without, set spec.nodeTerminationHandler.enabled: false",
-        check: |upgrade| {
-            hits(upgrade.spec("nodeTerminationHandler").hit_if_unset().filter(|_| upgrade.runs_on("aws")))
-        },
+        only_if: |upgrade| upgrade.runs_on("aws"),
+        check: |upgrade| hits(upgrade.spec("nodeTerminationHandler").hit_if_unset()),
         ..Rule::info("termination-handler-default", 28)
     },
     Rule {
@@ -137,9 +136,10 @@ pub(super) const RULES: &[Rule] = &[
     Rule {
         message: "kOps refuses to go without the EBS CSI driver",
         remedy: "Remove the field; if you install the driver yourself, set spec.cloudConfig.awsEBSCSIDriver.managed: false",
+        only_if: |upgrade| upgrade.runs_on("aws"),
         check: |upgrade| {
             let enabled = upgrade.spec("cloudConfig.awsEBSCSIDriver.enabled");
-            hits(enabled.hit_if(enabled.is_false() && upgrade.runs_on("aws")))
+            hits(enabled.hit_if(enabled.is_false()))
         },
         ..Rule::error("ebs-csi-disabled", 29)
     },
@@ -147,10 +147,7 @@ pub(super) const RULES: &[Rule] = &[
         message: "kOps refuses an add-on at a file:// URL",
         remedy: "Upload the manifest to the state store, and give that URL",
         check: |upgrade| {
-            hits(
-                manifests(upgrade)
-                    .filter_map(|manifest| manifest.hit_if(manifest.text().starts_with("file://"))),
-            )
+            hits(manifests(upgrade).filter_map(|manifest| manifest.hit_if_starts_with("file://")))
         },
         ..Rule::error("addon-file-url", 36)
     },
@@ -171,7 +168,7 @@ mod tests {
     }
 
     #[test]
-    fn each_rule_fires_and_just_misses() {
+    fn each_rule_fires_and_has_a_near_miss() {
         let on = |name: &str, more: &str| case(&format!("{name}: {{enabled: true, {more}}}"));
         let cache = |more: &str| case(&format!("kubeDNS: {{nodeLocalDNS: {{enabled: true, {more}}}}}"));
         let ebs = |fields: &str| case(&format!("cloudConfig: {{awsEBSCSIDriver: {{{fields}}}}}"));

@@ -1,43 +1,59 @@
 //! How the API server is reached, and who may use it.
 
-use super::{Hit, Rule, Severity, Upgrade, When, hits};
-use crate::upgrade::field::Field;
+use std::iter::once;
 
-/// A hit if the API is behind a Classic load balancer, which is also what an unset class means.
-fn classic(upgrade: &Upgrade) -> Option<Hit> {
-    let (balancer, class) = (upgrade.spec("api.loadBalancer"), upgrade.spec("api.loadBalancer.class"));
+use crate::upgrade::{
+    context::Upgrade,
+    field::Field,
+    hit::{Hit, hits},
+    report::Severity,
+    rule::{Rule, When},
+};
+
+/// A hit if the API is behind an AWS Classic load balancer, which is also what an unset class means.
+fn classic_load_balancer(upgrade: &Upgrade) -> Option<Hit> {
     if !upgrade.runs_on("aws") {
         return None;
     }
-    if balancer.is_set() || upgrade.spec("api.dns").is_set() {
-        return class.hit_if(balancer.is_set() && (!class.is_set() || class.equals("Classic")));
+    let balancer = upgrade.spec("api.loadBalancer");
+    if balancer.is_set() {
+        let class = balancer.key("class");
+        return class.hit_if(!class.is_set() || class.equals("Classic"));
     }
-    // With neither, kOps adds a load balancer if the API is served from a private subnet.
-    let subnets = upgrade.spec("subnets").items();
-    let private: Vec<_> = subnets
+    if upgrade.spec("api.dns").is_set() {
+        return None;
+    }
+
+    // If the spec asks for neither, kOps adds a load balancer when the API is served from a private subnet.
+    let private_subnets: Vec<_> = upgrade
+        .spec("subnets")
+        .items()
         .iter()
-        .filter(|net| net.key("type").equals("Private"))
-        .map(|net| net.key("name").text())
+        .filter(|subnet| subnet.key("type").equals("Private"))
+        .map(|subnet| subnet.key("name").text())
         .collect();
-    let dedicated = upgrade.group_specs_with_role("APIServer");
-    let serving = if dedicated.is_empty() { upgrade.control_plane_specs() } else { dedicated };
-    if serving.is_empty() && !private.is_empty() {
+    let mut api_groups = upgrade.group_specs_with_role("APIServer");
+    if api_groups.is_empty() {
+        api_groups = upgrade.control_plane_specs();
+    }
+    if api_groups.is_empty() && !private_subnets.is_empty() {
         return Some(balancer.hit().unknown_because("the input has no control-plane group"));
     }
-    let is_private =
-        |group: &Field| group.key("subnets").items().iter().any(|name| private.contains(&name.text()));
-    let implied = balancer.hit_if(serving.iter().any(is_private))?;
-    Some(implied.with_detail("a control plane in a private subnet gets one by default"))
+    let is_private = |group: &Field| {
+        group.key("subnets").items().iter().any(|name| private_subnets.contains(&name.text()))
+    };
+    let hit = balancer.hit_if(api_groups.iter().any(is_private))?;
+    Some(hit.with_detail("a control plane in a private subnet gets one by default"))
 }
 
-/// A deprecation is a warning until 1.37 ends it.
-fn ends_in_37(upgrade: &Upgrade, hit: Hit) -> Hit {
+/// Raises a deprecation warning to an error if the target is kOps 1.37 or later, which removes the feature.
+fn error_from_1_37(upgrade: &Upgrade, hit: Hit) -> Hit {
     if upgrade.target_kops() >= 37 { hit.with_severity(Severity::Error).with_release(37) } else { hit }
 }
 
+/// Hits on the Cluster and the InstanceGroups whose `apiVersion` is old.
 fn old_api_version(upgrade: &Upgrade, is_old: fn(&str) -> bool) -> Vec<Hit> {
-    let versions =
-        [upgrade.cluster()].into_iter().chain(upgrade.groups()).map(|object| object.key("apiVersion"));
+    let versions = once(upgrade.cluster()).chain(upgrade.groups()).map(|object| object.key("apiVersion"));
     hits(versions.filter_map(|version| version.hit_if(is_old(&version.text()))))
 }
 
@@ -57,11 +73,10 @@ pub(super) const RULES: &[Rule] = &[
     Rule {
         message: "From Kubernetes 1.19, kOps' credentials do not pass a Classic load balancer that has its own certificate",
         remedy: "Set spec.api.loadBalancer.class: Network",
-        check: |upgrade| {
-            let certified =
-                upgrade.target_kubernetes() >= 19 && upgrade.spec("api.loadBalancer.sslCertificate").is_set();
-            hits(classic(upgrade).filter(|_| certified))
+        only_if: |upgrade| {
+            upgrade.target_kubernetes() >= 19 && upgrade.spec("api.loadBalancer.sslCertificate").is_set()
         },
+        check: |upgrade| hits(classic_load_balancer(upgrade)),
         ..Rule::error("classic-load-balancer-certificate", 19)
     },
     Rule {
@@ -75,7 +90,7 @@ pub(super) const RULES: &[Rule] = &[
         fix_with_kops: Some(36),
         message: "A Classic load balancer for the API is deprecated, and kOps 1.37 refuses it",
         remedy: "With kOps 1.36 or older, set spec.api.loadBalancer.class: Network and follow https://github.com/kubernetes/kops/blob/master/permalinks/acm_nlb.md",
-        check: |upgrade| hits(classic(upgrade).map(|hit| ends_in_37(upgrade, hit))),
+        check: |upgrade| hits(classic_load_balancer(upgrade).map(|hit| error_from_1_37(upgrade, hit))),
         ..Rule::warning("classic-load-balancer", 26)
     },
     Rule {
@@ -83,34 +98,30 @@ pub(super) const RULES: &[Rule] = &[
         fix_with_kops: Some(36),
         message: "Gossip DNS is deprecated, and kOps 1.37 refuses it",
         remedy: "With kOps 1.36, run `kops reconcile cluster --yes`, set spec.topology.dns.type: None (on AWS this needs a Network load balancer), and reconcile again; see https://kops.sigs.k8s.io/gossip/",
-        check: |upgrade| {
-            hits(
-                upgrade
-                    .cluster()
-                    .at("metadata.name")
-                    .hit_if(upgrade.uses_gossip())
-                    .map(|hit| ends_in_37(upgrade, hit)),
-            )
-        },
+        only_if: |upgrade| upgrade.uses_gossip(),
+        check: |upgrade| vec![error_from_1_37(upgrade, upgrade.cluster().at("metadata.name").hit())],
         ..Rule::warning("gossip-dns", 29)
     },
     Rule {
         message: "A spec that is applied without an authorization mode now gets RBAC, not AlwaysAllow",
         remedy: "Set spec.authorization.rbac: {} once your workloads have roles, or spec.authorization.alwaysAllow: {} to stay as you are",
         check: |upgrade| {
-            hits(upgrade.spec("authorization").hit_if(upgrade.spec("authorization").entries().is_empty()))
+            let modes = upgrade.spec("authorization");
+            hits(modes.hit_if(modes.entries().is_empty()))
         },
         ..Rule::warning("authorization-default", 36)
     },
     Rule {
         message: "kOps refuses this kind of DNS zone on this cloud",
         remedy: "Set spec.topology.dns.type: None",
+        only_if: |upgrade| !upgrade.uses_gossip(),
         check: |upgrade| {
-            let kind = upgrade.spec("topology.dns.type");
-            let no_zones = upgrade.runs_on("azure") || upgrade.runs_on("hetzner");
-            let public_only = upgrade.runs_on("digitalocean") || upgrade.runs_on("scaleway");
-            let refused = no_zones && !kind.equals("None") || public_only && kind.equals("Private");
-            hits(kind.hit_if(refused && !upgrade.uses_gossip()))
+            let zone_type = upgrade.spec("topology.dns.type");
+            let has_no_zones = upgrade.runs_on("azure") || upgrade.runs_on("hetzner");
+            let has_no_private_zones = upgrade.runs_on("digitalocean") || upgrade.runs_on("scaleway");
+            let is_refused = (has_no_zones && !zone_type.equals("None"))
+                || (has_no_private_zones && zone_type.equals("Private"));
+            hits(zone_type.hit_if(is_refused))
         },
         ..Rule::error("dns-topology", 36)
     },
@@ -118,11 +129,8 @@ pub(super) const RULES: &[Rule] = &[
         message: "kOps refuses gossip settings",
         remedy: "Remove the field",
         check: |upgrade| {
-            hits(
-                ["gossipConfig", "dnsControllerGossipConfig"]
-                    .iter()
-                    .filter_map(|name| upgrade.spec(name).hit_if_set()),
-            )
+            let fields = [upgrade.spec("gossipConfig"), upgrade.spec("dnsControllerGossipConfig")];
+            hits(fields.iter().filter_map(Field::hit_if_set))
         },
         ..Rule::error("gossip-config", 37)
     },
@@ -143,7 +151,7 @@ mod tests {
     }
 
     #[test]
-    fn each_rule_fires_and_just_misses() {
+    fn each_rule_fires_and_has_a_near_miss() {
         let version =
             |version: &'static str| case("{}").edit(|cluster| cluster["apiVersion"] = version.into());
         let certified = || case("api: {loadBalancer: {sslCertificate: arn}}");

@@ -1,49 +1,64 @@
 //! What is particular to a cloud, and where state and files are kept.
 
-use super::{Hit, Rule, Severity, Upgrade, When, hits};
-use crate::upgrade::field::Field;
+use crate::upgrade::{
+    context::Upgrade,
+    field::Field,
+    hit::{Hit, hits},
+    report::Severity,
+    rule::{Rule, When},
+};
 
-/// The URLs of the cluster's state, secrets, keys and etcd backups.
-fn stores<'a>(upgrade: &Upgrade<'a>) -> impl Iterator<Item = Field<'a>> {
-    let backups = upgrade.spec("etcdClusters").items().into_iter().map(|etcd| etcd.at("backups.backupStore"));
-    ["configBase", "secretStore", "keyStore"].map(|key| upgrade.spec(key)).into_iter().chain(backups)
+/// The fields with the URLs of the cluster's state, secrets, keys and etcd backups.
+fn store_urls<'a>(upgrade: &Upgrade<'a>) -> impl Iterator<Item = Field<'a>> {
+    let state = ["configBase", "secretStore", "keyStore"].map(|key| upgrade.spec(key));
+    state.into_iter().chain(upgrade.in_etcd_clusters("backups.backupStore"))
 }
 
-fn lacks_account(upgrade: &Upgrade, store: &Field) -> Option<Hit> {
+/// A hit if `store` is an Azure URL that does not start with the storage account, or may not.
+fn azure_url_without_account(upgrade: &Upgrade, store: &Field) -> Option<Hit> {
     let url = store.text();
     let parts = url.strip_prefix("azureblob://")?.split('/').filter(|part| !part.is_empty());
-    let above_cluster: Vec<_> = parts.take_while(|part| *part != upgrade.documents.name()).collect();
-    match above_cluster[..] {
-        // An account's name has only letters and digits. Beyond that, a container with a folder looks the same.
-        [first, _, ..] if first.chars().all(|c| c.is_ascii_alphanumeric()) => upgrade
-            .crosses_kops(36)
-            .then(|| store.hit().unknown_because("its first part may be an account or a container")),
+    let before_cluster_name: Vec<_> = parts.take_while(|part| *part != upgrade.documents.name()).collect();
+    match before_cluster_name[..] {
+        // An account's name has only letters and digits. Such a URL may be ACCOUNT/CONTAINER, or the old
+        // CONTAINER/FOLDER. A cluster that kOps 1.36 has already updated must have the new form.
+        [first, _, ..] if first.chars().all(|c| c.is_ascii_alphanumeric()) => {
+            let hit = store.hit_if(upgrade.crosses_kops(36))?;
+            Some(hit.unknown_because("its first part may be an account or a container"))
+        }
         _ => Some(store.hit()),
     }
 }
 
-fn unusable_repository(upgrade: &Upgrade) -> Vec<Hit> {
+fn refused_file_repository(upgrade: &Upgrade) -> Vec<Hit> {
     let repository = upgrade.spec("assets.fileRepository");
     let url = repository.text().to_lowercase();
     let has_scheme = |scheme: &str| url.starts_with(&format!("{scheme}://"));
-    let own_bucket = [("aws", "s3"), ("gce", "gs"), ("azure", "azureblob")]
+    let is_bucket_of_own_cloud = [("aws", "s3"), ("gce", "gs"), ("azure", "azureblob")]
         .iter()
         .any(|(cloud, scheme)| upgrade.runs_on(cloud) && has_scheme(scheme));
-    let usable = has_scheme("http") || has_scheme("https") || own_bucket && upgrade.target_kops() >= 37;
-    hits(repository.hit_if_set().filter(|_| !usable))
+    let is_accepted =
+        has_scheme("http") || has_scheme("https") || (is_bucket_of_own_cloud && upgrade.target_kops() >= 37);
+    hits(repository.hit_if(repository.is_set() && !is_accepted))
 }
 
-fn spotinst(upgrade: &Upgrade) -> Vec<Hit> {
+/// Hits on the cluster's Spotinst settings, and on the first Spotinst label of each group.
+fn spotinst_settings(upgrade: &Upgrade) -> Vec<Hit> {
     let settings = ["spotinstProduct", "spotinstOrientation"].map(|key| upgrade.spec("cloudConfig").key(key));
-    let labelled = |group: &Field| {
-        group
-            .at("metadata.labels")
-            .entries()
-            .into_iter()
-            .find(|(key, _)| key.starts_with("spotinst.io/"))
-            .map(|(_, label)| label.hit())
-    };
-    hits(settings.iter().filter_map(Field::hit_if_set).chain(upgrade.groups().iter().filter_map(labelled)))
+    let mut found = hits(settings.iter().filter_map(Field::hit_if_set));
+    for group in upgrade.groups() {
+        let labels = group.at("metadata.labels").entries();
+        if let Some((_, label)) = labels.iter().find(|(key, _)| key.starts_with("spotinst.io/")) {
+            found.push(label.hit());
+        }
+    }
+    found
+}
+
+/// Whether a group's user data sets the `S3_*` variables, which passes the credentials through cloud-init.
+fn user_data_has_s3_credentials(upgrade: &Upgrade) -> bool {
+    let groups = upgrade.group_specs();
+    groups.iter().flat_map(|group| group.key("additionalUserData").strings()).any(|text| text.contains("S3_"))
 }
 
 pub(super) const RULES: &[Rule] = &[
@@ -52,10 +67,8 @@ pub(super) const RULES: &[Rule] = &[
         remedy: "Set spec.iam.legacy: false, and grant what workloads still need in spec.additionalPolicies",
         check: |upgrade| {
             let legacy = upgrade.spec("iam.legacy");
-            hits(
-                legacy
-                    .hit_if(legacy.is_true() || upgrade.target_kops() <= 22 && !upgrade.spec("iam").is_set()),
-            )
+            let is_legacy_by_default = upgrade.target_kops() <= 22 && !upgrade.spec("iam").is_set();
+            hits(legacy.hit_if(legacy.is_true() || is_legacy_by_default))
         },
         ..Rule::error("legacy-iam", 19)
     },
@@ -68,58 +81,34 @@ pub(super) const RULES: &[Rule] = &[
     Rule {
         message: "Vault is no longer supported as a store",
         remedy: "Copy the secrets and keys to the state store, and remove the field",
-        check: |upgrade| {
-            hits(stores(upgrade).filter_map(|store| store.hit_if(store.text().starts_with("vault://"))))
-        },
+        check: |upgrade| hits(store_urls(upgrade).filter_map(|store| store.hit_if_starts_with("vault://"))),
         ..Rule::error("vault-store", 26)
     },
     Rule {
         message: "OpenStack nodes no longer get the S3 credentials that they need to join by gossip",
         remedy: "Set spec.topology.dns.type: None, or pass the credentials through cloud-init",
-        check: |upgrade| {
-            let base = upgrade.spec("configBase");
-            // User data that sets the variables is one of the two remedies.
-            let passed = upgrade.group_specs().iter().any(|group| {
-                group.key("additionalUserData").strings().iter().any(|text| text.contains("S3_"))
-            });
-            hits(base.hit_if(
-                upgrade.runs_on("openstack")
-                    && upgrade.uses_gossip()
-                    && base.text().starts_with("s3://")
-                    && !passed,
-            ))
+        only_if: |upgrade| {
+            upgrade.runs_on("openstack") && upgrade.uses_gossip() && !user_data_has_s3_credentials(upgrade)
         },
+        check: |upgrade| hits(upgrade.spec("configBase").hit_if_starts_with("s3://")),
         ..Rule::error("openstack-gossip-s3", 27)
     },
     Rule {
         when: When::From,
         message: "From Kubernetes 1.27, machines download the ECR credential provider from your file repository",
         remedy: "Mirror it with `kops get assets --copy`",
-        check: |upgrade| {
-            hits(
-                upgrade
-                    .spec("assets.fileRepository")
-                    .hit_if_set()
-                    .filter(|_| upgrade.runs_on("aws") && upgrade.first_runs_kubernetes(27)),
-            )
-        },
+        only_if: |upgrade| upgrade.runs_on("aws") && upgrade.first_runs_kubernetes(27),
+        check: |upgrade| hits(upgrade.spec("assets.fileRepository").hit_if_set()),
         ..Rule::warning("ecr-credential-provider", 27)
     },
     Rule {
         when: When::From,
         message: "From Kubernetes 1.29, machines download auth-provider-gcp to pull from GCR and Artifact Registry",
         remedy: "Check that they can reach it; with a file repository, mirror it with `kops get assets --copy`",
-        check: |upgrade| {
-            let mirrored = upgrade
-                .spec("assets.fileRepository")
-                .hit_if_set()
-                .map(|hit| hit.with_severity(Severity::Warning));
-            hits(
-                upgrade
-                    .hit_if_cloud("gce")
-                    .filter(|_| upgrade.first_runs_kubernetes(29))
-                    .map(|cloud| mirrored.unwrap_or(cloud)),
-            )
+        only_if: |upgrade| upgrade.runs_on("gce") && upgrade.first_runs_kubernetes(29),
+        check: |upgrade| match upgrade.spec("assets.fileRepository").hit_if_set() {
+            Some(repository) => vec![repository.with_severity(Severity::Warning)],
+            None => hits(upgrade.hit_if_cloud("gce")),
         },
         ..Rule::info("gcp-credential-provider", 29)
     },
@@ -139,13 +128,14 @@ pub(super) const RULES: &[Rule] = &[
         when: When::From,
         message: "From Kubernetes 1.29, the proxy that hides instance metadata from pods is not installed",
         remedy: "If you rely on it, block the metadata server with a network policy",
-        check: |upgrade| hits(upgrade.hit_if_cloud("gce").filter(|_| upgrade.first_runs_kubernetes(29))),
+        only_if: |upgrade| upgrade.first_runs_kubernetes(29),
+        check: |upgrade| hits(upgrade.hit_if_cloud("gce")),
         ..Rule::warning("gce-metadata-proxy", 29)
     },
     Rule {
         message: "Version 2 of the Ocean controller replaces the Spotinst controller",
         remedy: "Update whatever refers to the old controller's objects; only its Secret stays",
-        check: spotinst,
+        check: spotinst_settings,
         ..Rule::info("spotinst-controller", 31)
     },
     Rule {
@@ -157,13 +147,15 @@ pub(super) const RULES: &[Rule] = &[
     Rule {
         message: "An azureblob URL now has to start with the storage account",
         remedy: "Write it, and KOPS_STATE_STORE, as azureblob://ACCOUNT/CONTAINER/PATH",
-        check: |upgrade| hits(stores(upgrade).filter_map(|store| lacks_account(upgrade, &store))),
+        check: |upgrade| {
+            hits(store_urls(upgrade).filter_map(|store| azure_url_without_account(upgrade, &store)))
+        },
         ..Rule::error("azure-store-url", 36)
     },
     Rule {
         message: "kOps refuses a file repository that is not HTTP or HTTPS or, from 1.37, a bucket of the cluster's own cloud",
         remedy: "Give the repository's https:// URL",
-        check: unusable_repository,
+        check: refused_file_repository,
         ..Rule::error("file-repository-url", 36)
     },
     Rule {
@@ -181,10 +173,8 @@ pub(super) const RULES: &[Rule] = &[
     Rule {
         message: "With service account roles, the control plane's own role loses Route 53",
         remedy: "Grant it to the workloads that need it, in spec.additionalPolicies or a service account role",
-        check: |upgrade| {
-            let roles = upgrade.spec("iam.useServiceAccountExternalPermissions");
-            hits(roles.hit_if(roles.is_true() && upgrade.runs_on("aws")))
-        },
+        only_if: |upgrade| upgrade.runs_on("aws"),
+        check: |upgrade| hits(upgrade.spec("iam.useServiceAccountExternalPermissions").hit_if_true()),
         ..Rule::warning("control-plane-route53", 37)
     },
     Rule {
@@ -209,7 +199,7 @@ mod tests {
     }
 
     #[test]
-    fn each_rule_fires_and_just_misses() {
+    fn each_rule_fires_and_has_a_near_miss() {
         let store = |url: &str| case(&format!("configBase: '{url}/a.example.com'"));
         let openstack = |scheme: &str| {
             on("openstack", &format!("configBase: '{scheme}://b'"))

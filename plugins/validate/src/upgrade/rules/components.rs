@@ -1,24 +1,20 @@
 //! Settings of the Kubernetes components and of etcd.
 
-use super::{Hit, Rule, Upgrade, When, hits};
-use crate::upgrade::field::Field;
+use crate::upgrade::{
+    context::Upgrade,
+    field::Field,
+    hit::{Hit, hits},
+    rule::{Rule, When},
+};
 
-/// A field of each etcd cluster.
-fn etcd<'a>(upgrade: &Upgrade<'a>, path: &str) -> impl Iterator<Item = Field<'a>> {
-    upgrade.spec("etcdClusters").items().into_iter().map(move |cluster| cluster.at(path))
+/// Hits on the etcd clusters that pin no version. kOps picks theirs to suit the Kubernetes version.
+fn unpinned_etcd(upgrade: &Upgrade) -> Vec<Hit> {
+    hits(upgrade.in_etcd_clusters("version").iter().filter_map(Field::hit_if_unset))
 }
 
-/// The etcd clusters whose version follows Kubernetes to this minor.
-fn etcd_follows(upgrade: &Upgrade, kubernetes: u64) -> Vec<Hit> {
-    hits(
-        etcd(upgrade, "version")
-            .filter_map(|version| version.hit_if_unset())
-            .filter(|_| upgrade.first_runs_kubernetes(kubernetes)),
-    )
-}
-
-/// The file assets that a control-plane pod is told to read from the part of /srv/kubernetes that it loses.
-fn unmounted_assets(upgrade: &Upgrade) -> Vec<Hit> {
+/// Hits on the file assets that a control-plane pod's settings refer to, but that the pod will not mount.
+/// The pods used to mount all of /srv/kubernetes.
+fn unmounted_file_assets(upgrade: &Upgrade) -> Vec<Hit> {
     let mut found = Vec::new();
     for asset in upgrade.in_cluster_and_groups("fileAssets").iter().flat_map(Field::items) {
         let field = asset.key("path");
@@ -27,15 +23,14 @@ fn unmounted_assets(upgrade: &Upgrade) -> Vec<Hit> {
         } else {
             format!("/srv/kubernetes/assets/{}", asset.key("name").text())
         };
-        for (block, pod) in
+        for (settings, pod) in
             [("kubeAPIServer", "kube-apiserver"), ("kubeControllerManager", "kube-controller-manager")]
         {
             let mounted = format!("/srv/kubernetes/{pod}/");
-            let lost = path.starts_with("/srv/kubernetes/") && !path.starts_with(&mounted);
-            if lost && upgrade.spec(block).strings().contains(&path.as_str()) {
-                found.push(field.hit().with_remedy(format!(
-                    "Set the path to a file in {mounted}, and point spec.{block} at it"
-                )));
+            let is_unmounted = path.starts_with("/srv/kubernetes/") && !path.starts_with(&mounted);
+            if is_unmounted && upgrade.spec(settings).strings().contains(&path.as_str()) {
+                let remedy = format!("Set the path to a file in {mounted}, and point spec.{settings} at it");
+                found.push(field.hit().with_remedy(remedy));
             }
         }
     }
@@ -47,70 +42,63 @@ pub(super) const RULES: &[Rule] = &[
         message: "etcd 2 has to be migrated to etcd 3, which takes the API down",
         remedy: "Back up etcd, plan for downtime and follow https://kops.sigs.k8s.io/etcd3-migration/",
         check: |upgrade| {
-            hits(
-                etcd(upgrade, "version")
-                    .filter_map(|field| field.hit_if(field.text().trim_start_matches('v').starts_with("2."))),
-            )
+            let is_etcd_2 = |pin: &Field| pin.text().trim_start_matches('v').starts_with("2.");
+            hits(upgrade.in_etcd_clusters("version").iter().filter_map(|pin| pin.hit_if(is_etcd_2(pin))))
         },
         ..Rule::error("etcd-2", 12)
     },
     Rule {
         message: "kOps needs pod priorities, which Kubernetes 1.9 has off by default",
         remedy: "Set spec.kubelet.featureGates.PodPriority: \"true\"",
+        only_if: |upgrade| upgrade.target_kubernetes() == 9,
         check: |upgrade| {
             let gate = upgrade.spec("kubelet.featureGates.PodPriority");
-            hits(gate.hit_if(upgrade.target_kubernetes() == 9 && !gate.is_true()))
+            hits(gate.hit_if(!gate.is_true()))
         },
         ..Rule::error("pod-priority-gate", 15)
     },
     Rule {
         message: "From Kubernetes 1.18, etcd has to be run by etcd-manager",
         remedy: "Set the provider to Manager while on Kubernetes 1.17",
+        only_if: |upgrade| upgrade.target_kubernetes() >= 18,
         check: |upgrade| {
-            hits(etcd(upgrade, "provider").filter_map(|field| {
-                field.hit_if(field.equals("Legacy") && upgrade.target_kubernetes() >= 18)
-            }))
+            let providers = upgrade.in_etcd_clusters("provider");
+            hits(providers.iter().filter_map(|provider| provider.hit_if_equals("Legacy")))
         },
         ..Rule::error("etcd-legacy-provider", 18)
     },
     Rule {
         message: "Control-plane pods now see only their own folder of /srv/kubernetes",
         remedy: "Move the file to /srv/kubernetes/kube-apiserver/ or /srv/kubernetes/kube-controller-manager/",
-        check: unmounted_assets,
+        check: unmounted_file_assets,
         ..Rule::warning("file-asset-path", 22)
     },
     Rule {
         message: "Kubernetes 1.24 removed this kubelet flag",
         remedy: "Remove the field",
+        only_if: |upgrade| upgrade.target_kubernetes() >= 24,
         check: |upgrade| {
             let flags = ["networkPluginName", "networkPluginMTU", "nonMasqueradeCIDR"];
             let fields = flags.iter().flat_map(|flag| upgrade.in_kubelet_configs(flag));
-            hits(fields.filter_map(|field| field.hit_if_set()).filter(|_| upgrade.target_kubernetes() >= 24))
+            hits(fields.filter_map(|field| field.hit_if_set()))
         },
         ..Rule::error("kubelet-network-flags", 24)
     },
     Rule {
         message: "Kubernetes 1.24 removed the API server's insecure port flag",
         remedy: "Remove spec.kubeAPIServer.insecurePort",
-        check: |upgrade| {
-            hits(
-                upgrade
-                    .spec("kubeAPIServer.insecurePort")
-                    .hit_if_set()
-                    .filter(|_| upgrade.target_kubernetes() >= 24),
-            )
-        },
+        only_if: |upgrade| upgrade.target_kubernetes() >= 24,
+        check: |upgrade| hits(upgrade.spec("kubeAPIServer.insecurePort").hit_if_set()),
         ..Rule::error("insecure-port", 24)
     },
     Rule {
         message: "Kubernetes 1.25 removed the PodSecurityPolicy admission plugin",
         remedy: "Move to Pod Security Admission, and take the plugin off the list",
+        only_if: |upgrade| upgrade.target_kubernetes() >= 25,
         check: |upgrade| {
             let lists = ["enableAdmissionPlugins", "appendAdmissionPlugins", "admissionControl"];
             let plugins = lists.iter().flat_map(|list| upgrade.spec("kubeAPIServer").key(list).items());
-            hits(plugins.filter_map(|plugin| {
-                plugin.hit_if(plugin.equals("PodSecurityPolicy") && upgrade.target_kubernetes() >= 25)
-            }))
+            hits(plugins.filter_map(|plugin| plugin.hit_if_equals("PodSecurityPolicy")))
         },
         ..Rule::error("pod-security-policy", 25)
     },
@@ -118,7 +106,8 @@ pub(super) const RULES: &[Rule] = &[
         message: "etcd backups are now kept for 90 days",
         remedy: "To keep them longer, set manager.backupRetentionDays of each etcd cluster",
         check: |upgrade| {
-            hits(etcd(upgrade, "manager.backupRetentionDays").filter_map(|days| days.hit_if_unset()))
+            let retentions = upgrade.in_etcd_clusters("manager.backupRetentionDays");
+            hits(retentions.iter().filter_map(Field::hit_if_unset))
         },
         ..Rule::info("etcd-backup-retention", 27)
     },
@@ -126,19 +115,19 @@ pub(super) const RULES: &[Rule] = &[
         when: When::From,
         message: "From Kubernetes 1.31, a plain update can start new kubelets that are ahead of the API server and cannot join",
         remedy: "Update and roll the control plane before the rest, as the path shows, or run `kops reconcile cluster --yes`",
-        check: |upgrade| {
-            let rises = upgrade.target_kubernetes() >= 31
-                && upgrade.first_runs_kubernetes(upgrade.target_kubernetes());
-            // The same hit at each step of the path makes one finding.
-            hits(rises.then(|| Hit::new("spec.kubernetesVersion", "a new minor")))
+        only_if: |upgrade| {
+            upgrade.target_kubernetes() >= 31 && upgrade.first_runs_kubernetes(upgrade.target_kubernetes())
         },
+        // The hit names no version, so that the hits of all steps of the path merge into one finding.
+        check: |_| vec![Hit::new("spec.kubernetesVersion", "a new minor")],
         ..Rule::warning("control-plane-first", 31)
     },
     Rule {
         when: When::From,
         message: "With Kubernetes 1.34 etcd moves to 3.6, and its members restart",
         remedy: "Check that there is a fresh backup, with `etcd-manager-ctl list-backups`",
-        check: |upgrade| etcd_follows(upgrade, 34),
+        only_if: |upgrade| upgrade.first_runs_kubernetes(34),
+        check: unpinned_etcd,
         ..Rule::warning("etcd-3-6", 34)
     },
     Rule {
@@ -154,10 +143,8 @@ pub(super) const RULES: &[Rule] = &[
         message: "etcd below 3.5 is no longer supported",
         remedy: "With an older kOps, raise the version one minor at a time to 3.5, then remove the pin",
         check: |upgrade| {
-            hits(
-                etcd(upgrade, "version")
-                    .filter_map(|field| field.hit_if_version(|version| version.numbers() < (3, 5, 0))),
-            )
+            let pins = upgrade.in_etcd_clusters("version");
+            hits(pins.iter().filter_map(|pin| pin.hit_if_version(|version| version.numbers() < (3, 5, 0))))
         },
         ..Rule::error("etcd-too-old", 36)
     },
@@ -165,7 +152,8 @@ pub(super) const RULES: &[Rule] = &[
         when: When::From,
         message: "With Kubernetes 1.37 etcd moves to 3.7, and its members restart",
         remedy: "Check that there is a fresh backup, with `etcd-manager-ctl list-backups`",
-        check: |upgrade| etcd_follows(upgrade, 37),
+        only_if: |upgrade| upgrade.first_runs_kubernetes(37),
+        check: unpinned_etcd,
         ..Rule::warning("etcd-3-7", 37)
     },
 ];
@@ -178,7 +166,7 @@ mod tests {
     };
 
     #[test]
-    fn each_rule_fires_and_just_misses() {
+    fn each_rule_fires_and_has_a_near_miss() {
         let etcd = |fields: &str| case(&format!("etcdClusters: [{{name: main, {fields}}}]"));
         let api = |fields: &str| case(&format!("kubeAPIServer: {{{fields}}}"));
         let audit = |path: &str| api(&format!("auditPolicyFile: /srv/kubernetes/{path}"));

@@ -1,119 +1,76 @@
-//! Disks, images, and the scripts that run on the machines. A script's text is never shown.
+//! Disks, images, and the scripts that run on the machines.
 
-use base64::{Engine, engine::general_purpose::STANDARD};
+mod scripts;
 
-use super::{Hit, Rule, Upgrade, When, hits};
-use crate::upgrade::field::Field;
+use self::scripts::Package;
+use crate::upgrade::{
+    context::Upgrade,
+    field::Field,
+    hit::{Hit, hits},
+    rule::{Rule, When},
+};
 
-/// Parts of the names of stock images.
+/// Words by which the names of the distributions' own images are recognized.
 const RHEL_FAMILY: &[&str] = &["rhel", "centos", "rocky", "alma", "fedora", "amzn", "al2023", "amazonlinux"];
 const OTHER_SYSTEMS: &[&str] = &["ubuntu", "debian", "flatcar", "cos-"];
 
-fn image_is(group: &Field, names: &[&str]) -> bool {
-    let image = group.key("image").text().to_lowercase();
-    names.iter().any(|name| image.contains(name))
+fn image_name_contains(group_spec: &Field, words: &[&str]) -> bool {
+    let image = group_spec.key("image").text().to_lowercase();
+    words.iter().any(|word| image.contains(word))
 }
 
-fn has_custom_image(group: &Field) -> bool {
-    group.key("image").is_set() && !image_is(group, RHEL_FAMILY) && !image_is(group, OTHER_SYSTEMS)
+fn has_custom_image(group_spec: &Field) -> bool {
+    group_spec.key("image").is_set()
+        && !image_name_contains(group_spec, RHEL_FAMILY)
+        && !image_name_contains(group_spec, OTHER_SYSTEMS)
 }
 
-/// The enabled hooks and the user data of one spec.
-fn scripts_of<'a>(spec: &Field<'a>) -> Vec<Field<'a>> {
-    let all = ["hooks", "additionalUserData"].into_iter().flat_map(|list| spec.key(list).items());
-    all.filter(|script| !script.key("disabled").is_true()).collect()
-}
-
-fn scripts<'a>(upgrade: &Upgrade<'a>) -> Vec<Field<'a>> {
-    [upgrade.cluster().key("spec")].iter().chain(&upgrade.group_specs()).flat_map(scripts_of).collect()
-}
-
-/// The lines of a script or file asset, without comments.
-fn lines(item: &Field) -> Vec<String> {
-    let decoded =
-        item.key("isBase64").is_true().then(|| STANDARD.decode(item.key("content").text().trim()).ok());
-    let text =
-        item.strings().join("\n") + "\n" + &String::from_utf8_lossy(&decoded.flatten().unwrap_or_default());
-    text.lines().filter(|line| !line.trim_start().starts_with('#')).map(str::to_owned).collect()
-}
-
-fn has_word(line: &str, word: &str) -> bool {
-    line.split(|c: char| !c.is_alphanumeric() && !"-_".contains(c)).any(|other| other == word)
-}
-
-/// The scripts and file assets with a line that `mentions` something.
-fn mentioning(upgrade: &Upgrade, mentions: fn(&str) -> bool) -> Vec<Hit> {
-    let assets = upgrade.in_cluster_and_groups("fileAssets");
-    let items = scripts(upgrade).into_iter().chain(assets.iter().flat_map(Field::items));
-    hits(items.filter(|item| lines(item).iter().any(|line| mentions(line))).map(|item| item.hit_redacted()))
-}
-
-/// The packages, each given with its command, that a script uses on the host and that nothing installs.
-fn missing<'p>(
-    upgrade: &Upgrade,
-    group: &Field,
-    script: &Field,
-    packages: &[(&'p str, &str)],
-) -> Vec<&'p str> {
-    let lines = lines(script);
-    let says = |word: &str| lines.iter().any(|line| has_word(line, word));
-    if script.key("execContainer").is_set() && !says("chroot") && !says("nsenter") {
-        return Vec::new();
+/// Hits on the scripts that use one of `packages`, which kOps stops installing on every operating system.
+fn dropped_packages(upgrade: &Upgrade, packages: &[Package]) -> Vec<Hit> {
+    let mut groups = upgrade.group_specs();
+    if groups.is_empty() {
+        // Scripts are checked group by group. This empty group gets the cluster's own scripts checked.
+        groups.push(Field::new("", None));
     }
-    let listed = [upgrade.spec("packages").strings(), group.key("packages").strings()].concat();
-    let installed = |package: &str| {
-        listed.iter().any(|name| name.contains(package))
-            || lines.iter().any(|line| has_word(line, "install") && line.contains(package))
-    };
-    let used = packages.iter().filter(|(package, command)| says(package) || says(command));
-    used.map(|(package, _)| *package).filter(|package| !installed(package)).collect()
+    scripts::using_packages(upgrade, &groups, packages)
 }
 
-/// The scripts that miss one of these packages on one of these groups.
-fn needing(upgrade: &Upgrade, groups: &[Field], packages: &[(&str, &str)]) -> Vec<Hit> {
-    let mut found = Vec::new();
-    for group in groups {
-        for script in scripts_of(&upgrade.cluster().key("spec")).iter().chain(&scripts_of(group)) {
-            let names = missing(upgrade, group, script, packages).join(", ");
-            found.extend((!names.is_empty()).then(|| Hit::new(&script.name, format!("uses {names}"))));
-        }
+fn dropped_rhel_packages(upgrade: &Upgrade) -> Vec<Hit> {
+    let packages = ["wget", "curl", "python2", "git"].map(Package::named);
+    let on_groups = |is_selected: fn(&Field) -> bool| {
+        let groups: Vec<_> = upgrade.group_specs().into_iter().filter(is_selected).collect();
+        scripts::using_packages(upgrade, &groups, &packages)
+    };
+    let mut found = on_groups(|group| image_name_contains(group, RHEL_FAMILY));
+    for hit in on_groups(has_custom_image) {
+        found.push(hit.unknown_because("the image's name does not tell its system"));
     }
     found
 }
 
-/// The groups, or an empty one in their place, so that the cluster's hooks are judged in any case.
-fn any_groups<'a>(upgrade: &Upgrade<'a>) -> Vec<Field<'a>> {
-    if upgrade.documents.groups.is_empty() { vec![Field::new("", None)] } else { upgrade.group_specs() }
+/// Hits on the Flatcar groups that update themselves.
+fn self_updating_flatcar(upgrade: &Upgrade) -> Vec<Hit> {
+    hits(upgrade.group_specs().iter().filter_map(|group| {
+        let policy = group.key("updatePolicy").or(upgrade.spec("updatePolicy"));
+        group.key("image").hit_if(image_name_contains(group, &["flatcar"]) && !policy.equals("external"))
+    }))
 }
 
-fn rhel_packages(upgrade: &Upgrade) -> Vec<Hit> {
-    let packages = [("wget", "wget"), ("curl", "curl"), ("python2", "python2"), ("git", "git")];
-    let on = |is_meant: fn(&Field) -> bool| {
-        needing(upgrade, &upgrade.group_specs().into_iter().filter(is_meant).collect::<Vec<_>>(), &packages)
+/// Hits on the groups that rely on the default `instanceMetadata`, where this upgrade changes that default.
+fn default_instance_metadata(upgrade: &Upgrade) -> Vec<Hit> {
+    let (groups, release) = if upgrade.first_runs_kubernetes(27) {
+        (upgrade.group_specs(), 27)
+    } else if upgrade.first_runs_kubernetes(26) && upgrade.uses_service_account_roles() {
+        (upgrade.control_plane_specs(), 26)
+    } else {
+        return Vec::new();
     };
-    let unsure = on(has_custom_image)
-        .into_iter()
-        .map(|hit| hit.unknown_because("the image's name does not tell its system"));
-    hits(on(|group| image_is(group, RHEL_FAMILY)).into_iter().chain(unsure))
-}
-
-fn metadata_defaults(upgrade: &Upgrade) -> Vec<Hit> {
-    let (groups, release) = match () {
-        () if !upgrade.runs_on("aws") => return Vec::new(),
-        () if upgrade.first_runs_kubernetes(27) => (upgrade.group_specs(), 27),
-        () if upgrade.first_runs_kubernetes(26)
-            && upgrade.spec("iam.useServiceAccountExternalPermissions").is_true() =>
-        {
-            (upgrade.control_plane_specs(), 26)
-        }
-        () => return Vec::new(),
-    };
-    let with_pods = groups.iter().filter(|group| !group.key("role").equals("Bastion"));
-    hits(
-        with_pods
-            .filter_map(|group| group.key("instanceMetadata").hit_if_unset())
-            .map(|hit| hit.with_release(release)),
-    )
+    groups
+        .iter()
+        .filter(|group| !group.key("role").equals("Bastion"))
+        .filter_map(|group| group.key("instanceMetadata").hit_if_unset())
+        .map(|hit| hit.with_release(release))
+        .collect()
 }
 
 pub(super) const RULES: &[Rule] = &[
@@ -128,52 +85,40 @@ pub(super) const RULES: &[Rule] = &[
     Rule {
         message: "Root volumes are now gp3 and encrypted by default",
         remedy: "To keep them as they are, set the group's rootVolumeType: gp2 and rootVolumeEncryption: false",
+        only_if: |upgrade| upgrade.runs_on("aws"),
         check: |upgrade| {
-            let fields = upgrade
-                .group_specs()
-                .into_iter()
+            let groups = upgrade.group_specs();
+            let fields = groups
+                .iter()
                 .flat_map(|group| [group.key("rootVolumeType"), group.key("rootVolumeEncryption")]);
-            hits(fields.filter_map(|field| field.hit_if_unset()).filter(|_| upgrade.runs_on("aws")))
+            hits(fields.filter_map(|field| field.hit_if_unset()))
         },
         ..Rule::info("root-volume-defaults", 20)
     },
     Rule {
         message: "Flatcar no longer reboots by itself after an update",
         remedy: "Install the Flatcar Linux Update Operator",
-        check: |upgrade| {
-            let external = |group: &Field| match group.key("updatePolicy") {
-                own if own.is_set() => own.equals("external"),
-                _ => upgrade.spec("updatePolicy").equals("external"),
-            };
-            hits(upgrade.group_specs().iter().filter_map(|group| {
-                group.key("image").hit_if(image_is(group, &["flatcar"]) && !external(group))
-            }))
-        },
+        check: self_updating_flatcar,
         ..Rule::info("flatcar-reboots", 26)
     },
     Rule {
         when: When::From,
         message: "From Kubernetes 1.27 (1.26 on a control plane with service account roles), pods off the host network cannot reach instance metadata",
         remedy: "Give those pods service account roles, or set the group's instanceMetadata.httpPutResponseHopLimit: 3",
-        check: metadata_defaults,
+        only_if: |upgrade| upgrade.runs_on("aws"),
+        check: default_instance_metadata,
         ..Rule::warning("instance-metadata", 26)
     },
     Rule {
         message: "wget, curl, python2 and git are no longer installed on the RHEL family",
         remedy: "Add it to spec.packages, or install it in the script",
-        check: rhel_packages,
+        check: dropped_rhel_packages,
         ..Rule::warning("packages-rhel", 28)
     },
     Rule {
         message: "ebtables, ethtool and socat are no longer installed",
         remedy: "Add it to spec.packages, or install it in the script",
-        check: |upgrade| {
-            needing(
-                upgrade,
-                &any_groups(upgrade),
-                &[("ebtables", "ebtables"), ("ethtool", "ethtool"), ("socat", "socat")],
-            )
-        },
+        check: |upgrade| dropped_packages(upgrade, &["ebtables", "ethtool", "socat"].map(Package::named)),
         ..Rule::warning("packages-network-tools", 34)
     },
     Rule {
@@ -181,12 +126,12 @@ pub(super) const RULES: &[Rule] = &[
         remedy: "Add it to spec.packages, or install it in the script",
         check: |upgrade| {
             let packages = [
-                ("bridge-utils", "brctl"),
-                ("conntrack", "conntrack"),
-                ("pigz", "unpigz"),
-                ("libltdl", "libltdl7"),
+                Package { name: "bridge-utils", alias: Some("brctl") },
+                Package::named("conntrack"),
+                Package { name: "pigz", alias: Some("unpigz") },
+                Package { name: "libltdl", alias: Some("libltdl7") },
             ];
-            needing(upgrade, &any_groups(upgrade), &packages)
+            dropped_packages(upgrade, &packages)
         },
         ..Rule::warning("packages-host-tools", 35)
     },
@@ -194,7 +139,7 @@ pub(super) const RULES: &[Rule] = &[
         message: "The channels binary is no longer on the machines",
         remedy: "Stop calling it, and list your add-ons in spec.addons",
         check: |upgrade| {
-            mentioning(upgrade, |line| {
+            scripts::with_line(upgrade, |line| {
                 line.contains("bin/channels")
                     || line.contains("channels apply")
                     || line.contains("channels get")
@@ -205,16 +150,14 @@ pub(super) const RULES: &[Rule] = &[
     Rule {
         message: "protokube and its service are no longer on the machines",
         remedy: "Remove the reference; order a unit against kubelet.service instead",
-        check: |upgrade| mentioning(upgrade, |line| line.contains("protokube")),
+        check: |upgrade| scripts::with_line(upgrade, |line| line.contains("protokube")),
         ..Rule::warning("protokube", 37)
     },
     Rule {
         message: "Control-plane user data no longer holds this cloud's API credentials",
         remedy: "If the script reads them from its environment, set them in the script",
-        check: |upgrade| {
-            let affected = ["digitalocean", "hetzner", "scaleway"].iter().any(|cloud| upgrade.runs_on(cloud));
-            hits(scripts(upgrade).iter().filter(|_| affected).map(Field::hit_redacted))
-        },
+        only_if: |upgrade| ["digitalocean", "hetzner", "scaleway"].iter().any(|cloud| upgrade.runs_on(cloud)),
+        check: |upgrade| hits(scripts::all(upgrade).iter().map(Field::hit_redacted)),
         ..Rule::warning("user-data-credentials", 37)
     },
     Rule {
@@ -234,19 +177,21 @@ pub(super) const RULES: &[Rule] = &[
 
 #[cfg(test)]
 mod tests {
+    use base64::{Engine, engine::general_purpose::STANDARD};
+
     use super::{
         super::testing::{Case, assert_rules_fire_and_miss, case},
         *,
     };
 
-    use crate::upgrade::finding::Severity;
+    use crate::upgrade::report::Severity;
 
     fn hook(text: &str) -> Case {
         case(&format!("hooks: [{{manifest: \"{text}\"}}]"))
     }
 
     #[test]
-    fn each_rule_fires_and_just_misses() {
+    fn each_rule_fires_and_has_a_near_miss() {
         let group = |spec: &str| case("{}").group(spec);
         let irsa = || case("iam: {useServiceAccountExternalPermissions: true}").kops(25, 26);
         let asset = |content: &str| {

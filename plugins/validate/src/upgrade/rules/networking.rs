@@ -4,95 +4,114 @@ use std::net::Ipv4Addr;
 
 use ipnet::{IpNet, Ipv4Net};
 
-use super::{Hit, Rule, Severity, Upgrade, When, hits};
-use crate::upgrade::field::Field;
+use crate::upgrade::{
+    context::Upgrade,
+    field::Field,
+    hit::{Hit, hits},
+    report::Severity,
+    rule::{Rule, When},
+};
 
 /// The default service range from kOps 1.28 on.
-const SERVICES: Ipv4Net = Ipv4Net::new_assert(Ipv4Addr::new(100, 64, 0, 0), 13);
+const DEFAULT_SERVICE_RANGE: Ipv4Net = Ipv4Net::new_assert(Ipv4Addr::new(100, 64, 0, 0), 13);
 
-fn range(field: &Field) -> Option<IpNet> {
+fn parse_cidr(field: &Field) -> Option<IpNet> {
     field.text().parse::<IpNet>().ok().map(|net| net.trunc())
 }
 
+/// Two CIDR ranges overlap only if one contains the other.
 pub(super) fn overlap(a: IpNet, b: IpNet) -> bool {
     a.contains(&b) || b.contains(&a)
 }
 
-/// The IPv4 range that kOps cuts its defaults from.
-fn non_masquerade(upgrade: &Upgrade) -> Option<Ipv4Net> {
+/// The IPv4 range that kOps takes the default pod and service ranges from.
+fn non_masquerade_range(upgrade: &Upgrade) -> Option<Ipv4Net> {
     upgrade.spec("nonMasqueradeCIDR").text().parse::<Ipv4Net>().ok().map(|net| net.trunc())
 }
 
-/// The default service range before 1.28: the first eighth, and no more than a /12.
-fn old_default_services(upgrade: &Upgrade) -> Option<Ipv4Net> {
-    let all = non_masquerade(upgrade)?;
-    Ipv4Net::new(all.network(), (all.prefix_len() + 3).max(12)).ok()
+/// The default service range before kOps 1.28: the first eighth of the non-masquerade range, up to a /12.
+fn old_default_service_range(upgrade: &Upgrade) -> Option<Ipv4Net> {
+    let whole = non_masquerade_range(upgrade)?;
+    Ipv4Net::new(whole.network(), (whole.prefix_len() + 3).max(12)).ok()
 }
 
-fn services(upgrade: &Upgrade) -> Option<IpNet> {
-    match upgrade.spec("serviceClusterIPRange") {
-        field if field.is_set() => range(&field),
-        _ if upgrade.target_kops() >= 28 => non_masquerade(upgrade).map(|_| SERVICES.into()),
-        _ => old_default_services(upgrade).map(IpNet::from),
+/// The service range after the upgrade. Its default is known only if the non-masquerade range is IPv4.
+fn service_range(upgrade: &Upgrade) -> Option<IpNet> {
+    let field = upgrade.spec("serviceClusterIPRange");
+    if field.is_set() {
+        parse_cidr(&field)
+    } else if upgrade.target_kops() >= 28 && non_masquerade_range(upgrade).is_some() {
+        Some(DEFAULT_SERVICE_RANGE.into())
+    } else {
+        old_default_service_range(upgrade).map(IpNet::from)
     }
 }
 
-/// By default pods get the upper half of the non-masquerade range.
-fn pods(upgrade: &Upgrade) -> Option<IpNet> {
-    if upgrade.spec("podCIDR").is_set() {
-        return range(&upgrade.spec("podCIDR"));
+/// The pod range, which by default is the upper half of the non-masquerade range. With the Amazon VPC CNI
+/// there is none, because pods get their addresses from the subnets.
+fn pod_range(upgrade: &Upgrade) -> Option<IpNet> {
+    if upgrade.spec("networking.amazonvpc").is_set() {
+        return None;
     }
-    let all = non_masquerade(upgrade).filter(|all| all.prefix_len() > 0)?;
-    all.subnets(all.prefix_len() + 1).ok()?.nth(1).map(IpNet::from)
+    let field = upgrade.spec("podCIDR");
+    if field.is_set() {
+        return parse_cidr(&field);
+    }
+    let whole = non_masquerade_range(upgrade).filter(|whole| whole.prefix_len() > 0)?;
+    whole.subnets(whole.prefix_len() + 1).ok()?.nth(1).map(IpNet::from)
 }
 
-/// A hit if `field` overlaps `other`, and an unknown one if it holds no range.
-fn hit_if_overlaps(field: &Field, what: &str, other: Option<IpNet>) -> Option<Hit> {
-    let other = other.filter(|_| field.is_set())?;
-    match range(field) {
-        Some(own) => overlap(own, other).then(|| field.hit().with_detail(format!("{what} use {other}"))),
-        None => Some(field.hit().unknown_because("it is not a CIDR")),
+/// A hit if `field` overlaps the range of `users`, which are pods or services. A value that is not a CIDR
+/// gives a hit that is marked as unknown.
+fn hit_if_overlaps(field: &Field, users: &str, their_range: Option<IpNet>) -> Option<Hit> {
+    let their_range = their_range?;
+    if !field.is_set() {
+        return None;
     }
+    let Some(own_range) = parse_cidr(field) else {
+        return Some(field.hit().unknown_because("it is not a CIDR"));
+    };
+    let hit = field.hit_if(overlap(own_range, their_range))?;
+    Some(hit.with_detail(format!("{users} use {their_range}")))
 }
 
 fn pods_overlap_services(upgrade: &Upgrade) -> Vec<Hit> {
-    let mut fields = vec![upgrade.spec("podCIDR"), upgrade.spec("kubeControllerManager.clusterCIDR")];
+    let mut pod_fields = vec![upgrade.spec("podCIDR"), upgrade.spec("kubeControllerManager.clusterCIDR")];
     if upgrade.crosses_kops(7) && upgrade.spec("networking.calico").is_set() {
-        // Calico's pool used to be the whole of this range.
-        fields.push(upgrade.spec("nonMasqueradeCIDR"));
+        // Before kOps 1.7, Calico gave pods addresses from the whole of this range.
+        pod_fields.push(upgrade.spec("nonMasqueradeCIDR"));
     }
-    let mut found =
-        hits(fields.iter().filter_map(|field| hit_if_overlaps(field, "services", services(upgrade))));
-    if fields.iter().all(|field| !field.is_set()) && !upgrade.spec("networking.amazonvpc").is_set() {
-        found.extend(hit_if_overlaps(&upgrade.spec("serviceClusterIPRange"), "pods", pods(upgrade)));
+    let found = if pod_fields.iter().any(Field::is_set) {
+        hits(pod_fields.iter().filter_map(|field| hit_if_overlaps(field, "services", service_range(upgrade))))
+    } else {
+        hits(hit_if_overlaps(&upgrade.spec("serviceClusterIPRange"), "pods", pod_range(upgrade)))
+    };
+
+    let kops_refuses = upgrade.target_kops() == 28 && upgrade.to.kops.patch().is_some_and(|patch| patch <= 4);
+    if !kops_refuses {
+        return found;
     }
-    let refused = upgrade.target_kops() == 28 && upgrade.to.kops.patch().is_some_and(|patch| patch <= 4);
-    let error = |hit: Hit| {
+    hits(found.into_iter().map(|hit| {
         hit.with_severity(Severity::Error)
             .with_release(28)
             .with_remedy("Use kOps 1.28.5 or later, which accepts the overlap")
-    };
-    if refused { hits(found.into_iter().map(error)) } else { found }
+    }))
 }
 
 fn subnets_overlap(upgrade: &Upgrade) -> Vec<Hit> {
-    let pods = pods(upgrade).filter(|_| !upgrade.spec("networking.amazonvpc").is_set());
-    let check = |subnet: &Field| {
+    let (services, pods) = (service_range(upgrade), pod_range(upgrade));
+    hits(upgrade.spec("subnets").items().iter().filter_map(|subnet| {
         let cidr = subnet.key("cidr");
-        hit_if_overlaps(&cidr, "services", services(upgrade)).or_else(|| hit_if_overlaps(&cidr, "pods", pods))
-    };
-    hits(upgrade.spec("subnets").items().iter().filter_map(check))
+        hit_if_overlaps(&cidr, "services", services).or_else(|| hit_if_overlaps(&cidr, "pods", pods))
+    }))
 }
 
-/// A hit if the cluster uses this network plugin with this Kubernetes minor or a later one.
-fn plugin_from(upgrade: &Upgrade, name: &str, kubernetes: u64) -> Vec<Hit> {
-    hits(
-        upgrade
-            .spec("networking")
-            .key(name)
-            .hit_if_set()
-            .filter(|_| upgrade.target_kubernetes() >= kubernetes),
-    )
+/// A hit if the cluster relies on the default service range, and the new default is another range.
+fn changed_service_range(upgrade: &Upgrade) -> Option<Hit> {
+    let in_use = old_default_service_range(upgrade)?;
+    let field = upgrade.spec("serviceClusterIPRange");
+    let hit = field.hit_if(!field.is_set() && in_use != DEFAULT_SERVICE_RANGE)?;
+    Some(hit.with_remedy(format!("Set spec.serviceClusterIPRange: {in_use}")))
 }
 
 pub(super) const RULES: &[Rule] = &[
@@ -107,71 +126,63 @@ pub(super) const RULES: &[Rule] = &[
         when: When::Crossing,
         message: "Calico moves its data from etcd to the Kubernetes API, which disrupts the pod network",
         remedy: "Back up etcd, plan for downtime and follow https://kops.sigs.k8s.io/etcd3-migration/",
-        check: |upgrade| {
-            let calico = upgrade.spec("networking.calico");
-            hits(calico.hit_if_set().filter(|_| !calico.key("majorVersion").equals("v3")))
-        },
+        only_if: |upgrade| !upgrade.spec("networking.calico.majorVersion").equals("v3"),
+        check: |upgrade| hits(upgrade.spec("networking.calico").hit_if_set()),
         ..Rule::error("calico-on-etcd", 12)
     },
     Rule {
         message: "Romana is no longer supported",
         remedy: "Move to another CNI, such as Cilium or Calico",
-        check: |upgrade| plugin_from(upgrade, "romana", 0),
+        check: |upgrade| hits(upgrade.spec("networking.romana").hit_if_set()),
         ..Rule::error("romana", 19)
     },
     Rule {
         message: "The Lyft VPC plugin is no longer supported",
         remedy: "Move to another CNI, such as Cilium or Calico",
-        check: |upgrade| plugin_from(upgrade, "lyftvpc", 0),
+        check: |upgrade| hits(upgrade.spec("networking.lyftvpc").hit_if_set()),
         ..Rule::error("lyft-vpc", 23)
     },
     Rule {
         message: "Weave is not supported from Kubernetes 1.23",
         remedy: "Move to another CNI, such as Cilium or Calico, while on Kubernetes 1.22",
-        check: |upgrade| plugin_from(upgrade, "weave", 23),
+        only_if: |upgrade| upgrade.target_kubernetes() >= 23,
+        check: |upgrade| hits(upgrade.spec("networking.weave").hit_if_set()),
         ..Rule::error("weave", 23)
     },
     Rule {
         message: "Cilium stops writing each node's status into its network policies",
         remedy: "To keep that, set spec.networking.cilium.disableCNPStatusUpdates: false",
-        check: |upgrade| {
-            let cilium = upgrade.spec("networking.cilium");
-            hits(cilium.key("disableCNPStatusUpdates").hit_if_unset().filter(|_| cilium.is_set()))
-        },
+        only_if: |upgrade| upgrade.spec("networking.cilium").is_set(),
+        check: |upgrade| hits(upgrade.spec("networking.cilium.disableCNPStatusUpdates").hit_if_unset()),
         ..Rule::info("cilium-policy-status", 23)
     },
     Rule {
         message: "External networking is not supported from Kubernetes 1.26",
         remedy: "Replace spec.networking.external with spec.networking.cni: {}",
-        check: |upgrade| plugin_from(upgrade, "external", 26),
+        only_if: |upgrade| upgrade.target_kubernetes() >= 26,
+        check: |upgrade| hits(upgrade.spec("networking.external").hit_if_set()),
         ..Rule::error("external-networking", 26)
     },
     Rule {
         message: "Canal is not supported from Kubernetes 1.28, and not at all from kOps 1.34",
         remedy: "Move to Calico while on Kubernetes 1.27",
-        check: |upgrade| plugin_from(upgrade, "canal", if upgrade.target_kops() >= 34 { 0 } else { 28 }),
+        only_if: |upgrade| upgrade.target_kubernetes() >= 28 || upgrade.target_kops() >= 34,
+        check: |upgrade| hits(upgrade.spec("networking.canal").hit_if_set()),
         ..Rule::error("canal", 28)
     },
     Rule {
         when: When::Through(31),
         message: "This kOps refuses Flannel from Kubernetes 1.28",
         remedy: "Stay on Kubernetes 1.27 until you use kOps 1.32, which accepts Flannel again, or move to another CNI",
-        check: |upgrade| plugin_from(upgrade, "flannel", 28),
+        only_if: |upgrade| upgrade.target_kubernetes() >= 28,
+        check: |upgrade| hits(upgrade.spec("networking.flannel").hit_if_set()),
         ..Rule::error("flannel", 28)
     },
     Rule {
         when: When::Crossing,
         message: "The default service range becomes 100.64.0.0/13, which strands the services that exist",
         remedy: "Set spec.serviceClusterIPRange to the range in use",
-        check: |upgrade| {
-            let moved = old_default_services(upgrade).filter(|old| *old != SERVICES);
-            let unset = upgrade.spec("serviceClusterIPRange").hit_if_unset();
-            hits(
-                unset
-                    .zip(moved)
-                    .map(|(hit, old)| hit.with_remedy(format!("Set spec.serviceClusterIPRange: {old}"))),
-            )
-        },
+        check: |upgrade| hits(changed_service_range(upgrade)),
         ..Rule::error("service-range-default", 28)
     },
     Rule {
@@ -194,7 +205,7 @@ mod tests {
     }
 
     #[test]
-    fn each_rule_fires_and_just_misses() {
+    fn each_rule_fires_and_has_a_near_miss() {
         let cni = |name: &str| case(&format!("networking: {{{name}: {{}}}}"));
         let (overlap, default) = ("pod-service-overlap", "service-range-default");
         let subnet = |cidr: &str, more: &str| usual(&format!("subnets: [{{cidr: {cidr}}}], {more}"));

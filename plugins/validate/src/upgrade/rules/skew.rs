@@ -1,100 +1,92 @@
-//! Versions that must keep close to the API servers', now and after the next step, and APIs that go.
+//! Kubernetes' version skew policy, now and during the next step, and APIs that Kubernetes removes.
 
-use kops_health::{
-    cloud_controller::Scheme,
-    skew::{self, Agent, Skew, Span},
+mod cloud_controller;
+
+use kops_health::skew::{self, Agent, Skew, Span};
+
+use crate::upgrade::{
+    context::Upgrade,
+    hit::{Hit, hits},
+    live::Need,
+    rule::{NO_RELEASE, Rule, When},
 };
-
-use super::{Hit, Need, Rule, Severity, Upgrade, When, hits};
 
 const POLICY: Option<&str> = Some("https://kubernetes.io/releases/version-skew-policy/");
 
-fn running(upgrade: &Upgrade) -> Option<Span> {
+/// The minors that the API servers run now.
+fn api_server_minors(upgrade: &Upgrade) -> Option<Span> {
     Span::of(&upgrade.live.api_servers)
 }
 
-/// Judges `agents` against the API servers while the first step rolls them, which is stricter than
-/// before it. Later steps do not count, since each step rolls every group.
-fn out_of_step<'a>(upgrade: &Upgrade, what: &str, agents: impl IntoIterator<Item = &'a Agent>) -> Vec<Hit> {
-    let Some(now) = running(upgrade) else { return Vec::new() };
-    let next = Span { newest: now.newest.max(upgrade.target_kubernetes().min(now.oldest + 1)), ..now };
-    let hit = |agent: &Agent| {
-        let hit = Hit::new(format!("InstanceGroup/{} {what}", agent.group), format!("1.{}", agent.minor));
-        Some(match (now.judge(agent), next.judge(agent)) {
-            (Some(skew @ Skew::Ahead { .. }), _) => {
-                hit.with_detail(format!("it is {skew}")).with_remedy(format!(
+fn api_server_skew(upgrade: &Upgrade) -> Option<Hit> {
+    let servers = api_server_minors(upgrade)?;
+    // A target below every API server is a downgrade, which another rule reports.
+    let some_are_past_target = (servers.oldest..servers.newest).contains(&upgrade.target_kubernetes());
+    (servers.is_too_wide() || some_are_past_target).then(|| Hit::new("kube-apiserver", servers))
+}
+
+/// Hits on the kubelets or kube-proxies that break the policy now, or will while the first step of the path
+/// rolls the control plane. Later steps need no check, because each step rolls every group.
+///
+/// `label` follows the group's name in a hit.
+fn component_skew<'a>(
+    upgrade: &Upgrade,
+    label: &str,
+    components: impl IntoIterator<Item = &'a Agent>,
+) -> Vec<Hit> {
+    let Some(servers_now) = api_server_minors(upgrade) else { return Vec::new() };
+    let first_step = upgrade.target_kubernetes().min(servers_now.oldest + 1);
+    let servers_during_step = Span { newest: servers_now.newest.max(first_step), ..servers_now };
+
+    let mut found = Vec::new();
+    for component in components {
+        let mut hit = component_hit(component, label);
+        if let Some(skew) = servers_now.judge(component) {
+            if matches!(skew, Skew::Ahead { .. }) {
+                hit = hit.with_remedy(format!(
                     "Roll the control plane first: `{} --instance-group-roles control-plane,apiserver --yes`",
                     upgrade.roll_command()
-                ))
+                ));
             }
-            (Some(skew), _) => hit.with_detail(format!("it is {skew}")),
-            (None, skew) => hit.with_detail(format!("after the next step it is {}", skew?)),
-        })
-    };
-    agents.into_iter().filter_map(hit).collect()
-}
-
-fn next_instances(upgrade: &Upgrade) -> Vec<Hit> {
-    let (servers, workers): (Vec<_>, Vec<_>) =
-        upgrade.live.next_instances.iter().partition(|it| it.serves_api);
-    let skipping = servers.into_iter().filter_map(|next| {
-        let now = running(upgrade).filter(|now| !now.is_too_wide() && now.with(next.minor).is_too_wide())?;
-        let hit =
-            Hit::new(format!("InstanceGroup/{} next instance", next.group), format!("1.{}", next.minor));
-        let remedy =
-            "Set kubernetesVersion within one minor of every API server, and update the control plane again";
-        Some(hit.with_detail(format!("its API server would join others at {now}")).with_remedy(remedy))
-    });
-    hits(skipping.chain(out_of_step(upgrade, "next instance", workers)))
-}
-
-/// A hit if `image` is not for the target. One minor behind is allowed while an upgrade lasts.
-fn controller(upgrade: &Upgrade, hit: Hit, image: &str, scheme: Scheme) -> Option<Hit> {
-    let hit = hit.with_remedy(format!(
-        "Use a {} tag once the control plane runs 1.{}",
-        scheme.line(upgrade.target_kubernetes()),
-        upgrade.target_kubernetes()
-    ));
-    match scheme.minor(image) {
-        _ if scheme == Scheme::Own => None,
-        None => Some(hit.unknown_because("its tag names no Kubernetes minor")),
-        Some(minor) if minor == upgrade.target_kubernetes() => None,
-        Some(minor) => {
-            let severity =
-                if minor + 1 == upgrade.target_kubernetes() { Severity::Warning } else { Severity::Error };
-            Some(hit.with_severity(severity).with_detail(format!("it is for 1.{minor}")))
+            found.push(hit.with_detail(format!("it is {skew}")));
+        } else if let Some(skew) = servers_during_step.judge(component) {
+            found.push(hit.with_detail(format!("after the next step it is {skew}")));
         }
     }
+    found
 }
 
-fn pinned_controller(upgrade: &Upgrade) -> Option<Hit> {
-    let pin = upgrade.spec("cloudControllerManager.image");
-    let (hit, image) = (pin.hit_if_set()?, pin.text());
-    if let Some(scheme) = Scheme::of(&image) {
-        return controller(upgrade, hit, &image, scheme);
-    }
-    let scheme = match () {
-        () if upgrade.runs_on("gce") => Scheme::Major,
-        () if ["aws", "azure", "openstack"].iter().any(|cloud| upgrade.runs_on(cloud)) => Scheme::Minor,
-        () => return None,
-    };
-    // A renamed image may have versions of its own, so a mismatch proves nothing.
-    controller(upgrade, hit, &image, scheme)
-        .map(|hit| hit.unknown_because("the image is not one that we know"))
+fn component_hit(component: &Agent, label: &str) -> Hit {
+    Hit::new(format!("InstanceGroup/{} {label}", component.group), format!("1.{}", component.minor))
 }
 
-/// The Kubernetes minor of the image that the target kOps picks, where that does not follow Kubernetes.
-fn default_controller(upgrade: &Upgrade) -> Option<(Scheme, u64)> {
-    match upgrade.target_kops() {
-        32 | 33 if upgrade.runs_on("aws") => Some((Scheme::Minor, upgrade.target_kubernetes().min(31))),
-        35 if upgrade.runs_on("aws") => Some((Scheme::Minor, upgrade.target_kubernetes().min(34))),
-        36.. if upgrade.runs_on("aws") => Some((Scheme::Minor, 36)),
-        32 if upgrade.runs_on("gce") => Some((Scheme::Major, 33)),
-        33 | 34 if upgrade.runs_on("gce") => Some((Scheme::Major, 34)),
-        35.. if upgrade.runs_on("gce") => Some((Scheme::Major, 35)),
-        37.. if upgrade.runs_on("azure") => Some((Scheme::Minor, 36)),
-        _ => None,
+/// Hits on the groups that would break the policy by launching an instance now. A control-plane instance
+/// brings its own API server, so it is checked as an API server, and not as a kubelet.
+fn next_instance_skew(upgrade: &Upgrade) -> Vec<Hit> {
+    let Some(servers) = api_server_minors(upgrade) else { return Vec::new() };
+    let (control_plane, workers): (Vec<_>, Vec<_>) =
+        upgrade.live.next_instances.iter().partition(|next| next.serves_api);
+    let mut found = Vec::new();
+    for next in control_plane {
+        // Servers that are too far apart already are reported by `apiserver-skew`.
+        if !servers.is_too_wide() && servers.with(next.minor).is_too_wide() {
+            let detail = format!("its API server would join others at {servers}");
+            let remedy = "Set kubernetesVersion within one minor of every API server, and update the control plane again";
+            found.push(component_hit(next, "next instance").with_detail(detail).with_remedy(remedy));
+        }
     }
+    found.extend(component_skew(upgrade, "next instance", workers));
+    found
+}
+
+/// Hits on the APIs that clients still request, and that this upgrade removes.
+fn removed_apis(upgrade: &Upgrade) -> Vec<Hit> {
+    let removed =
+        upgrade.live.deprecated_apis.iter().filter(|api| upgrade.crosses_kubernetes(api.removed_in));
+    hits(removed.map(|api| {
+        Hit::new(&api.name, format!("removed in Kubernetes 1.{}", api.removed_in))
+            .with_release(api.removed_in)
+    }))
 }
 
 pub(super) const RULES: &[Rule] = &[
@@ -104,13 +96,8 @@ pub(super) const RULES: &[Rule] = &[
         message: "API servers must be within one minor of each other, and none newer than the target",
         remedy: "Bring the control plane to one minor first",
         link: POLICY,
-        check: |upgrade| {
-            let is_bad = |now: &Span| {
-                now.is_too_wide() || (now.oldest..now.newest).contains(&upgrade.target_kubernetes())
-            };
-            hits(running(upgrade).filter(is_bad).map(|now| Hit::new("kube-apiserver", now)))
-        },
-        ..Rule::error("apiserver-skew", 0)
+        check: |upgrade| hits(api_server_skew(upgrade)),
+        ..Rule::error("apiserver-skew", NO_RELEASE)
     },
     Rule {
         when: When::Always,
@@ -118,8 +105,8 @@ pub(super) const RULES: &[Rule] = &[
         message: "A kubelet is outside the version skew policy",
         remedy: "Roll this group to the present Kubernetes version first",
         link: POLICY,
-        check: |upgrade| out_of_step(upgrade, "kubelet", &skew::kubelets(&upgrade.live.nodes)),
-        ..Rule::error("kubelet-skew", 0)
+        check: |upgrade| component_skew(upgrade, "kubelet", &skew::kubelets(&upgrade.live.nodes)),
+        ..Rule::error("kubelet-skew", NO_RELEASE)
     },
     Rule {
         when: When::Always,
@@ -127,8 +114,8 @@ pub(super) const RULES: &[Rule] = &[
         message: "kube-proxy is outside the version skew policy",
         remedy: "Remove any kubeProxy.image pin, and roll this group to the present Kubernetes version first",
         link: POLICY,
-        check: |upgrade| out_of_step(upgrade, "kube-proxy", &upgrade.live.kube_proxies),
-        ..Rule::error("kube-proxy-skew", 0)
+        check: |upgrade| component_skew(upgrade, "kube-proxy", &upgrade.live.kube_proxies),
+        ..Rule::error("kube-proxy-skew", NO_RELEASE)
     },
     Rule {
         when: When::Always,
@@ -136,16 +123,16 @@ pub(super) const RULES: &[Rule] = &[
         message: "An instance that this group launches, as an autoscaler may at any time, is outside the version skew policy",
         remedy: "Run `kops update cluster --yes` at the present Kubernetes version first",
         link: POLICY,
-        check: next_instances,
-        ..Rule::error("next-instance-skew", 0)
+        check: next_instance_skew,
+        ..Rule::error("next-instance-skew", NO_RELEASE)
     },
     Rule {
         when: When::Always,
         message: "The pinned cloud controller manager must match Kubernetes' minor, and a pin does not follow an upgrade",
         remedy: "Move the pin with each minor, or remove it",
         link: POLICY,
-        check: |upgrade| hits(pinned_controller(upgrade)),
-        ..Rule::error("cloud-controller-pinned", 0)
+        check: |upgrade| hits(cloud_controller::pinned(upgrade)),
+        ..Rule::error("cloud-controller-pinned", NO_RELEASE)
     },
     Rule {
         when: When::Always,
@@ -153,37 +140,16 @@ pub(super) const RULES: &[Rule] = &[
         message: "A cloud controller manager that kOps does not manage must match Kubernetes' minor",
         remedy: "Move its tag with each minor",
         link: POLICY,
-        check: |upgrade| {
-            let own =
-                upgrade.live.workloads.iter().filter(|it| {
-                    it.workload.namespace == "kube-system" && !it.from_kops && !it.scaled_to_zero
-                });
-            let images = own.flat_map(|it| it.images.iter().map(|image| (&it.workload, image)));
-            hits(images.filter_map(|(workload, image)| {
-                controller(upgrade, Hit::new(workload, image), image, Scheme::of(image)?)
-            }))
-        },
-        ..Rule::error("cloud-controller-running", 0)
+        check: cloud_controller::self_managed,
+        ..Rule::error("cloud-controller-running", NO_RELEASE)
     },
     Rule {
         when: When::Always,
         message: "This kOps' default cloud controller manager is for another Kubernetes minor",
         remedy: "Nothing is required. To match, pin cloudControllerManager.image",
         link: POLICY,
-        check: |upgrade| {
-            let other =
-                default_controller(upgrade).filter(|(_, minor)| *minor != upgrade.target_kubernetes());
-            hits(upgrade.spec("cloudControllerManager.image").hit_if_unset().zip(other).map(
-                |(hit, (scheme, minor))| {
-                    let remedy = format!(
-                        "Nothing is required. To match, pin a {} tag",
-                        scheme.line(upgrade.target_kubernetes())
-                    );
-                    hit.with_detail(format!("it is for 1.{minor}")).with_remedy(remedy)
-                },
-            ))
-        },
-        ..Rule::info("cloud-controller-default", 0)
+        check: |upgrade| hits(cloud_controller::kops_default(upgrade)),
+        ..Rule::info("cloud-controller-default", NO_RELEASE)
     },
     Rule {
         when: When::From,
@@ -191,14 +157,7 @@ pub(super) const RULES: &[Rule] = &[
         message: "An API that the target removes was asked for since the answering API server started",
         remedy: "Find its callers in the audit log, by the annotation k8s.io/removed-release, and move them to its successor. A tool that lists every API is harmless",
         link: Some("https://kubernetes.io/docs/reference/using-api/deprecation-guide/"),
-        check: |upgrade| {
-            let removed =
-                upgrade.live.deprecated_apis.iter().filter(|it| upgrade.crosses_kubernetes(it.removed_in));
-            hits(removed.map(|it| {
-                Hit::new(&it.api, format!("removed in Kubernetes 1.{}", it.removed_in))
-                    .with_release(it.removed_in)
-            }))
-        },
+        check: removed_apis,
         ..Rule::warning("removed-api", 19)
     },
 ];
@@ -211,10 +170,11 @@ mod tests {
         super::testing::{Case, assert_rules_fire_and_miss, case},
         *,
     };
-    use crate::upgrade::live::DeprecatedApi;
+    use crate::upgrade::{live::DeprecatedApi, report::Severity};
 
     const AWS: &str = "registry.k8s.io/provider-aws/cloud-controller-manager";
 
+    /// A cluster whose API servers run `minors`, with an upgrade to Kubernetes `target`.
     fn servers(minors: &[u64], target: u64) -> Case {
         let mut case = case("{}").kubernetes(minors[0], target).with_live(Need::Nodes, &[]);
         case.live.api_servers = minors.iter().copied().map(Version::one).collect();
@@ -246,7 +206,8 @@ mod tests {
         )
     }
 
-    fn asked(removed: &str, target: u64) -> Case {
+    /// A cluster in which a client requests an API that Kubernetes `removed` removes.
+    fn requested_api(removed: &str, target: u64) -> Case {
         let mut case = case("{}").kops(31, 32).kubernetes(31, target).with_live(Need::DeprecatedApis, &[]);
         case.live.deprecated_apis.extend(DeprecatedApi::parse(&format!(
             r#"{}{{group="flowcontrol.apiserver.k8s.io",removed_release="{removed}",resource="flowschemas",subresource="",version="v1beta3"}} 1"#,
@@ -267,7 +228,7 @@ mod tests {
     }
 
     #[test]
-    fn each_rule_fires_and_just_misses() {
+    fn each_rule_fires_and_has_a_near_miss() {
         let workers = |minor, target| group(minor, false, servers(&[33], target));
         let agents = ["kubelet-skew", "kube-proxy-skew", "next-instance-skew"].into_iter().flat_map(|id| {
             [
@@ -298,8 +259,8 @@ mod tests {
                 runs("{app.kubernetes.io/managed-by: kops}", &format!("{AWS}:v1.36.1")),
             ),
             ("cloud-controller-default", case("{}").kops(36, 37), case("{}").kops(35, 36)),
-            ("removed-api", asked("1.32", 32), asked("1.32", 31)),
-            ("removed-api", asked("1.32", 32), asked("", 32)),
+            ("removed-api", requested_api("1.32", 32), requested_api("1.32", 31)),
+            ("removed-api", requested_api("1.32", 32), requested_api("", 32)),
         ];
         assert_rules_fire_and_miss(RULES, agents.chain(others));
     }
@@ -338,7 +299,7 @@ mod tests {
     #[test]
     fn a_removed_api_is_named_with_its_version() {
         assert_eq!(
-            asked("1.32", 32).findings("removed-api")[0].field,
+            requested_api("1.32", 32).findings("removed-api")[0].field,
             "flowcontrol.apiserver.k8s.io/v1beta3 flowschemas"
         );
     }

@@ -3,15 +3,18 @@
 use kops_model::{example, node::Node, version::Version, yaml};
 use serde_json::{Value, json};
 
-use super::{Finding, Rule, Upgrade, When};
 use crate::upgrade::{
-    finding::Versions,
+    context::Upgrade,
     input::Documents,
     live::{LiveData, LiveWorkload, Need},
+    report::{Finding, Versions},
+    rule::{Rule, When},
 };
 
-/// A cluster with an upgrade. Versions left unset cross the release of the rule under test, with
-/// Kubernetes going the same way.
+/// A cluster and an upgrade to run a rule on.
+///
+/// By default kOps goes from the minor before the rule's release to that release, and Kubernetes goes
+/// through the same minors as kOps.
 #[derive(Clone)]
 pub(super) struct Case {
     documents: Documents,
@@ -57,10 +60,12 @@ impl Case {
         self
     }
 
+    /// Sets the kOps minors before and after the upgrade.
     pub(super) fn kops(self, from: u64, to: u64) -> Self {
         Self { kops: Some((from, to)), ..self }
     }
 
+    /// Sets the Kubernetes minors before and after the upgrade.
     pub(super) fn kubernetes(self, from: u64, to: u64) -> Self {
         Self { kubernetes: Some((from, to)), ..self }
     }
@@ -78,7 +83,8 @@ impl Case {
     }
 }
 
-/// Checks each id against a case in which it fires and a near miss, and that no rule goes without.
+/// Each entry of `cases` is a rule id, a case in which that rule must fire, and a near miss in which it must
+/// run and find nothing. Every rule in `rules` needs at least one entry.
 #[track_caller]
 pub(super) fn assert_rules_fire_and_miss(
     rules: &[Rule],
@@ -99,8 +105,7 @@ pub(super) fn assert_rules_fire_and_miss(
 impl Case {
     /// Marks `need` as read, with these objects for it.
     pub(super) fn with_live(mut self, need: Need, objects: &[&str]) -> Self {
-        let objects = self.live.record(need, Ok(objects.iter().map(|text| value(text)).collect()));
-        self.live.objects.insert(need, objects);
+        self.live.record_objects(need, Ok(objects.iter().map(|text| value(text)).collect()));
         self
     }
 
@@ -118,7 +123,7 @@ impl Case {
     /// Adds a Deployment with this `metadata` and this pod template.
     pub(super) fn workload(mut self, metadata: &str, template: &str) -> Self {
         let object = json!({"metadata": value(metadata), "spec": {"template": value(template)}});
-        self.live.workloads.push(LiveWorkload::of("Deployment", &object));
+        self.live.workloads.push(LiveWorkload::parse("Deployment", &object));
         self.with_live(Need::Workloads, &[])
     }
 }

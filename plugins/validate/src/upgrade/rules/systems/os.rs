@@ -1,4 +1,8 @@
-//! Tells the operating system from an image's name or from a Node's `osImage`.
+//! Recognizes the operating system in an image's name or from a Node's `osImage`.
+
+use std::collections::BTreeSet;
+
+use crate::upgrade::{context::Upgrade, field::Field, hit::Hit};
 
 /// An operating system, with its major version. Ubuntu's is its year and month, such as 2204.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -11,12 +15,12 @@ pub(super) enum System {
     Flatcar,
     Rhel(u32),
     Ubuntu(u32),
-    /// One that no rule speaks of.
+    /// A system that no rule is about.
     Other,
 }
 
-/// The words that settle it, the more specific first.
-const WORDS: [(&str, System); 21] = [
+/// Words that identify a system by themselves. The first match wins, so Fedora CoreOS is not taken for CoreOS.
+const KEYWORDS: [(&str, System); 21] = [
     ("xenial", System::Ubuntu(1604)),
     ("bionic", System::Ubuntu(1804)),
     ("focal", System::Ubuntu(2004)),
@@ -40,48 +44,83 @@ const WORDS: [(&str, System); 21] = [
     ("windows", System::Other),
 ];
 
+/// The kOps minors that end the support of a system.
+#[derive(Debug, Clone, Copy)]
+pub(super) struct EndOfSupport {
+    pub(super) deprecated_in: u64,
+    pub(super) removed_in: u64,
+}
+
+/// The kOps minors that remove any system.
+pub(super) const REMOVALS: [u64; 4] = [18, 23, 28, 36];
+
 impl System {
-    /// The system that `name` tells of, if it tells both which and what version.
-    pub(super) fn of(name: &str) -> Option<Self> {
+    /// The system in an image name or an `osImage`. `None` unless both its family and its version are clear.
+    pub(super) fn parse(name: &str) -> Option<Self> {
         let name = name.to_ascii_lowercase().replace("red hat", "rhel").replace("container-optimized", "cos");
         let words: Vec<_> =
-            name.split(|c: char| !c.is_ascii_alphanumeric()).filter(|it| !it.is_empty()).collect();
-        if let Some((_, os)) = WORDS.iter().find(|(word, _)| words.contains(word)) {
+            name.split(|c: char| !c.is_ascii_alphanumeric()).filter(|word| !word.is_empty()).collect();
+        if let Some((_, os)) = KEYWORDS.iter().find(|(keyword, _)| words.contains(keyword)) {
             return Some(*os);
         }
-        // The numbers after the family's name. Dates and build numbers come after the version.
-        let after = |family: &str| {
-            let rest = words.iter().skip_while(|word| !word.starts_with(family));
-            rest.filter_map(|word| word.trim_start_matches(family).parse().ok()).collect::<Vec<u32>>()
-        };
-        let major = |family| after(family).first().copied().filter(|major| (6..20).contains(major));
-        let ubuntu = match after("ubuntu")[..] {
-            [year @ 14..100, month @ (4 | 10), ..] => Some(year * 100 + month),
-            [both @ 1404..10_000, ..] if matches!(both % 100, 4 | 10) => Some(both),
-            _ => None,
-        };
-        let amazon = after("amazon").first().copied().filter(|_| name.starts_with("amazon linux"));
-        (ubuntu.map(Self::Ubuntu).or(amazon.map(Self::AmazonLinux)))
-            .or(major("debian").map(Self::Debian))
+        match numbers_after(&words, "ubuntu")[..] {
+            [year @ 14..100, month @ (4 | 10), ..] => return Some(Self::Ubuntu(year * 100 + month)),
+            [version @ 1404..10_000, ..] if matches!(version % 100, 4 | 10) => {
+                return Some(Self::Ubuntu(version));
+            }
+            _ => {}
+        }
+        if name.starts_with("amazon linux")
+            && let Some(&version) = numbers_after(&words, "amazon").first()
+        {
+            return Some(Self::AmazonLinux(version));
+        }
+        // A number outside this range is a date or a build number, and not a major version.
+        let major = |family| numbers_after(&words, family).first().copied().filter(|n| (6..20).contains(n));
+        major("debian")
+            .map(Self::Debian)
             .or(major("centos").map(Self::CentOs))
             .or(major("rhel").map(Self::Rhel))
     }
 
-    /// The kOps minors that deprecate it and remove it.
-    pub(super) fn end(self) -> Option<(u64, u64)> {
-        match self {
-            Self::CoreOs | Self::Debian(..=8) => Some((17, 18)),
-            Self::Ubuntu(..=1604) => Some((17, 23)),
-            Self::CentOs(..=8) | Self::Rhel(..=7) | Self::Debian(9) => Some((21, 23)),
-            Self::Ubuntu(1804) => Some((21, 28)),
-            Self::AmazonLinux(2) | Self::Ubuntu(2004) | Self::Debian(10) => Some((35, 36)),
-            _ => None,
-        }
+    /// `None` if kOps has announced no end for this system.
+    pub(super) fn end_of_support(self) -> Option<EndOfSupport> {
+        let (deprecated_in, removed_in) = match self {
+            Self::CoreOs | Self::Debian(..=8) => (17, 18),
+            Self::Ubuntu(..=1604) => (17, 23),
+            Self::CentOs(..=8) | Self::Rhel(..=7) | Self::Debian(9) => (21, 23),
+            Self::Ubuntu(1804) => (21, 28),
+            Self::AmazonLinux(2) | Self::Ubuntu(2004) | Self::Debian(10) => (35, 36),
+            _ => return None,
+        };
+        Some(EndOfSupport { deprecated_in, removed_in })
     }
 }
 
-/// The kOps minors that remove a system.
-pub(super) const REMOVALS: [u64; 4] = [18, 23, 28, 36];
+/// The numbers from the word that starts with `family` on. The version comes first, and dates follow it.
+fn numbers_after(words: &[&str], family: &str) -> Vec<u32> {
+    let rest = words.iter().skip_while(|word| !word.starts_with(family));
+    rest.filter_map(|word| word.trim_start_matches(family).parse().ok()).collect()
+}
+
+/// The systems of an InstanceGroup, each with a hit on the place that names it.
+///
+/// The image's name decides, because that is what new instances will run. If the name says nothing, as with
+/// a bare image id, the group's Nodes are asked. The list is empty if there are none.
+pub(super) fn of_group(upgrade: &Upgrade, group: &Field) -> Vec<(System, Hit)> {
+    let (name, image) = (group.at("metadata.name").text(), group.at("spec.image"));
+    if let Some(os) = System::parse(&image.text()) {
+        return vec![(os, image.hit())];
+    }
+    let os_images: BTreeSet<_> = upgrade
+        .live
+        .nodes_of(&name)
+        .map(|node| &node.info.os_image)
+        .filter(|text| !text.is_empty())
+        .collect();
+    let hit = |text| Hit::new(format!("InstanceGroup/{name} osImage"), text);
+    os_images.into_iter().map(|text| (System::parse(text).unwrap_or(System::Other), hit(text))).collect()
+}
 
 #[cfg(test)]
 mod tests {
@@ -110,11 +149,11 @@ mod tests {
             ("Flatcar Container Linux by Kinvolk 3975.2.0", System::Flatcar),
             ("Container-Optimized OS from Google", System::ContainerOs),
         ] {
-            assert_eq!(System::of(name), Some(os), "{name}");
-            assert!(os.end().is_none_or(|(_, removed)| REMOVALS.contains(&removed)));
+            assert_eq!(System::parse(name), Some(os), "{name}");
+            assert!(os.end_of_support().is_none_or(|end| REMOVALS.contains(&end.removed_in)));
         }
         for name in ["ami-0123456789abcdef0", "corp/ubuntu-base-20240110", "corp/debian-2024-10-01", ""] {
-            assert_eq!(System::of(name), None, "{name}");
+            assert_eq!(System::parse(name), None, "{name}");
         }
     }
 }

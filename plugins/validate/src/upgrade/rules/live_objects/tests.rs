@@ -27,7 +27,7 @@ fn balancers(names: &[&str], last_kops: u64) -> Case {
 }
 
 #[test]
-fn each_rule_fires_and_just_misses() {
+fn each_rule_fires_and_has_a_near_miss() {
     let with_live = |need, objects: &[&str]| case("{}").with_live(need, objects);
     let selects = |label: &str| pod(&format!("{{nodeSelector: {{{label}: ''}}}}"));
     let tolerates = |list: &str| pod(&format!("{{tolerations: [{{key: {MASTER}}}, {list}]}}"));
