@@ -1,6 +1,6 @@
 //! A bucket, against small servers that answer as S3 and its likes do.
 
-#[path = "../../../cloud/src/tests/server.rs"]
+#[path = "../../../cloud/src/aws/tests/server.rs"]
 mod server;
 
 use std::sync::atomic::{AtomicUsize, Ordering};

@@ -1,0 +1,27 @@
+//! What one read of the fleet keeps for the next, so that polling makes few calls.
+
+use std::collections::BTreeMap;
+
+use kops_model::{GroupName, fleet::Member};
+
+use super::templates::Template;
+
+#[derive(Debug, Default)]
+pub(super) struct Cache {
+    pub(super) templates: Vec<Template>,
+    pub(super) karpenter_templates: KarpenterTemplates,
+    /// By the name of the scaling group.
+    pub(super) hooks: BTreeMap<String, Hooks>,
+    /// By the name of the scaling group.
+    pub(super) warm_pools: BTreeMap<String, Vec<Member>>,
+}
+
+/// Each Karpenter group's launch template, or `None` if kOps has not made one for it.
+pub(super) type KarpenterTemplates = BTreeMap<GroupName, Option<Template>>;
+
+/// The names of a scaling group's termination hooks.
+#[derive(Debug, Clone)]
+pub(super) enum Hooks {
+    Known(Vec<String>),
+    Unreadable,
+}

@@ -1,0 +1,192 @@
+//! Calls to EC2 about instances and their volumes.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use base64::{Engine, prelude::BASE64_STANDARD};
+use kops_model::{Fault, FaultKind, InstanceId, fleet::DETACHED_TAG};
+use serde::Deserialize;
+
+use super::{
+    Aws,
+    client::{
+        Failure,
+        ec2::{Query, Set, Tag},
+        failure::succeed_if,
+    },
+};
+
+const CONSOLE_LINES: usize = 15;
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Volume {
+    #[serde(default)]
+    attachment_set: Set<Attachment>,
+    #[serde(default)]
+    tag_set: Set<Tag>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Attachment {
+    instance_id: String,
+    status: String,
+}
+
+/// The value is required, so that an answer without it is not taken for "not protected".
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Protection {
+    disable_api_termination: Flag,
+}
+
+#[derive(Deserialize)]
+struct Flag {
+    value: bool,
+}
+
+fn holders(volumes: &[Volume]) -> BTreeSet<InstanceId> {
+    let mut by_etcd = BTreeMap::<_, BTreeSet<InstanceId>>::new();
+    for volume in volumes {
+        for tag in volume.tag_set.item.iter().filter(|tag| tag.key.starts_with("k8s.io/etcd/")) {
+            let attached = volume.attachment_set.item.iter().filter(|to| to.status == "attached");
+            by_etcd.entry(&tag.key).or_default().extend(attached.map(|to| to.instance_id.as_str().into()));
+        }
+    }
+    by_etcd.into_values().reduce(|all, next| &all & &next).unwrap_or_default()
+}
+
+/// The last lines that are not blank, without the control codes that a terminal would act on.
+fn tail(output: &str) -> String {
+    let printable = |line| console::strip_ansi_codes(line).replace('\t', " ").replace(char::is_control, "");
+    let lines = output.lines().rev().map(printable).filter(|line| !line.trim().is_empty());
+    let mut lines: Vec<_> = lines.take(CONSOLE_LINES).collect();
+    lines.reverse();
+    lines.join("\n")
+}
+
+fn is_gone(failure: &Failure) -> bool {
+    failure.code() == "InvalidInstanceID.NotFound"
+}
+
+fn terminate_query(id: &InstanceId) -> Query {
+    Query::new("TerminateInstances").with("InstanceId.1", id.as_str())
+}
+
+fn detached_tag_query(action: &'static str, id: &InstanceId) -> Query {
+    Query::new(action).with("ResourceId.1", id.as_str()).with("Tag.1.Key", DETACHED_TAG)
+}
+
+impl Aws {
+    /// The instances that have attached a volume of each of the cluster's etcd clusters.
+    pub async fn etcd_volume_holders(&self) -> Result<BTreeSet<InstanceId>, Fault> {
+        let query = self.cluster_query("DescribeVolumes").with("MaxResults", "500");
+        Ok(holders(&self.0.ec2.list(&format!("list the etcd volumes of {}", self.0.cluster), &query).await?))
+    }
+
+    /// The last lines on an instance's console. Empty until EC2 has captured some.
+    pub async fn console_tail(&self, id: &InstanceId) -> Result<String, Fault> {
+        Ok(tail(&self.console(id).await?))
+    }
+
+    /// All that EC2 keeps of an instance's console, as it was written.
+    pub async fn console(&self, id: &InstanceId) -> Result<String, Fault> {
+        #[derive(Deserialize)]
+        struct Console {
+            #[serde(default)]
+            output: String,
+        }
+        let purpose = format!("read the console of {id}");
+        let query = Query::new("GetConsoleOutput").with("InstanceId", id.as_str());
+        // Only Nitro instances can give their latest output. Others have what was captured at boot.
+        let console: Console =
+            match self.0.ec2.read_optional(&purpose, &query.clone().with("Latest", "true")).await {
+                Err(failure) if failure.code() == "UnsupportedOperation" => {
+                    self.0.ec2.read_optional(&purpose, &query).await?
+                }
+                latest => latest?,
+            };
+        let bytes = BASE64_STANDARD.decode(console.output.replace(char::is_whitespace, ""));
+        let bytes =
+            bytes.map_err(|error| Fault::caused_by(FaultKind::Rejected, query.step(&purpose), &error))?;
+        Ok(String::from_utf8_lossy(&bytes).into_owned())
+    }
+
+    /// Fails if [`Aws::terminate`] would be denied. Changes nothing.
+    pub async fn may_terminate(&self, id: &InstanceId) -> Result<(), Fault> {
+        self.dry_run(&format!("confirm the right to terminate {id}"), terminate_query(id)).await
+    }
+
+    /// Fails if [`Aws::tag_detached`] would be denied. Changes nothing.
+    pub async fn may_tag(&self, id: &InstanceId) -> Result<(), Fault> {
+        let query = detached_tag_query("CreateTags", id).with("Tag.1.Value", &self.0.cluster);
+        self.dry_run(&format!("confirm the right to tag {id}"), query).await
+    }
+
+    /// Whether an instance has termination protection. One that is gone has none.
+    pub async fn is_protected_from_termination(&self, id: &InstanceId) -> Result<bool, Fault> {
+        let query = Query::new("DescribeInstanceAttribute")
+            .with("InstanceId", id.as_str())
+            .with("Attribute", "disableApiTermination");
+        let purpose = format!("read the termination protection of {id}");
+        match self.0.ec2.read_optional::<Protection>(&purpose, &query).await {
+            Ok(answer) => Ok(answer.disable_api_termination.value),
+            Err(failure) if is_gone(&failure) => Ok(false),
+            Err(failure) => Err(failure.into()),
+        }
+    }
+
+    async fn dry_run(&self, purpose: &str, query: Query) -> Result<(), Fault> {
+        let result = self.0.ec2.read::<()>(purpose, &query.with("DryRun", "true")).await;
+        succeed_if(result, |failure| failure.code() == "DryRunOperation" || is_gone(failure))
+    }
+
+    /// Marks an instance as detached from `pool`, as kOps does. One that is gone is no error.
+    pub async fn tag_detached(&self, id: &InstanceId, pool: &str) -> Result<(), Fault> {
+        let query = detached_tag_query("CreateTags", id).with("Tag.1.Value", pool);
+        succeed_if(self.0.ec2.write(&format!("tag {id} as detached"), &query).await, is_gone)
+    }
+
+    /// Removes that mark. An instance that is gone is no error.
+    pub async fn untag_detached(&self, id: &InstanceId) -> Result<(), Fault> {
+        succeed_if(
+            self.0
+                .ec2
+                .write(&format!("remove the detached tag of {id}"), &detached_tag_query("DeleteTags", id))
+                .await,
+            is_gone,
+        )
+    }
+
+    /// Terminates an instance through EC2, which runs no lifecycle hook. One that is gone is no error.
+    pub async fn terminate(&self, id: &InstanceId) -> Result<(), Fault> {
+        succeed_if(self.0.ec2.write(&format!("terminate {id}"), &terminate_query(id)).await, is_gone)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_holder_has_a_volume_of_every_etcd_cluster() {
+        let volume = |key: &str, id: &str, status: &str| Volume {
+            attachment_set: Set { item: vec![Attachment { instance_id: id.into(), status: status.into() }] },
+            tag_set: Set { item: vec![Tag { key: key.into(), value: String::new() }] },
+        };
+        let volumes = [
+            volume("k8s.io/etcd/main", "i-1", "attached"),
+            volume("k8s.io/etcd/events", "i-1", "attached"),
+            volume("k8s.io/etcd/main", "i-2", "attached"),
+            volume("k8s.io/etcd/events", "i-2", "attaching"),
+            volume("Name", "i-3", "attached"),
+        ];
+        assert_eq!(holders(&volumes), BTreeSet::from(["i-1".into()]));
+    }
+
+    #[test]
+    fn a_console_tail_is_short_and_plain() {
+        let text = tail(&format!("{}\r\n\x1b[0;31mFAILED\x1b[0m boot\x07\r\n\n", "old\n".repeat(30)));
+        assert_eq!(text, format!("{}FAILED boot", "old\n".repeat(14)));
+    }
+}

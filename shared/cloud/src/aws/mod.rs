@@ -1,0 +1,107 @@
+//! AWS: the clients for one cluster. Each module adds the calls about one kind of resource.
+
+mod balancer_lookup;
+mod balancers;
+mod cache;
+pub(crate) mod client;
+mod fleet;
+mod hosts;
+mod instances;
+mod inventory;
+mod karpenter;
+mod machines;
+mod own_groups;
+mod pools;
+mod templates;
+#[cfg(test)]
+mod tests;
+mod user_data;
+mod weights;
+
+use std::sync::{Arc, Mutex, OnceLock};
+
+use aws_config::SdkConfig;
+use kops_model::{Fault, spec::Specs, variable};
+
+use self::{
+    cache::Cache,
+    client::{
+        Session,
+        ec2::{Ec2, Query},
+    },
+    own_groups::OwnGroups,
+};
+
+/// The tag whose value is the name of the cluster that a resource belongs to.
+const CLUSTER_TAG: &str = "KubernetesCluster";
+/// The tag whose value is the name of an instance group.
+const GROUP_TAG: &str = "kops.k8s.io/instancegroup";
+/// How many calls of one kind are under way at once.
+const MAX_CONCURRENT_CALLS: usize = 8;
+
+/// One cluster's resources on AWS. Clones share clients and caches.
+#[derive(Debug, Clone)]
+pub struct Aws(Arc<Clients>);
+
+#[derive(Debug)]
+struct Clients {
+    cluster: String,
+    own_groups: OwnGroups,
+    session: Session,
+    ec2: Ec2,
+    scaling: aws_sdk_autoscaling::Client,
+    cache: Mutex<Cache>,
+    config: SdkConfig,
+    elb: OnceLock<aws_sdk_elasticloadbalancing::Client>,
+    elbv2: OnceLock<aws_sdk_elasticloadbalancingv2::Client>,
+}
+
+impl Aws {
+    /// Clients for `cluster` in `region`, which act as `KOPS_AWS_ROLE_ARN` if that is set. Makes no call.
+    pub async fn new(session: &Session, cluster: &str, region: &str) -> Result<Self, Fault> {
+        Self::open(session, cluster, region, OwnGroups::by_name(cluster)).await
+    }
+
+    /// Like [`Aws::new`]. The specs say which scaling groups are the cluster's, so that an unrelated group
+    /// with its tag cannot fail a read.
+    pub async fn for_specs(session: &Session, specs: &Specs, region: &str) -> Result<Self, Fault> {
+        Self::open(session, &specs.cluster.name, region, OwnGroups::by_specs(specs)).await
+    }
+
+    async fn open(
+        session: &Session,
+        cluster: &str,
+        region: &str,
+        own_groups: OwnGroups,
+    ) -> Result<Self, Fault> {
+        let session = match variable::text("KOPS_AWS_ROLE_ARN") {
+            Some(arn) => session.assume_role(&arn, region).await,
+            None => session.clone(),
+        };
+        let config = session.config(region);
+        Ok(Self(Arc::new(Clients {
+            cluster: cluster.to_owned(),
+            ec2: Ec2::new(&session, region)?,
+            scaling: aws_sdk_autoscaling::Client::new(&config),
+            cache: Mutex::default(),
+            elb: OnceLock::new(),
+            elbv2: OnceLock::new(),
+            own_groups,
+            session,
+            config,
+        })))
+    }
+
+    /// A query for only those resources that have the cluster's tag.
+    fn cluster_query(&self, action: &'static str) -> Query {
+        Query::new(action).filter(&format!("tag:{CLUSTER_TAG}"), &[&self.0.cluster])
+    }
+
+    fn elb(&self) -> &aws_sdk_elasticloadbalancing::Client {
+        self.0.elb.get_or_init(|| aws_sdk_elasticloadbalancing::Client::new(&self.0.config))
+    }
+
+    fn elbv2(&self) -> &aws_sdk_elasticloadbalancingv2::Client {
+        self.0.elbv2.get_or_init(|| aws_sdk_elasticloadbalancingv2::Client::new(&self.0.config))
+    }
+}

@@ -1,0 +1,76 @@
+//! The user data that a launch template gives its instances.
+
+use std::io::Read;
+
+use base64::{Engine, prelude::BASE64_STANDARD};
+use flate2::read::GzDecoder;
+use kops_model::{Fault, FaultKind, fleet::Launch};
+use serde::Deserialize;
+
+use super::{Aws, client::ec2::Query};
+
+/// User data has at most 16 KiB, so only a decompression bomb reaches this.
+const MAX_UNPACKED_BYTES: u64 = 4 << 20;
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Version {
+    launch_template_data: Data,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Data {
+    #[serde(default)]
+    user_data: String,
+}
+
+impl Aws {
+    /// The user data of `launch` as text, followed by any parts that kOps' `compressUserData` packed.
+    pub async fn user_data(&self, launch: &Launch) -> Result<String, Fault> {
+        let purpose = format!("read the user data of {launch}");
+        let Launch::Template { id, version } = launch else {
+            return Err(Fault::new(
+                FaultKind::Rejected,
+                purpose,
+                "it is a launch configuration; update the cluster with kOps",
+            ));
+        };
+        let query = Query::new("DescribeLaunchTemplateVersions")
+            .with("LaunchTemplateId", id)
+            .list("LaunchTemplateVersion", &[version]);
+        let versions: Vec<Version> = self.0.ec2.list(&purpose, &query).await?;
+        Ok(versions
+            .first()
+            .map(|version| unpack(&version.launch_template_data.user_data))
+            .unwrap_or_default())
+    }
+}
+
+fn unpack(encoded: &str) -> String {
+    let decode = |text: &str| {
+        let (bytes, mut unpacked) = (BASE64_STANDARD.decode(text).unwrap_or_default(), Vec::new());
+        let packed = GzDecoder::new(&*bytes).take(MAX_UNPACKED_BYTES).read_to_end(&mut unpacked).is_ok();
+        String::from_utf8_lossy(if packed { &unpacked } else { &bytes }).into_owned()
+    };
+    let script = decode(encoded.trim());
+    // Base64 of gzip always starts with these four letters.
+    let parts: String =
+        script.split(['"', ' ', '\n']).filter(|word| word.starts_with("H4sI")).map(decode).collect();
+    script + &parts
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_packed_part_of_the_script_is_unpacked() {
+        let mut packed = Vec::new();
+        flate2::read::GzEncoder::new(&b"NodeupConfigHash: abc="[..], Default::default())
+            .read_to_end(&mut packed)
+            .unwrap();
+        let script = format!("echo \"{}\" | base64 -d | gzip -d\n", BASE64_STANDARD.encode(packed));
+        assert!(unpack(&BASE64_STANDARD.encode(script)).ends_with("NodeupConfigHash: abc="));
+    }
+}

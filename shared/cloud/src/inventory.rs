@@ -1,0 +1,54 @@
+//! The list of all that a cluster has in its cloud, for a dump.
+
+use kops_model::Fault;
+use serde_json::Value;
+
+use crate::hosts::Host;
+
+/// One resource in the cloud.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Resource {
+    /// What the cloud's API identifies it by.
+    pub id: String,
+    /// Some of its fields, under the names in the cloud's API. Empty ones are left out, and tags are sorted.
+    pub raw: Value,
+}
+
+/// A kind of resource.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Kind {
+    /// Its name, in the plural, such as `route-tables`.
+    pub name: &'static str,
+    /// Its `type` in kOps' listing, if it is in there.
+    pub listed_as: Option<&'static str>,
+}
+
+impl Kind {
+    /// The cluster's network.
+    pub const VPCS: Self = Self::listed("vpcs", "vpc");
+    /// The cluster's subnets.
+    pub const SUBNETS: Self = Self::listed("subnets", "subnet");
+    /// The cluster's load balancers, except for classic ones.
+    pub const BALANCERS: Self = Self::listed("load-balancers", "load-balancer");
+
+    pub(crate) const fn listed(name: &'static str, listed_as: &'static str) -> Self {
+        Self { name, listed_as: Some(listed_as) }
+    }
+
+    pub(crate) const fn extra(name: &'static str) -> Self {
+        Self { name, listed_as: None }
+    }
+}
+
+/// A step of an inventory.
+#[derive(Debug)]
+pub enum Progress {
+    /// This kind is being asked for.
+    Asked(Kind),
+    /// What there is of this kind, by id.
+    Answered(Kind, Result<Vec<Resource>, Fault>),
+    /// The first kind cannot be asked for, since the second could not be read.
+    Blocked(Kind, Kind),
+    /// The running instances. It comes again once their users are known.
+    Running(Vec<Host>),
+}
