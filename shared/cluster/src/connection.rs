@@ -5,7 +5,7 @@ use std::{
     sync::{Arc, OnceLock},
 };
 
-use kops_cloud::{Aws, Session};
+use kops_cloud::{Aws, Session, Sessions};
 use kops_kube::Client;
 use kops_model::{
     Fault, FaultKind, Skipped,
@@ -19,7 +19,7 @@ use crate::Located;
 /// A cluster's store, cloud and API. A failure to open one is remembered; to try again, make another.
 pub struct Connection {
     pub(crate) located: Arc<Located>,
-    session: OnceCell<Result<Session, Fault>>,
+    sessions: Sessions,
     store: OnceCell<Result<Option<Store>, Fault>>,
     specs: OnceCell<Result<Arc<Specs>, Fault>>,
     aws: OnceCell<Result<Aws, Fault>>,
@@ -39,9 +39,9 @@ async fn once<T>(
 impl Connection {
     /// Prepares to reach a cluster. It makes no request.
     pub fn new(located: Arc<Located>) -> Self {
-        let (session, store, specs, aws, client, placeholder) = Default::default();
+        let (sessions, store, specs, aws, client, placeholder) = Default::default();
         let alternative = "`kubectl kops-validate --no-cloud` still works";
-        Self { located, session, store, specs, aws, client, placeholder, alternative }
+        Self { located, sessions, store, specs, aws, client, placeholder, alternative }
     }
 
     /// Sets what the user is told still works, should the cluster have a cloud or store that we lack.
@@ -49,19 +49,17 @@ impl Connection {
         Self { alternative, ..self }
     }
 
-    async fn session(&self) -> Result<&Session, Fault> {
-        once(&self.session, Box::pin(Session::load())).await
-    }
-
     /// The state store, if there is one.
     pub async fn store(&self) -> Result<Option<&Store>, Fault> {
         let open = async {
             let Some(url) = &self.located.store else { return Ok(None) };
             tracing::info!("State store: {url}");
-            Store::open(url, self.session().await?).map(Some).map_err(|fault| match Store::supports(url) {
-                true => fault,
-                false => Fault { cause: format!("{}; {}", fault.cause, self.alternative), ..fault },
-            })
+            match Store::new(url, &self.sessions) {
+                Err(fault) if !Store::supports(url) => {
+                    Err(Fault { cause: format!("{}; {}", fault.cause, self.alternative), ..fault })
+                }
+                opened => opened.map(Some),
+            }
         };
         once(&self.store, open).await.map(Option::as_ref)
     }
@@ -100,7 +98,7 @@ impl Connection {
                     self.alternative
                 )));
             }
-            let session = self.session().await?;
+            let session = &Session::shared(&self.sessions).await?;
             let stored = specs.cluster.region().map_err(|error| refuse(error.to_string()))?;
             let region = match stored.or(session.region().map(str::to_owned)) {
                 Some(region) => Some(region),

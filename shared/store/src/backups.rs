@@ -10,7 +10,20 @@ use serde::Deserialize;
 
 use crate::Store;
 
-const READS_AT_ONCE: usize = 16;
+const MAX_CONCURRENT_READS: usize = 16;
+
+/// A JSON file in which etcd-manager names a version of etcd.
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct VersionFile {
+    etcd_version: Option<String>,
+}
+
+impl VersionFile {
+    fn version(self) -> Option<String> {
+        Some(self.etcd_version?.trim_start_matches('v').to_owned()).filter(|version| !version.is_empty())
+    }
+}
 
 impl Store {
     /// The newest complete backup of an etcd cluster, and what its manager has been asked to do.
@@ -31,15 +44,15 @@ impl Store {
             Ok(commands.await?.iter().any(Option::is_some))
         };
         let (newest, wanted, pending_restore) =
-            futures::try_join!(newest, store.etcd_version("control/etcd-cluster-spec"), pending_restore)?;
-        Ok(Backups { newest, wanted_version: wanted.flatten(), pending_restore })
+            futures::try_join!(newest, store.version_file("control/etcd-cluster-spec"), pending_restore)?;
+        Ok(Backups { newest, wanted_version: wanted.and_then(VersionFile::version), pending_restore })
     }
 
     /// Every backup of an etcd cluster, oldest first.
     pub async fn list_backups(&self, cluster: &Cluster, etcd: &EtcdCluster) -> Result<Vec<Backup>, Fault> {
         let store = self.backup_store(cluster, etcd)?;
         let each = stream::iter(store.backup_folders().await?).map(|(time, name)| store.backup(time, name));
-        each.buffered(READS_AT_ONCE).try_collect().await
+        each.buffered(MAX_CONCURRENT_READS).try_collect().await
     }
 
     pub(crate) fn backup_store(&self, cluster: &Cluster, etcd: &EtcdCluster) -> Result<Self, Fault> {
@@ -57,21 +70,19 @@ impl Store {
 
     async fn backup(&self, time: jiff::Timestamp, name: String) -> Result<Backup, Fault> {
         let (meta, snapshot) = (format!("{name}/_etcd_backup.meta"), format!("{name}/etcd.backup.gz"));
-        let (meta, bytes) = futures::try_join!(self.etcd_version(&meta), self.size(&snapshot))?;
+        let (meta, bytes) = futures::try_join!(self.version_file(&meta), self.size(&snapshot))?;
         let bytes = bytes.unwrap_or(0);
-        Ok(Backup { name, time, complete: meta.is_some() && bytes > 0, etcd_version: meta.flatten(), bytes })
+        Ok(Backup {
+            name,
+            time,
+            complete: meta.is_some() && bytes > 0,
+            etcd_version: meta.and_then(VersionFile::version),
+            bytes,
+        })
     }
 
-    /// The `etcdVersion` of the JSON file at `path`, if that exists and is whole.
-    async fn etcd_version(&self, path: &str) -> Result<Option<Option<String>>, Fault> {
-        #[derive(Deserialize)]
-        struct Versioned {
-            #[serde(rename = "etcdVersion")]
-            version: Option<String>,
-        }
-        let file = self.read(path).await?.and_then(|bytes| serde_json::from_slice::<Versioned>(&bytes).ok());
-        Ok(file.map(|file| {
-            file.version.map(|version| version.trim_start_matches('v').to_owned()).filter(|v| !v.is_empty())
-        }))
+    /// `None` if the file is absent or is not whole.
+    async fn version_file(&self, path: &str) -> Result<Option<VersionFile>, Fault> {
+        Ok(self.read(path).await?.and_then(|bytes| serde_json::from_slice(&bytes).ok()))
     }
 }

@@ -1,15 +1,18 @@
 //! The kOps state store. Only the etcd migration writes to it.
 
+mod backend;
+mod backends;
 mod backups;
+mod compat;
 mod etcd;
 mod keyset;
 mod restores;
-mod s3;
 mod specs;
 mod store;
 #[cfg(test)]
 mod tests;
 mod write;
 
+pub use backend::UnreadableAcl;
 pub use keyset::Ca;
 pub use store::Store;

@@ -8,8 +8,7 @@ use kops_model::{
 
 use crate::Store;
 
-/// How many files are read at once.
-const WIDTH: usize = 32;
+const MAX_CONCURRENT_READS: usize = 32;
 
 /// Whether `name` is of a kind that editors, file managers and people leave in folders.
 fn has_stray_name(name: &str) -> bool {
@@ -47,7 +46,7 @@ impl Store {
         let mut names = self.list(folder).await?;
         names.retain(|name| !name.ends_with('/'));
         let each = Vec::from_iter(names.iter().map(|name| self.group(folder, name, &names)));
-        let groups: Vec<_> = stream::iter(each).buffered(WIDTH).try_collect().await?;
+        let groups: Vec<_> = stream::iter(each).buffered(MAX_CONCURRENT_READS).try_collect().await?;
         let mut groups: Vec<_> = groups.into_iter().flatten().collect();
         for group in &mut groups {
             group.labels.insert("kops.k8s.io/cluster".into(), cluster.into());
@@ -55,7 +54,7 @@ impl Store {
         Ok(groups)
     }
 
-    /// The group in the file `name`, one of `names`. `None` if the file is gone, or plainly is no group's.
+    /// The group in the file `name`, one of `names`. `None` if the file is gone, or is a stray file or a copy.
     /// Any other file that cannot be used is a fault, since a group left out would go unchecked.
     async fn group(
         &self,
@@ -107,7 +106,8 @@ impl Store {
                 config => config.map(|config| config.map(|_| name)),
             }
         };
-        let found: Vec<_> = stream::iter(folders).map(probe).buffered(WIDTH).try_collect().await?;
+        let found: Vec<_> =
+            stream::iter(folders).map(probe).buffered(MAX_CONCURRENT_READS).try_collect().await?;
         let mut names: Vec<_> = found.into_iter().flatten().collect();
         names.sort();
         Ok(names)

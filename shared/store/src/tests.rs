@@ -1,7 +1,7 @@
 //! The store's rules, on local folders.
 
 use base64::{Engine, prelude::BASE64_STANDARD};
-use kops_cloud::Session;
+use kops_cloud::Sessions;
 use kops_model::{FaultKind, spec::Cluster};
 use tempfile::TempDir;
 
@@ -12,7 +12,7 @@ const CONFIG: &str =
 const GROUP: &str = "apiVersion: kops.k8s.io/v1alpha2\nkind: InstanceGroup\nspec:\n  role: Node\n";
 const KEYSET: &str = "c/pki/private/kubernetes-ca/keyset.yaml";
 
-async fn store(files: &[(&str, &str)]) -> (TempDir, Store) {
+fn store(files: &[(&str, &str)]) -> (TempDir, Store) {
     let root = TempDir::new().unwrap();
     for (path, text) in files {
         let path = root.path().join(path);
@@ -20,7 +20,7 @@ async fn store(files: &[(&str, &str)]) -> (TempDir, Store) {
         std::fs::write(path, text).unwrap();
     }
     let url = format!("file://{}/", root.path().display());
-    (root, Store::open(&url, &Session::load().await.unwrap()).unwrap())
+    (root, Store::new(&url, &Sessions::default()).unwrap())
 }
 
 fn cluster() -> Cluster {
@@ -56,7 +56,7 @@ async fn groups_are_the_direct_children_sorted_and_labelled() {
         ("c/instancegroup/a", GROUP),
         ("c/instancegroup/x/y", "?"),
     ];
-    let (_root, store) = store(&files).await;
+    let (_root, store) = store(&files);
     let groups = store.specs("c").await.unwrap().groups;
     assert_eq!(groups.iter().map(|group| group.name.as_str()).collect::<Vec<_>>(), ["a", "b"]);
     assert_eq!(groups[0].labels["kops.k8s.io/cluster"], "c");
@@ -65,7 +65,7 @@ async fn groups_are_the_direct_children_sorted_and_labelled() {
 #[tokio::test]
 async fn a_broken_file_is_named_with_its_line() {
     let (_root, store) =
-        store(&[("c/config", CONFIG), ("c/instancegroup/a", &format!("{GROUP}  minSize: few\n"))]).await;
+        store(&[("c/config", CONFIG), ("c/instancegroup/a", &format!("{GROUP}  minSize: few\n"))]);
     let text = store.specs("c").await.unwrap_err().to_string();
     assert!(
         text.contains(&format!("{}/c/instancegroup/a", store.url())) && text.contains("line 5"),
@@ -75,8 +75,7 @@ async fn a_broken_file_is_named_with_its_line() {
 
 #[tokio::test]
 async fn an_unknown_cluster_gets_a_suggestion_from_folders_with_a_config() {
-    let (_root, store) =
-        store(&[("prod.example/config", CONFIG), ("prod.exampl/other", ""), ("file", "")]).await;
+    let (_root, store) = store(&[("prod.example/config", CONFIG), ("prod.exampl/other", ""), ("file", "")]);
     assert_eq!(store.clusters().await.unwrap(), ["prod.example"]);
     let fault = store.specs("prod.exampel").await.unwrap_err();
     let cause = format!(
@@ -88,19 +87,19 @@ async fn an_unknown_cluster_gets_a_suggestion_from_folders_with_a_config() {
 
 #[tokio::test]
 async fn a_cluster_needs_groups_and_a_name_that_stays_in_the_store() {
-    let (_root, store) = store(&[("c/config", CONFIG)]).await;
+    let (_root, store) = store(&[("c/config", CONFIG)]);
     assert!(store.specs("c").await.unwrap_err().cause.starts_with("no InstanceGroup objects found"));
     for name in ["", "..", "c/", "../c"] {
         assert_eq!(store.specs(name).await.unwrap_err().kind, FaultKind::Rejected, "{name}");
     }
 }
 
-#[tokio::test]
-async fn an_unsupported_store_is_refused_with_what_still_works() {
-    let session = Session::load().await.unwrap();
-    let text = Store::open("gs://bucket", &session).unwrap_err().to_string();
+#[test]
+fn an_unsupported_store_is_refused_with_what_still_works() {
+    let sessions = Sessions::default();
+    let text = Store::new("gs://bucket", &sessions).unwrap_err().to_string();
     assert!(text.contains("gs://bucket") && text.contains("not supported"), "{text}");
-    assert_eq!(Store::open("s3:///prefix", &session).unwrap_err().cause, "it names no bucket");
+    assert_eq!(Store::new("s3:///prefix", &sessions).unwrap_err().cause, "it names no bucket");
 }
 
 #[tokio::test]
@@ -108,7 +107,7 @@ async fn the_primary_key_is_the_named_one_or_else_the_largest_that_is_trusted() 
     let large = "1".repeat(45);
     let ids = ["9", &large, &format!("!{large}0"), "name"];
     for (primary, expected) in [("9", "9"), ("", &large), (&format!("{large}0"), &large)] {
-        let (_root, store) = store(&[(KEYSET, &keyset(primary, &ids))]).await;
+        let (_root, store) = store(&[(KEYSET, &keyset(primary, &ids))]);
         let ca = store.ca(&cluster()).await.unwrap();
         assert_eq!(ca.key_pem, pem(&format!("KEY {expected}")));
         assert_eq!(ca.certificate_pem, pem(&format!("CERT {expected}")));
@@ -121,8 +120,8 @@ async fn the_primary_key_is_the_named_one_or_else_the_largest_that_is_trusted() 
 async fn the_ca_is_sought_in_the_key_store_then_under_the_config_base() {
     let (one, two) = (keyset("", &["1"]), keyset("", &["2"]));
     let (_other, other) =
-        store(&[("base/pki/private/ca/keyset.yaml", &one), ("keys/private/ca/keyset.yaml", &two)]).await;
-    let ((_root, store), mut cluster) = (store(&[]).await, cluster());
+        store(&[("base/pki/private/ca/keyset.yaml", &one), ("keys/private/ca/keyset.yaml", &two)]);
+    let ((_root, store), mut cluster) = (store(&[]), cluster());
     assert_eq!(store.ca(&cluster).await.unwrap_err().kind, FaultKind::NotFound);
     cluster.spec.config_base = Some(other.url_of("base"));
     assert_eq!(store.ca(&cluster).await.unwrap().key_pem, pem("KEY 1"));
@@ -132,7 +131,7 @@ async fn the_ca_is_sought_in_the_key_store_then_under_the_config_base() {
 
 #[tokio::test]
 async fn a_broken_keyset_is_not_quoted() {
-    let (_root, store) = store(&[(KEYSET, "spec:\n  keys: [SECRET]\n")]).await;
+    let (_root, store) = store(&[(KEYSET, "spec:\n  keys: [SECRET]\n")]);
     let text = store.ca(&cluster()).await.unwrap_err().to_string();
     assert!(text.contains("line 2") && !text.contains("SECRET"), "{text}");
 }
@@ -152,7 +151,7 @@ async fn etcd_is_changing_until_a_complete_backup_shows_the_wanted_version() {
         (&[wanted, before, snapshot, after], true),
         (&[wanted, before, snapshot, partial, after], false),
     ] {
-        let (_root, store) = store(files).await;
+        let (_root, store) = store(files);
         let backups = store.etcd(&cluster()).await.unwrap().backups;
         assert_eq!(backups["main"].version_is_changing(), changing, "{files:?}");
     }
@@ -160,7 +159,7 @@ async fn etcd_is_changing_until_a_complete_backup_shows_the_wanted_version() {
 
 #[tokio::test]
 async fn a_swap_replaces_only_what_it_expects_and_may_be_repeated() {
-    let (_root, store) = store(&[("c/file", "old")]).await;
+    let (_root, store) = store(&[("c/file", "old")]);
     let (url, absent) = (store.url_of("c/file"), store.url_of("c/absent"));
     for _ in 0..2 {
         store.swap(&url, b"old", b"new").await.unwrap();
@@ -177,7 +176,7 @@ async fn a_swap_replaces_only_what_it_expects_and_may_be_repeated() {
 async fn a_written_file_has_the_mode_of_its_model_and_needs_one() {
     use std::{fs, os::unix::fs::PermissionsExt};
 
-    let (root, store) = store(&[("model", "old")]).await;
+    let (root, store) = store(&[("model", "old")]);
     fs::set_permissions(root.path().join("model"), fs::Permissions::from_mode(0o640)).unwrap();
     let model = store.url_of("model");
     store.swap(&model, b"old", b"new").await.unwrap();
@@ -189,6 +188,15 @@ async fn a_written_file_has_the_mode_of_its_model_and_needs_one() {
     }
     assert!(store.write_like(&store.url_of("orphan"), &store.url_of("absent"), b"").await.is_err());
     assert_eq!(store.list("").await.unwrap(), ["model", "new/"]);
+}
+
+#[tokio::test]
+async fn protection_is_not_copied_from_another_kind_of_store() {
+    let (root, store) = store(&[("model", "old")]);
+    // As a local path, this key would name a file that exists.
+    let model = format!("s3://bucket/{}", root.path().join("model").display());
+    let fault = store.write_like(&store.url_of("copy"), &model, b"copy").await.unwrap_err();
+    assert!(fault.cause.contains("another store"), "{fault}");
 }
 
 #[tokio::test]
@@ -205,7 +213,7 @@ async fn a_command_is_a_queued_restore_unless_it_plainly_is_none() {
         (r#"{"newCommand": {}}"#, Some("(unknown")),
         ("", Some("(unknown")),
     ] {
-        let (_root, store) = store(&[(path, text), ("c/backups/etcd/main/control/other/note", "")]).await;
+        let (_root, store) = store(&[(path, text), ("c/backups/etcd/main/control/other/note", "")]);
         let found = store.queued_restores(&cluster()).await.unwrap();
         let found: Vec<_> =
             found.iter().map(|it| (&*it.etcd, it.backup.split(':').next().unwrap(), &it.url)).collect();
@@ -224,9 +232,9 @@ async fn stray_files_among_the_groups_are_passed_over_and_a_damaged_group_is_not
         ("c/instancegroup/.DS_Store", "\0"),
         ("c/instancegroup/README.md", "# Groups"),
     ];
-    let (_root, tidy) = store(&files).await;
+    let (_root, tidy) = store(&files);
     assert_eq!(tidy.specs("c").await.unwrap().groups.len(), 1);
     files.push(("c/instancegroup/a-large", ""));
-    let (_root, damaged) = store(&files).await;
+    let (_root, damaged) = store(&files);
     assert!(damaged.specs("c").await.unwrap_err().step.ends_with("instancegroup/a-large"));
 }

@@ -229,10 +229,9 @@ async fn plan_group(
         plan.checks.push(no_pending_update(sources, group, stored, instance).await?);
     }
     for change in &plan.manifests {
-        let unknown = sources.store.why_acl_unknown(&change.url).await?;
-        let remedy = "allow s3:GetObjectAcl, or set KOPS_STATE_S3_ACL to the canned ACL that kOps uses";
-        plan.checks
-            .extend(unknown.map(|why| Check::new("ACL", name.as_str(), None, why.to_string(), remedy)));
+        if let Some(acl) = sources.store.unreadable_acl(&change.url).await? {
+            plan.checks.push(Check::new("ACL", name.as_str(), None, acl.fault.to_string(), acl.remedy));
+        }
     }
     Ok(plan)
 }

@@ -2,28 +2,31 @@
 
 use kops_model::{Fault, FaultKind};
 
-use super::{Bucket, Object, acl::Acl};
+use super::{
+    acl::Acl,
+    bucket::{Bucket, ENCRYPTION, KMS_KEY},
+};
+use crate::backend::Object;
 
 impl Bucket {
-    /// Writes at most once. With `replacing`, it succeeds only while the object is still the one in `like`.
-    pub(crate) async fn put(
+    /// Writes at most once. With an `etag`, it succeeds only if the object still has that.
+    pub(super) async fn put(
         &self,
         key: &str,
         url: &str,
         bytes: &[u8],
-        like: (&str, &Object),
-        replacing: bool,
+        (model_key, model): (&str, &Object),
+        etag: Option<&str>,
     ) -> Result<(), Fault> {
-        let acl = match self.acl_like(like.0, url).await {
-            // A restore must not fail for this. Whoever can afford to refuse asks beforehand.
+        let acl = match self.acl_like(model_key, url).await {
+            // A rollback must not fail for this. A caller that can still refuse checks the ACL beforehand.
             Err(fault) if fault.kind == FaultKind::Denied => Acl::Default,
             acl => acl?,
         };
-        let etag = if replacing { like.1.etag.as_deref() } else { None };
-        match self.put_with_acl(key, url, bytes, like.1, etag, &acl).await {
-            // A role that may not set an ACL must not be kept from writing by one that we only guessed at.
-            Err(fault) if fault.kind == FaultKind::Denied && matches!(acl, Acl::Precaution) => {
-                self.put_with_acl(key, url, bytes, like.1, etag, &Acl::Default).await
+        match self.put_with_acl(key, url, bytes, model, etag, &acl).await {
+            // That ACL was only a guess, so it must not stop a role that may not set ACLs from writing.
+            Err(fault) if fault.kind == FaultKind::Denied && matches!(acl, Acl::InCaseOfOtherOwner) => {
+                self.put_with_acl(key, url, bytes, model, etag, &Acl::Default).await
             }
             result => result,
         }
@@ -38,10 +41,10 @@ impl Bucket {
         etag: Option<&str>,
         acl: &Acl,
     ) -> Result<(), Fault> {
-        let client = self.guess().1.clone();
+        let client = self.regional().client;
         let step = match acl {
             Acl::Default => format!("write {url} (s3:PutObject)"),
-            Acl::Canned(_) | Acl::Grants(_) | Acl::Precaution => {
+            Acl::Canned(_) | Acl::Grants(_) | Acl::InCaseOfOtherOwner => {
                 format!("write {url} with an ACL, which also needs s3:PutObjectAcl (s3:PutObject)")
             }
         };
@@ -52,15 +55,15 @@ impl Bucket {
                 .key(key)
                 .body(bytes.to_vec().into())
                 .set_if_match(if_match.map(Into::into))
-                .set_server_side_encryption(model.encryption.clone())
-                .set_ssekms_key_id(model.kms_key.clone());
+                .set_server_side_encryption(model.metadata.get(ENCRYPTION).map(|kind| kind.as_str().into()))
+                .set_ssekms_key_id(model.metadata.get(KMS_KEY).cloned());
             acl.apply(request).send()
         };
         let mut result = self.session.write_despite_throttling(&step, || send(etag)).await;
         // Some stores compare the header with the bare ETag, and so refuse although nothing has changed.
         let bare = etag.map(|etag| etag.trim_matches('"'));
         if bare != etag && result.as_ref().is_err_and(|failure| failure.status() == 412) {
-            let unchanged = self.object(key, url).await?.is_some_and(|now| now.etag.as_deref() == etag);
+            let unchanged = self.object(key, url).await?.is_some_and(|now| now.version.as_deref() == etag);
             if unchanged {
                 result = self.session.write_despite_throttling(&step, || send(bare)).await;
             }

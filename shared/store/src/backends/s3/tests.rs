@@ -1,6 +1,6 @@
 //! A bucket, against small servers that answer as S3 and its likes do.
 
-#[path = "../../../cloud/src/aws/tests/server.rs"]
+#[path = "../../../../cloud/src/aws/tests/server.rs"]
 mod server;
 
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -11,8 +11,7 @@ use server::Server;
 async fn bucket(server: &Server) -> Bucket {
     let session =
         Session::load().await.unwrap().elsewhere(&format!("http://{}", server.address), "key", "secret");
-    let guess = Mutex::new(("eu-west-1".into(), client(&session, "eu-west-1", true)));
-    Bucket { name: "state".into(), session, on_aws: true, guess, account: OnceLock::new() }
+    Bucket::new("state", &session, Some("eu-west-1"), Service::Aws)
 }
 
 fn error(status: u16, code: &str) -> (u16, String) {
@@ -42,7 +41,7 @@ fn ordinary(request: &str, grantee: &str) -> (u16, String) {
 async fn replace(server: &Server, names: &[&str]) -> Result<Vec<String>, Fault> {
     let bucket = bucket(server).await;
     let old = bucket.object("file", "url").await?.unwrap();
-    bucket.put("file", "url", b"new", ("file", &old), true).await?;
+    bucket.put("file", "url", b"new", ("file", &old), old.version.as_deref()).await?;
     let headers = |request: &String| {
         request.lines().filter(|line| names.iter().any(|name| line.starts_with(name))).collect::<String>()
     };
@@ -95,7 +94,7 @@ async fn the_account_is_asked_for_once() {
     let server = Server::start(|request| ordinary(request, "owner"));
     let bucket = bucket(&server).await;
     for _ in 0..2 {
-        assert!(bucket.why_acl_unknown("file", "url").await.unwrap().is_none());
+        assert!(bucket.unreadable_acl("file", "url").await.unwrap().is_none());
     }
     assert_eq!(server.requests("GetCallerIdentity").len(), 1);
 }

@@ -6,18 +6,19 @@ use aws_sdk_s3::{
 };
 use kops_model::{Fault, FaultKind, variable};
 
-use super::Bucket;
+use super::bucket::{Bucket, RegionalClient, Service};
+use crate::backend::UnreadableAcl;
 
 const CANNED_ACL: &str = "KOPS_STATE_S3_ACL";
 
-/// What a write says about access.
+/// The ACL that a write asks for.
 pub(super) enum Acl {
-    /// Nothing, so it needs no right to set an ACL.
+    /// None, so the write needs no right to set an ACL.
     Default,
     Canned(ObjectCannedAcl),
     Grants(Vec<Grant>),
     /// Full control for the bucket's owner, in case that is another account than ours.
-    Precaution,
+    InCaseOfOtherOwner,
 }
 
 /// Which AWS account a bucket is in.
@@ -32,7 +33,7 @@ impl Acl {
         match self {
             Self::Default => request,
             Self::Canned(canned) => request.acl(canned.clone()),
-            Self::Precaution => request.acl(ObjectCannedAcl::BucketOwnerFullControl),
+            Self::InCaseOfOtherOwner => request.acl(ObjectCannedAcl::BucketOwnerFullControl),
             Self::Grants(grants) => request
                 .set_grant_full_control(grantees(grants, Permission::FullControl))
                 .set_grant_read(grantees(grants, Permission::Read))
@@ -56,20 +57,21 @@ fn grantees(grants: &[Grant], permission: Permission) -> Option<String> {
 }
 
 impl Bucket {
-    pub(crate) async fn why_acl_unknown(&self, key: &str, url: &str) -> Result<Option<Fault>, Fault> {
+    pub(super) async fn unreadable_acl(&self, key: &str, url: &str) -> Result<Option<UnreadableAcl>, Fault> {
+        let remedy = "allow s3:GetObjectAcl, or set KOPS_STATE_S3_ACL to the canned ACL that kOps uses";
         match self.acl_like(key, url).await {
-            Err(fault) if fault.kind == FaultKind::Denied => Ok(Some(fault)),
+            Err(fault) if fault.kind == FaultKind::Denied => Ok(Some(UnreadableAcl { fault, remedy })),
             acl => acl.map(|_| None),
         }
     }
 
-    /// The ACL for an object at `url` that takes after the one at `key`.
+    /// The ACL that gives the object at `url` the same readers as the one at `key`.
     pub(super) async fn acl_like(&self, key: &str, url: &str) -> Result<Acl, Fault> {
         if let Some(canned) = variable::text(CANNED_ACL) {
             return Ok(Acl::Canned(canned.trim().into()));
         }
         let step = format!("read the ACL for {url} (s3:GetObjectAcl)");
-        let request = self.guess().1.get_object_acl().bucket(&self.name).key(key);
+        let request = self.regional().client.get_object_acl().bucket(&self.name).key(key);
         let acl = match self.session.read(&step, || request.clone().send()).await {
             Ok(acl) => acl,
             Err(failure) => {
@@ -89,21 +91,21 @@ impl Bucket {
         Ok(match self.owner(key, &step).await? {
             Owner::Us => Acl::Default,
             Owner::Another => Acl::Canned(ObjectCannedAcl::BucketOwnerFullControl),
-            Owner::Unknown => Acl::Precaution,
+            Owner::Unknown => Acl::InCaseOfOtherOwner,
         })
     }
 
     /// S3 does not tell who owns a bucket, but denies a request that expects the wrong owner.
     async fn owner(&self, key: &str, step: &str) -> Result<Owner, Fault> {
-        if !self.on_aws {
+        if self.service == Service::Compatible {
             return Ok(Owner::Us);
         }
-        let (region, client) = self.guess().clone();
+        let RegionalClient { region, client } = self.regional();
         let account = match self.account.get() {
             Some(account) => account,
             None => match self.session.account(&region).await.map_err(Fault::from) {
                 Ok(Some(account)) => self.account.get_or_init(|| account),
-                // AWS answers this for anyone, so the endpoint is another service's.
+                // AWS never rejects this call, so the endpoint belongs to another service.
                 Err(fault) if fault.kind == FaultKind::Rejected => return Ok(Owner::Us),
                 Ok(None) | Err(_) => return Ok(Owner::Unknown),
             },

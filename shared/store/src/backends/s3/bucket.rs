@@ -1,41 +1,49 @@
-//! One bucket, on S3 or on a service that speaks its protocol.
+//! Reads from one bucket, and finds its region.
 
-mod acl;
-mod put;
-#[cfg(test)]
-mod tests;
-
-use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Mutex, OnceLock, PoisonError};
 
 use aws_sdk_s3::{
     Client,
     config::{RequestChecksumCalculation, ResponseChecksumValidation},
-    types::ServerSideEncryption,
 };
 use kops_cloud::{Failure, Session};
-use kops_model::{Fault, FaultKind, variable};
+use kops_model::{Fault, FaultKind};
 
-#[derive(Debug)]
-pub(crate) struct Bucket {
-    name: String,
-    session: Session,
-    on_aws: bool,
-    /// The region that the bucket is thought to be in, and a client for it.
-    guess: Mutex<(String, Client)>,
-    /// The AWS account that we act in, once STS has told it.
-    account: OnceLock<String>,
+use crate::backend::Object;
+
+/// The key in an object's metadata for its kind of server-side encryption.
+pub(super) const ENCRYPTION: &str = "encryption";
+/// The key in an object's metadata for the KMS key that encrypts it.
+pub(super) const KMS_KEY: &str = "kms-key";
+
+/// Who runs a bucket.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Service {
+    Aws,
+    /// Another service that speaks S3's protocol.
+    Compatible,
 }
 
-/// An object, with what a write needs to take its place.
-pub(crate) struct Object {
-    pub(crate) bytes: Vec<u8>,
-    etag: Option<String>,
-    encryption: Option<ServerSideEncryption>,
-    kms_key: Option<String>,
+#[derive(Debug)]
+pub(super) struct Bucket {
+    pub(super) name: String,
+    pub(super) session: Session,
+    pub(super) service: Service,
+    /// For the region that the bucket is thought to be in. A response can correct that.
+    regional: Mutex<RegionalClient>,
+    /// The AWS account that we act in, once STS has told it.
+    pub(super) account: OnceLock<String>,
+}
+
+#[derive(Debug, Clone)]
+pub(super) struct RegionalClient {
+    pub(super) region: String,
+    pub(super) client: Client,
 }
 
 /// The SDK chooses path-style by itself for an endpoint that is an IP address.
-fn client(session: &Session, region: &str, on_aws: bool) -> Client {
+fn regional_client(session: &Session, region: &str, service: Service) -> RegionalClient {
+    let on_aws = service == Service::Aws;
     let config = aws_sdk_s3::config::Builder::from(&session.config(region))
         .force_path_style(!on_aws)
         // Some other services refuse the checksums that S3 itself takes.
@@ -45,64 +53,35 @@ fn client(session: &Session, region: &str, on_aws: bool) -> Client {
             RequestChecksumCalculation::WhenRequired
         })
         .response_checksum_validation(ResponseChecksumValidation::WhenRequired);
-    Client::from_conf(config.build())
+    RegionalClient { region: region.to_owned(), client: Client::from_conf(config.build()) }
 }
 
 impl Bucket {
-    /// The bucket `name`, at `S3_ENDPOINT` if that is set. A fault is one of `step`.
-    pub(crate) fn new(scheme: &str, name: &str, aws: &Session, step: &str) -> Result<Self, Fault> {
-        let endpoint = variable::text("S3_ENDPOINT");
-        let (session, region) = match &endpoint {
-            None if scheme == "s3" => (aws.clone(), aws.region().map(str::to_owned)),
-            None => {
-                let cause =
-                    format!("{scheme}:// needs S3_ENDPOINT, S3_ACCESS_KEY_ID and S3_SECRET_ACCESS_KEY");
-                return Err(Fault::new(FaultKind::Rejected, step, cause));
-            }
-            Some(endpoint) => {
-                let key = |name| {
-                    let cause = format!("S3_ENDPOINT is set and {name} is not");
-                    variable::text(name).ok_or_else(|| Fault::new(FaultKind::Credentials, step, cause))
-                };
-                let url =
-                    if endpoint.contains("://") { endpoint.clone() } else { format!("https://{endpoint}") };
-                (
-                    aws.elsewhere(&url, &key("S3_ACCESS_KEY_ID")?, &key("S3_SECRET_ACCESS_KEY")?),
-                    variable::text("S3_REGION"),
-                )
-            }
-        };
-        let (region, on_aws) = (region.unwrap_or_else(|| "us-east-1".into()), endpoint.is_none());
-        let client = client(&session, &region, on_aws);
-        Ok(Self {
-            name: name.to_owned(),
-            session,
-            on_aws,
-            guess: Mutex::new((region, client)),
-            account: OnceLock::new(),
-        })
+    /// `region` is where the first request goes.
+    pub(super) fn new(name: &str, session: &Session, region: Option<&str>, service: Service) -> Self {
+        let regional = Mutex::new(regional_client(session, region.unwrap_or("us-east-1"), service));
+        Self { name: name.to_owned(), session: session.clone(), service, regional, account: OnceLock::new() }
     }
 
     /// The object `key`, which faults call `url`. `None` only if S3 shows that there is none.
-    pub(crate) async fn object(&self, key: &str, url: &str) -> Result<Option<Object>, Fault> {
+    pub(super) async fn object(&self, key: &str, url: &str) -> Result<Option<Object>, Fault> {
         let step = &format!("read {url} (s3:GetObject)");
         let call = |client: Client| async move {
             let get = || async {
                 let object = client.get_object().bucket(&self.name).key(key).send().await?;
                 let bytes = object.body.collect().await.map_err(|error| Failure::broken(&error))?.to_vec();
-                Ok::<_, Failure>(Object {
-                    bytes,
-                    etag: object.e_tag,
-                    encryption: object.server_side_encryption,
-                    kms_key: object.ssekms_key_id,
-                })
+                let encryption =
+                    object.server_side_encryption.map(|kind| (ENCRYPTION, kind.as_str().to_owned()));
+                let kms_key = object.ssekms_key_id.map(|id| (KMS_KEY, id));
+                let metadata = encryption.into_iter().chain(kms_key).collect();
+                Ok::<_, Failure>(Object { bytes, version: object.e_tag, metadata })
             };
             self.session.read(step, get).await
         };
         match self.in_its_region(call).await {
             Err(failure) if failure.code() == "NoSuchKey" => Ok(None),
-            // S3 admits that a key is missing only to those who may list the whole bucket. With the right to
-            // list only a prefix, a listing has to tell.
+            // S3 admits that a key is missing only to those who may list the whole bucket. For a caller who
+            // may list only a prefix, a listing shows whether the key exists.
             Err(failure) if failure.code() == "AccessDenied" => match self.size(key, url).await {
                 Ok(None) => Ok(None),
                 Err(fault) if fault.kind == FaultKind::Transient => Err(fault),
@@ -112,7 +91,7 @@ impl Bucket {
         }
     }
 
-    pub(crate) async fn size(&self, key: &str, url: &str) -> Result<Option<u64>, Fault> {
+    pub(super) async fn size(&self, key: &str, url: &str) -> Result<Option<u64>, Fault> {
         let step = &format!("list {url} (s3:ListBucket)");
         let call = |client: Client| async move {
             let request = &client.list_objects_v2().bucket(&self.name).prefix(key).max_keys(1);
@@ -130,12 +109,8 @@ impl Bucket {
         Ok(object.map(|object| object.size().unwrap_or_default().try_into().unwrap_or_default()))
     }
 
-    pub(crate) fn is(&self, other: &Self) -> bool {
-        self.name == other.name
-    }
-
     /// The names directly below the folder `key`.
-    pub(crate) async fn list(&self, key: &str, url: &str) -> Result<Vec<String>, Fault> {
+    pub(super) async fn list(&self, key: &str, url: &str) -> Result<Vec<String>, Fault> {
         let step = &format!("list {url} (s3:ListBucket)");
         let prefix = &if key.is_empty() { String::new() } else { format!("{key}/") };
         let call = |client: Client| async move {
@@ -152,8 +127,8 @@ impl Bucket {
         Ok(self.in_its_region(call).await?)
     }
 
-    fn guess(&self) -> MutexGuard<'_, (String, Client)> {
-        self.guess.lock().unwrap_or_else(PoisonError::into_inner)
+    pub(super) fn regional(&self) -> RegionalClient {
+        self.regional.lock().unwrap_or_else(PoisonError::into_inner).clone()
     }
 
     /// Makes `call`, and once more if its failure shows the bucket to be in another region.
@@ -161,20 +136,20 @@ impl Bucket {
         &self,
         call: impl Fn(Client) -> F,
     ) -> Result<T, Failure> {
-        let (tried, first) = self.guess().clone();
-        let failure = match call(first.clone()).await {
-            Err(failure) if self.on_aws => failure,
+        let first = self.regional();
+        let failure = match call(first.client.clone()).await {
+            Err(failure) if self.service == Service::Aws => failure,
             result => return result,
         };
         let region = match failure.bucket_region() {
             Some(region) => Some(region.to_owned()),
-            None if matches!(failure.status(), 301 | 307 | 400) => self.ask_region(&first).await,
+            None if matches!(failure.status(), 301 | 307 | 400) => self.ask_region(&first.client).await,
             None => None,
         };
-        let region = region.filter(|region| *region != tried).ok_or(failure)?;
-        let second = client(&self.session, &region, true);
-        *self.guess() = (region, second.clone());
-        call(second).await
+        let region = region.filter(|region| *region != first.region).ok_or(failure)?;
+        let second = regional_client(&self.session, &region, Service::Aws);
+        *self.regional.lock().unwrap_or_else(PoisonError::into_inner) = second.clone();
+        call(second.client).await
     }
 
     /// `HeadBucket` names the region even when it is denied, so it needs no right.
