@@ -47,8 +47,8 @@ fn main() -> Result<()> {
     let plugins = kops_plugins::commands().map(Plugin);
     fs::create_dir_all(&flags.out).with_context(|| format!("could not create {}", flags.out.display()))?;
     if !flags.manifests_only {
-        ensure!(!cfg!(debug_assertions), "run it as `cargo dist`, which builds with --release");
-        let binaries = cargo::build(&["--release", "-p", "kops-plugins", "-p", "kops-dist"])?;
+        ensure!(!cfg!(debug_assertions), "run it as `cargo dist`, which builds with the dist profile");
+        let binaries = cargo::build(&["--profile", "dist", "-p", "kops-plugins", "-p", "kops-dist"])?;
         archives::write(&plugins, &binaries, &flags.out)?;
     }
     let url = flags

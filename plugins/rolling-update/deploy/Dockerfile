@@ -3,10 +3,10 @@
 FROM rust:1-bookworm AS build
 WORKDIR /src
 COPY . .
-RUN cargo build --release --locked --bin kubectl-kops_rolling_update
+RUN cargo build --profile dist --locked --bin kubectl-kops_rolling_update
 
 # This base has CA certificates and no shell. Hooks need one with `sh`.
 FROM gcr.io/distroless/cc-debian12:nonroot
-COPY --from=build /src/target/release/kubectl-kops_rolling_update /usr/local/bin/
+COPY --from=build /src/target/dist/kubectl-kops_rolling_update /usr/local/bin/
 USER 65532:65532
 ENTRYPOINT ["/usr/local/bin/kubectl-kops_rolling_update"]
