@@ -7,7 +7,7 @@ use kops_etcd::backup::Backup;
 use kops_model::{Fault, duration};
 use serde::Serialize;
 
-use crate::{Report, sources::Sources};
+use crate::{flags::ReportFlags, sources::Sources};
 
 #[derive(Serialize)]
 struct Listing {
@@ -20,28 +20,24 @@ struct Etcd {
     backups: Vec<Backup>,
 }
 
-pub(crate) async fn run(flags: &Report) -> Result<Exit, Error> {
+pub(crate) async fn run(flags: &ReportFlags) -> Result<Exit, Error> {
     let Sources { store, specs, .. } = Sources::open(&flags.cluster).await?;
-    let each = specs.cluster.spec.etcd_clusters.iter().map(async |etcd| {
+    let reads = specs.cluster.spec.etcd_clusters.iter().map(async |etcd| {
         Ok::<_, Fault>(Etcd {
             name: etcd.name.clone(),
             backups: store.list_backups(&specs.cluster, etcd).await?,
         })
     });
-    let mut listing = Listing { clusters: try_join_all(each).await? };
+    let mut listing = Listing { clusters: try_join_all(reads).await? };
     listing.clusters.sort_by(|a, b| a.name.cmp(&b.name));
     let now = Timestamp::now();
     let rows = listing.clusters.iter().flat_map(|etcd| {
         etcd.backups.iter().map(move |backup| {
-            let (age, version) = (
-                duration::show(duration::since(backup.time, now)),
-                backup.etcd_version.clone().unwrap_or("-".into()),
-            );
             vec![
                 etcd.name.clone(),
                 backup.name.clone(),
-                age,
-                version,
+                duration::show(duration::since(backup.time, now)),
+                backup.etcd_version.clone().unwrap_or("-".into()),
                 backup.bytes.to_string(),
                 backup.complete.to_string(),
             ]

@@ -1,14 +1,17 @@
 //! `kubectl kops-etcd-manager`: is etcd sound? It also moves etcd's pods to image volumes, and back.
 
 mod backups;
+mod flags;
 mod migrate;
+mod reading;
 mod sources;
 mod status;
 
 use std::process::ExitCode;
 
-use clap::{Args, Parser, Subcommand};
-use kops_cli::{flags::ClusterFlags, output::Format};
+use clap::{Parser, Subcommand};
+
+use self::flags::ReportFlags;
 
 const EXAMPLES: &str = "Examples:
   kubectl kops-etcd-manager status                     Members, quorum, layouts and backups
@@ -33,23 +36,13 @@ pub struct Cli {
 enum Command {
     /// Show whether each member serves, and whether backups are fresh
     #[command(after_help = EXAMPLES)]
-    Status(Box<Report>),
+    Status(Box<ReportFlags>),
     /// List the backups
     #[command(after_help = EXAMPLES)]
-    Backups(Box<Report>),
+    Backups(Box<ReportFlags>),
     /// Move etcd's pods from init containers to image volumes, or back
     #[command(after_help = EXAMPLES)]
     Migrate(Box<migrate::Flags>),
-}
-
-/// The flags of a command that only reports.
-#[derive(Debug, Args)]
-struct Report {
-    /// The form of the result
-    #[arg(short, long, value_name = "FORMAT", default_value = "table")]
-    output: Format,
-    #[command(flatten)]
-    cluster: ClusterFlags,
 }
 
 /// Runs the plugin on the process' arguments.

@@ -1,7 +1,7 @@
 //! `status`: members, quorum, layouts, versions and backups of each etcd cluster.
 
 use jiff::Timestamp;
-use kops_cli::{Error, Exit, table};
+use kops_cli::{Error, Exit, table, terminal::one_line};
 use kops_etcd::{manifest::Layout, member, restore::QueuedRestore};
 use kops_model::{
     GroupName, NodeName, Skipped, duration,
@@ -11,13 +11,14 @@ use kops_model::{
 use serde::Serialize;
 
 use crate::{
-    Report,
-    sources::{Sources, View},
+    flags::ReportFlags,
+    reading::{MemberHealth, Reading},
+    sources::Sources,
 };
 
 #[derive(Serialize)]
 struct Status {
-    /// False also when that could not be told.
+    /// False also when a read failed.
     healthy: bool,
     clusters: Vec<Etcd>,
     problems: Vec<String>,
@@ -44,7 +45,7 @@ struct Etcd {
 #[derive(Serialize)]
 struct Restore {
     backup: String,
-    /// The file that asks for it.
+    /// The command file that queues it.
     url: String,
 }
 
@@ -58,17 +59,19 @@ struct Member {
     /// Why it is not healthy.
     #[serde(skip_serializing_if = "Option::is_none")]
     reason: Option<String>,
-    /// In the store.
+    /// The layout of its manifest in the store.
     layout: Option<Layout>,
     node_layout: Option<Layout>,
     manager_version: Option<String>,
+    #[serde(skip)]
+    health: MemberHealth,
 }
 
-pub(crate) async fn run(flags: &Report) -> Result<Exit, Error> {
+pub(crate) async fn run(flags: &ReportFlags) -> Result<Exit, Error> {
     let sources = Sources::open(&flags.cluster).await?;
-    let (view, restores) =
-        futures::join!(sources.look(), sources.store.queued_restores(&sources.specs.cluster));
-    let view = view?;
+    let (reading, restores) =
+        futures::join!(sources.read(), sources.store.queued_restores(&sources.specs.cluster));
+    let reading = reading?;
     let mut problems = Vec::new();
     let mut clusters: Vec<_> = sources
         .specs
@@ -76,30 +79,35 @@ pub(crate) async fn run(flags: &Report) -> Result<Exit, Error> {
         .spec
         .etcd_clusters
         .iter()
-        .map(|spec| etcd(&view, spec, restores.as_deref().unwrap_or_default(), &mut problems))
+        .map(|spec| etcd_status(&reading, spec, restores.as_deref().unwrap_or_default(), &mut problems))
         .collect();
     clusters.sort_by(|a, b| a.name.cmp(&b.name));
     problems.sort();
-    let mut skipped: Vec<_> = view.errors.iter().map(|fault| Skipped::new("members", fault)).collect();
-    skipped.extend(view.skipped.iter().cloned());
+    let mut skipped: Vec<_> = reading.errors.iter().map(|fault| Skipped::new("members", fault)).collect();
+    skipped.extend(reading.skipped.iter().cloned());
     skipped.extend(restores.err().map(|fault| Skipped::new("queued restores", fault)));
     let status =
-        Status { healthy: problems.is_empty() && view.errors.is_empty(), clusters, problems, skipped };
-    flags.output.print(&status, || render(&status, view.snapshot.taken))?;
-    match (status.problems.first(), view.errors.first()) {
+        Status { healthy: problems.is_empty() && reading.errors.is_empty(), clusters, problems, skipped };
+    flags.output.print(&status, || render(&status, reading.snapshot.taken))?;
+    match (status.problems.first(), reading.errors.first()) {
         (Some(problem), _) => Err(Error::new(Exit::No, problem)),
         (None, Some(fault)) => Err(fault.clone().into()),
         (None, None) => Ok(Exit::Yes),
     }
 }
 
-fn etcd(view: &View, spec: &EtcdCluster, restores: &[QueuedRestore], problems: &mut Vec<String>) -> Etcd {
+fn etcd_status(
+    reading: &Reading,
+    spec: &EtcdCluster,
+    restores: &[QueuedRestore],
+    problems: &mut Vec<String>,
+) -> Etcd {
     let name = &spec.name;
     let mut members: Vec<_> =
-        spec.etcd_members.iter().map(|member| self::member(view, name, member, problems)).collect();
+        spec.etcd_members.iter().map(|member| member_status(reading, name, member, problems)).collect();
     members.sort_by(|a, b| a.name.cmp(&b.name));
-    let backups = view.stored.backups.get(name).cloned().unwrap_or_default();
-    let stale = backups.why_stale(view.stored.backup_interval(name), view.snapshot.taken);
+    let backups = reading.stored.backups.get(name).cloned().unwrap_or_default();
+    let stale = backups.why_stale(reading.stored.backup_interval(name), reading.snapshot.taken);
     problems.extend(stale.as_ref().map(|why| format!("etcd {name}: {why}")));
     let (quorum, serving) = (members.len() / 2 + 1, members.iter().filter(|member| member.healthy).count());
     let queued_restores: Vec<_> = restores
@@ -110,7 +118,7 @@ fn etcd(view: &View, spec: &EtcdCluster, restores: &[QueuedRestore], problems: &
     Etcd {
         name: name.clone(),
         quorum,
-        can_lose: view.errors.is_empty().then_some(serving as isize - quorum as isize),
+        can_lose: reading.errors.is_empty().then_some(serving as isize - quorum as isize),
         etcd_version: backups.running_version().map(str::to_owned),
         last_backup: backups.newest.as_ref().map(|backup| backup.time),
         last_backup_name: backups.newest.map(|backup| backup.name),
@@ -122,19 +130,23 @@ fn etcd(view: &View, spec: &EtcdCluster, restores: &[QueuedRestore], problems: &
     }
 }
 
-fn member(view: &View, etcd: &str, spec: &EtcdMember, problems: &mut Vec<String>) -> Member {
+fn member_status(reading: &Reading, etcd: &str, spec: &EtcdMember, problems: &mut Vec<String>) -> Member {
     let group = &spec.instance_group;
-    let manifests =
-        view.stored.groups.iter().filter(|stored| &stored.name == group).flat_map(|stored| &stored.manifests);
+    let manifests = reading
+        .stored
+        .groups
+        .iter()
+        .filter(|stored| &stored.name == group)
+        .flat_map(|stored| &stored.manifests);
     let stored =
         manifests.filter(|stored| stored.etcd == etcd).find_map(|stored| stored.parsed.as_ref().ok());
-    let live = view.pods.get(&(group.clone(), etcd.to_owned()));
-    let instances = view.snapshot.group(group).into_iter().flat_map(|group| &group.instances);
-    let node = instances
+    let live = reading.pod(group, etcd);
+    let node = reading
+        .instances_of(group)
         .filter(|instance| member::is_live(instance))
         .find_map(|instance| Some(instance.node.as_ref()?.name.clone()));
-    let down = view.why_down(group);
-    if let Some(Some(why)) = &down {
+    let health = reading.health(group);
+    if let MemberHealth::Down(why) = &health {
         let place = node.as_ref().map_or(group.as_str(), NodeName::as_str);
         problems.push(format!("etcd {etcd}: member {} on {place} is not serving: {why}", spec.name));
     }
@@ -144,11 +156,16 @@ fn member(view: &View, etcd: &str, spec: &EtcdMember, problems: &mut Vec<String>
         name: spec.name.clone(),
         group: group.clone(),
         node,
-        healthy: down == Some(None),
-        reason: down.unwrap_or(Some("unknown".into())),
+        healthy: health == MemberHealth::Serving,
+        reason: match &health {
+            MemberHealth::Serving => None,
+            MemberHealth::Down(why) => Some(why.to_string()),
+            MemberHealth::Unknown => Some("unknown".into()),
+        },
         layout: stored.map(|manifest| manifest.layout),
         node_layout: live.map(|pod| pod.layout),
         manager_version: image.and_then(|image| split_image(image).1).map(str::to_owned),
+        health,
     }
 }
 
@@ -170,51 +187,60 @@ fn render_restores(status: &Status) -> String {
            it, and every change since that backup is lost. Deleting its file cancels it.\n"
 }
 
+fn etcd_row(etcd: &Etcd, now: Timestamp) -> Vec<String> {
+    let (serving, can_lose) = match etcd.can_lose {
+        Some(spare) => (
+            format!("{} of {}", spare + etcd.quorum as isize, etcd.members.len()),
+            if spare < 0 { "quorum lost".into() } else { spare.to_string() },
+        ),
+        None => ("unknown".into(), "unknown".into()),
+    };
+    let mut version = or_unknown(etcd.etcd_version.as_ref());
+    if let Some(wanted) = &etcd.wanted_etcd_version
+        && *wanted != version
+    {
+        version += &format!(" -> {wanted}");
+    }
+    let age = match etcd.last_backup {
+        Some(time) => format!("{} ago", duration::show(duration::since(time, now))),
+        None => "none".into(),
+    };
+    let restore = if etcd.pending_restore { "pending" } else { "-" };
+    vec![etcd.name.clone(), serving, etcd.quorum.to_string(), can_lose, version, age, restore.into()]
+}
+
+fn member_row(etcd: &Etcd, member: &Member) -> Vec<String> {
+    let serving = match member.health {
+        MemberHealth::Serving => "yes",
+        MemberHealth::Down(_) => "no",
+        MemberHealth::Unknown => "unknown",
+    };
+    vec![
+        etcd.name.clone(),
+        member.name.clone(),
+        or_unknown(member.node.as_ref()),
+        serving.into(),
+        or_unknown(member.layout),
+        or_unknown(member.node_layout),
+        or_unknown(member.manager_version.as_ref()),
+    ]
+}
+
+fn render_verdict(status: &Status) -> String {
+    if status.healthy {
+        return "\netcd is sound\n".into();
+    }
+    if status.problems.is_empty() {
+        return String::new();
+    }
+    let problems: String = status.problems.iter().map(|problem| one_line(problem) + "\n").collect();
+    format!("\nPROBLEMS\n{problems}")
+}
+
 fn render(status: &Status, now: Timestamp) -> String {
-    let clusters = status.clusters.iter().map(|etcd| {
-        let serving = or_unknown(
-            etcd.can_lose.map(|spare| format!("{} of {}", spare + etcd.quorum as isize, etcd.members.len())),
-        );
-        let can_lose = or_unknown(
-            etcd.can_lose.map(|spare| if spare < 0 { "quorum lost".into() } else { spare.to_string() }),
-        );
-        let mut version = or_unknown(etcd.etcd_version.as_ref());
-        version.extend(
-            etcd.wanted_etcd_version
-                .as_ref()
-                .filter(|wanted| **wanted != version)
-                .map(|wanted| format!(" -> {wanted}")),
-        );
-        let age = etcd
-            .last_backup
-            .map_or("none".into(), |time| format!("{} ago", duration::show(duration::since(time, now))));
-        let restore = if etcd.pending_restore { "pending" } else { "-" };
-        vec![etcd.name.clone(), serving, etcd.quorum.to_string(), can_lose, version, age, restore.into()]
-    });
-    let members = status.clusters.iter().flat_map(|etcd| {
-        etcd.members.iter().map(|member| {
-            let serving = member
-                .reason
-                .as_deref()
-                .map_or("yes", |reason| if reason == "unknown" { reason } else { "no" });
-            let (stored, live, manager) = (
-                or_unknown(member.layout),
-                or_unknown(member.node_layout),
-                or_unknown(member.manager_version.as_ref()),
-            );
-            vec![
-                etcd.name.clone(),
-                member.name.clone(),
-                or_unknown(member.node.as_ref()),
-                serving.into(),
-                stored,
-                live,
-                manager,
-            ]
-        })
-    });
-    let problems: String =
-        status.problems.iter().map(|problem| kops_cli::terminal::one_line(problem) + "\n").collect();
+    let clusters = status.clusters.iter().map(|etcd| etcd_row(etcd, now));
+    let members =
+        status.clusters.iter().flat_map(|etcd| etcd.members.iter().map(|member| member_row(etcd, member)));
     [
         table::render(
             &["ETCD", "SERVING", "QUORUM", "CAN LOSE", "VERSION", "LAST BACKUP", "RESTORE"],
@@ -229,13 +255,7 @@ fn render(status: &Status, now: Timestamp) -> String {
             .into(),
         render_restores(status),
         table::skipped(&status.skipped),
-        if status.healthy {
-            "\netcd is sound\n".into()
-        } else if problems.is_empty() {
-            problems
-        } else {
-            format!("\nPROBLEMS\n{problems}")
-        },
+        render_verdict(status),
     ]
     .concat()
 }

@@ -7,7 +7,7 @@ use kops_cluster::Connection;
 use kops_etcd::manifest::{Manifest, utils_image};
 use kops_model::{spec::Assets, variable, yaml};
 
-use super::{Flags, Target};
+use super::flags::{Flags, Target};
 
 pub(super) async fn run(flags: &Flags, path: &Path) -> Result<Exit, Error> {
     let (name, bytes) = input::read(path).await?;

@@ -1,45 +1,18 @@
-//! The migration's plan for people.
+//! Renders the migration's plan as text.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use kops_cli::{table, terminal::one_line};
-use kops_etcd::{manifest::Manifest, needs::Status};
-use similar::TextDiff;
+use kops_etcd::needs::Status;
 
-use super::{
-    plan::{Plan, Stage},
-    saved::Saved,
-};
+use super::plan::{Plan, Stage};
 
-/// The changed lines, with one line around them. That line may come from `env`, whose values are masked.
-pub(super) fn diff(saved: &Saved, manifest: &Manifest) -> String {
-    let secrets = manifest.environment_values();
-    let mask = |line: &str| {
-        let text = line[1.min(line.len())..].trim_start_matches([' ', '-']);
-        let secret = line.starts_with(' ')
-            && !text.is_empty()
-            && (text.contains("value") || secrets.iter().any(|value| value.contains(text.trim())));
-        if secret {
-            format!("{}value: (masked)\n", &line[..line.len() - text.len()])
-        } else {
-            format!("{line}\n")
-        }
-    };
-    TextDiff::from_lines(&saved.original, &saved.migrated)
-        .unified_diff()
-        .context_radius(1)
-        .to_string()
-        .lines()
-        .map(mask)
-        .collect()
-}
-
-/// Three members make some sixty checks, so those that are met alike share a row.
+/// Three members have some sixty checks, so the checks that are met with the same result share a row.
 fn check_rows(plan: &Plan) -> impl Iterator<Item = Vec<String>> {
     let mut rows = BTreeMap::<_, Vec<_>>::new();
     for check in plan.checks.iter().chain(plan.groups.iter().flat_map(|group| &group.checks)) {
-        let apart = (check.status != Status::Met).then_some(&check.of);
-        rows.entry((check.need, check.status, &check.found, apart)).or_default().push(&check.of);
+        let own_row = (check.status != Status::Met).then_some(&check.of);
+        rows.entry((check.need, check.status, &check.found, own_row)).or_default().push(&check.of);
     }
     rows.into_iter().map(|((need, status, found, _), of)| {
         let of = if let [one] = of[..] { one.clone() } else { format!("{} alike", of.len()) };
@@ -47,6 +20,19 @@ fn check_rows(plan: &Plan) -> impl Iterator<Item = Vec<String>> {
     })
 }
 
+/// The members' manifests mostly change in the same way, so each distinct diff is shown once.
+fn diffs(plan: &Plan) -> String {
+    let mut text = String::new();
+    let mut shown = BTreeSet::new();
+    for change in plan.groups.iter().flat_map(|group| &group.manifests) {
+        let changed: Vec<_> = change.diff.lines().filter(|line| line.starts_with(['+', '-'])).collect();
+        let diff = if shown.insert(changed) { &change.diff } else { "The same changes as above.\n" };
+        text += &format!("\n--- {}\n{diff}", one_line(&change.url));
+    }
+    text
+}
+
+/// The plan as it is printed. With `yes` the run follows at once, so the diffs are left out.
 pub(super) fn render(plan: &Plan, yes: bool) -> String {
     let groups = plan.groups.iter().map(|group| {
         let stage = match group.stage {
@@ -62,12 +48,8 @@ pub(super) fn render(plan: &Plan, yes: bool) -> String {
     });
     let mut text = table::render(&["GROUP", "STAGE", "REPLACES"], groups)
         + &table::section("CHECKS", &["NEED", "STATUS", "OF", "FOUND"], check_rows(plan));
-    // The members' manifests mostly change in the same way, and one diff is enough to read.
-    let mut shown = BTreeSet::new();
-    for change in plan.groups.iter().flat_map(|group| &group.manifests).filter(|_| !yes) {
-        let changed: Vec<_> = change.diff.lines().filter(|line| line.starts_with(['+', '-'])).collect();
-        let diff = if shown.insert(changed) { &change.diff } else { "The same changes as above.\n" };
-        text += &format!("\n--- {}\n{diff}", one_line(&change.url));
+    if !yes {
+        text += &diffs(plan);
     }
     let remedies: BTreeSet<_> =
         plan.failed_checks().filter_map(|check| Some((check.need, check.remedy.as_ref()?))).collect();
@@ -83,25 +65,4 @@ pub(super) fn render(plan: &Plan, yes: bool) -> String {
         (true, true) => "Must specify --yes to migrate.\n",
     };
     format!("{text}\n{}\n\n{closing}", plan.next_update)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_secret_beside_a_change_is_masked_however_it_is_written() {
-        for env in [
-            "env:\n    - name: KEY\n      value: hush",
-            "env:\n    - name: KEY\n      value: |\n        hush",
-            "env: [{name: KEY, value: hush}]",
-        ] {
-            let original =
-                format!("kind: Pod\nspec:\n  containers:\n  - name: etcd-manager\n    {env}\n  a: 1\n");
-            let saved =
-                Saved::new("cp".into(), String::new(), original.clone(), original.replace("a: 1", "a: 2"));
-            let diff = diff(&saved, &Manifest::parse(&original).unwrap());
-            assert!(diff.contains("(masked)\n-  a: 1\n+  a: 2\n") && !diff.contains("hush"), "{diff}");
-        }
-    }
 }

@@ -1,51 +1,44 @@
-//! The saved originals, which are also all that a migration remembers.
-//!
-//! They live under `backups/`, the one place where extra files do not make `kops delete cluster` refuse,
-//! and beside the folder of etcd's own backups.
+//! The saved originals. They are also the only record of a migration's progress.
 
-use futures::future::join_all;
 use jiff::Timestamp;
-use kops_model::{Fault, FaultKind, GroupName};
+use kops_model::GroupName;
 use serde::{Deserialize, Serialize};
 
-use crate::sources::Sources;
-
-const FOLDER: &str = "backups/kops-plugins/etcd-manifests";
 const FORMAT_VERSION: u32 = 1;
 
-/// One manifest, before and after.
+/// One manifest before and after its migration.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub(super) struct Saved {
+pub(super) struct SavedManifest {
     format_version: u32,
-    pub(super) saved: Timestamp,
+    #[serde(rename = "saved")]
+    pub(super) saved_at: Timestamp,
     pub(super) group: GroupName,
-    /// Where the manifest is.
+    /// The URL of the manifest itself.
     pub(super) url: String,
     pub(super) original: String,
     pub(super) migrated: String,
-    /// Whether a node has served etcd with the migrated one.
-    pub(super) proven: bool,
+    /// Whether a node has served etcd with the migrated manifest.
+    #[serde(rename = "proven")]
+    pub(super) verified: bool,
 }
 
-impl Saved {
-    pub(super) fn new(group: GroupName, url: String, original: String, migrated: String) -> Self {
-        Self {
-            format_version: FORMAT_VERSION,
-            saved: Timestamp::now(),
-            group,
-            url,
-            original,
-            migrated,
-            proven: false,
-        }
+impl SavedManifest {
+    pub(super) fn new(
+        group: GroupName,
+        url: String,
+        original: String,
+        migrated: String,
+        saved_at: Timestamp,
+    ) -> Self {
+        Self { format_version: FORMAT_VERSION, saved_at, group, url, original, migrated, verified: false }
     }
 
-    pub(super) fn as_proven(&self) -> Self {
-        Self { proven: true, ..self.clone() }
+    pub(super) fn to_verified(&self) -> Self {
+        Self { verified: true, ..self.clone() }
     }
 
-    fn parse(bytes: &[u8]) -> Result<Self, String> {
+    pub(super) fn parse(bytes: &[u8]) -> Result<Self, String> {
         #[derive(Deserialize)]
         #[serde(rename_all = "camelCase")]
         struct Head {
@@ -55,43 +48,6 @@ impl Saved {
             FORMAT_VERSION => serde_json::from_slice(bytes).map_err(|error| error.to_string()),
             other => Err(format!("its format version {other} is from a later release; upgrade kops-plugins")),
         }
-    }
-
-    /// Every saved manifest, by name.
-    pub(super) async fn all(sources: &Sources) -> Result<Vec<Self>, Fault> {
-        Self::each(sources).await?.into_iter().collect()
-    }
-
-    /// Every saved manifest, or why it cannot be read.
-    pub(super) async fn each(sources: &Sources) -> Result<Vec<Result<Self, Fault>>, Fault> {
-        let base = sources.store.config_base(&sources.specs.cluster)?;
-        let names = base.list(FOLDER).await?.into_iter().filter(|name| name.ends_with(".json"));
-        let read = names.map(async |name| {
-            let path = format!("{FOLDER}/{name}");
-            let broken =
-                |cause| Fault::new(FaultKind::Rejected, format!("read {}/{path}", base.url()), cause);
-            base.read(&path).await?.map(|bytes| Self::parse(&bytes).map_err(broken)).transpose()
-        });
-        Ok(join_all(read).await.into_iter().filter_map(Result::transpose).collect())
-    }
-
-    /// Stores it with its manifest's encryption and ACL, since a manifest can hold credentials.
-    pub(super) async fn store(&self, sources: &Sources) -> Result<(), Fault> {
-        let base = sources.store.config_base(&sources.specs.cluster)?;
-        let url = format!("{}/{FOLDER}/{}.json", base.url(), self.url.rsplit('/').next().unwrap_or_default());
-        let bytes = serde_json::to_vec_pretty(self)
-            .map_err(|error| Fault::caused_by(FaultKind::Rejected, format!("write {url}"), &error))?;
-        sources.store.write_like(&url, &self.url, &bytes).await
-    }
-
-    /// Puts the migrated manifest in place of the original, and of nothing else.
-    pub(super) async fn apply(&self, sources: &Sources) -> Result<(), Fault> {
-        sources.store.swap(&self.url, self.original.as_bytes(), self.migrated.as_bytes()).await
-    }
-
-    /// Puts the original in place of the migrated manifest, and of nothing else.
-    pub(super) async fn restore(&self, sources: &Sources) -> Result<(), Fault> {
-        sources.store.swap(&self.url, self.migrated.as_bytes(), self.original.as_bytes()).await
     }
 }
 
@@ -103,9 +59,9 @@ mod tests {
 
     #[test]
     fn version_1_is_read_whole_and_a_later_one_is_refused() {
-        assert_eq!(serde_json::to_string(&Saved::parse(VERSION_1.as_bytes()).unwrap()).unwrap(), VERSION_1);
-        assert!(
-            Saved::parse(VERSION_1.replace(":1,", ":2,").as_bytes()).unwrap_err().contains("later release")
-        );
+        let saved = SavedManifest::parse(VERSION_1.as_bytes()).unwrap();
+        assert_eq!(serde_json::to_string(&saved).unwrap(), VERSION_1);
+        let later = VERSION_1.replace(":1,", ":2,");
+        assert!(SavedManifest::parse(later.as_bytes()).unwrap_err().contains("later release"));
     }
 }

@@ -1,0 +1,14 @@
+//! The flags that `status` and `backups` share.
+
+use clap::Args;
+use kops_cli::{flags::ClusterFlags, output::Format};
+
+/// The flags of a command that only reports.
+#[derive(Debug, Args)]
+pub(crate) struct ReportFlags {
+    /// The form of the result
+    #[arg(short, long, value_name = "FORMAT", default_value = "table")]
+    pub(crate) output: Format,
+    #[command(flatten)]
+    pub(crate) cluster: ClusterFlags,
+}

@@ -1,0 +1,266 @@
+//! What the migration uses of the roll: the replacement of control-plane nodes, and its lock.
+
+use std::{
+    cell::{Cell, RefCell},
+    collections::BTreeSet,
+    future::pending,
+};
+
+use jiff::Timestamp;
+use kops_cli::{
+    Stop, output,
+    progress::{self, Progress},
+};
+use kops_model::{Fault, GroupName, InstanceId, lease::Lease};
+pub(super) use kops_roll::{
+    HeldLock, Policy,
+    event::{Event, Outcome, Summary},
+    world::Leases,
+};
+use kops_roll::{
+    Selection, SurveyError,
+    event::Subject,
+    world::{Answer, Hook, Operator},
+};
+
+use super::{
+    flags::Flags,
+    limit::{self, Interrupt, Limit},
+};
+use crate::sources::Sources;
+
+/// What one roll replaces. It replaces one node at a time, and also waits for a listed group that has
+/// no instance in the list.
+pub(super) struct RollRequest {
+    pub(super) groups: BTreeSet<GroupName>,
+    pub(super) instances: BTreeSet<InstanceId>,
+    pub(super) purpose: Purpose,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(super) enum Purpose {
+    /// The roll runs the [`RollHooks`] around each replacement.
+    Migrate,
+    /// The roll runs no hook. With `cloud_only` it takes no lock and does not drain.
+    RollBack { cloud_only: bool },
+}
+
+/// What the roll has done to an instance that it replaces, or has seen happen to it.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(super) enum InstanceEvent {
+    Drained,
+    Terminated,
+    /// It went away without our terminating it.
+    Vanished,
+}
+
+/// The migration's part in a roll. The roll holds the lock while a hook runs, and drops the hook at a
+/// signal, at `--timeout`, or when the lock is lost. An error fails the roll.
+pub(super) trait RollHooks {
+    /// Runs when every other member serves, just before the group's node is cordoned.
+    async fn before_drain(&self, group: &GroupName) -> Result<(), String>;
+    /// Runs once the group's new node is ready.
+    async fn after_replace(&self, group: &GroupName) -> Result<(), String>;
+    fn on_instance(&self, instance: &InstanceId, event: InstanceEvent);
+}
+
+/// Runs rolls and shows their events.
+pub(super) trait Roller {
+    /// The waits, and the one name under which this run takes the lock.
+    fn policy(&self) -> &Policy;
+    async fn roll(&self, request: &RollRequest, hooks: &impl RollHooks) -> Summary;
+    fn emit(&self, event: Event);
+}
+
+pub(super) struct LiveRoller<'a> {
+    flags: &'a Flags,
+    sources: &'a Sources,
+    stop: &'a Stop,
+    limit: &'a Limit,
+    policy: Policy,
+    /// The progress display of the latest roll.
+    progress: RefCell<Option<Progress>>,
+}
+
+impl<'a> LiveRoller<'a> {
+    pub(super) fn new(flags: &'a Flags, sources: &'a Sources, stop: &'a Stop, limit: &'a Limit) -> Self {
+        Self { flags, sources, stop, limit, policy: flags.waits.policy(), progress: RefCell::default() }
+    }
+
+    async fn make_plan(
+        &self,
+        request: &RollRequest,
+    ) -> Result<(kops_cluster::Live, kops_roll::Plan), SurveyError> {
+        let mut policy = self.policy.clone();
+        policy.selection = Selection {
+            groups: request.groups.clone(),
+            instances: request.instances.iter().map(ToString::to_string).collect(),
+            exact: true,
+            ..Selection::default()
+        };
+        policy.overrides.drain_and_terminate = Some(true);
+        match request.purpose {
+            Purpose::Migrate => (policy.before_drain, policy.after_replace) = (true, true),
+            Purpose::RollBack { cloud_only } => policy.cloud_only = cloud_only,
+        }
+        let live = self.sources.connection.open(policy.cloud_only).await?;
+        let mut plan = kops_roll::survey(&live, live.specs.clone(), policy, true, Timestamp::now()).await?;
+        plan.ignore_blockers(self.flags.waits.ignored_blockers());
+        Ok((live, plan))
+    }
+}
+
+impl Roller for LiveRoller<'_> {
+    fn policy(&self) -> &Policy {
+        &self.policy
+    }
+
+    async fn roll(&self, request: &RollRequest, hooks: &impl RollHooks) -> Summary {
+        // Boxing keeps the nesting of futures within the compiler's recursion limit.
+        let (live, plan) = match self.limit.run(Box::pin(self.make_plan(request))).await {
+            Ok(Ok(planned)) => planned,
+            Ok(Err(error)) => return Summary::untouched(Outcome::Error, Some(error.to_string()), 0),
+            Err(Interrupt::Stopped) => return Summary::untouched(Outcome::Stopped, None, 0),
+            Err(timeout) => return Summary::untouched(Outcome::Failed, Some(limit::describe(timeout)), 0),
+        };
+        self.progress.replace(Some(Progress::new(&plan)));
+        let frontend = RollFrontend { roller: self, hooks };
+        Box::pin(kops_roll::run_since(&live, &frontend, &plan, self.limit.began)).await
+    }
+
+    fn emit(&self, event: Event) {
+        // A migration may take several rolls, and has one `finished` event of its own.
+        if !matches!(event, Event::Finished(_)) {
+            output::stream(self.flags.output, &event);
+        }
+        if let Some(progress) = &mut *self.progress.borrow_mut() {
+            progress.show(&event);
+        }
+    }
+}
+
+/// Passes a roll's calls on to the hooks, and its events on to the display.
+struct RollFrontend<'a, H> {
+    roller: &'a LiveRoller<'a>,
+    hooks: &'a H,
+}
+
+impl<H: RollHooks> Operator for RollFrontend<'_, H> {
+    fn wall_clock(&self) -> Timestamp {
+        Timestamp::now()
+    }
+
+    fn emit(&self, event: Event) {
+        match &event {
+            Event::Drained(old) => self.hooks.on_instance(&old.instance, InstanceEvent::Drained),
+            Event::Terminated(old) => self.hooks.on_instance(&old.instance, InstanceEvent::Terminated),
+            Event::Vanished(old) => self.hooks.on_instance(&old.instance, InstanceEvent::Vanished),
+            _ => {}
+        }
+        self.roller.emit(event);
+    }
+
+    async fn stopped(&self) {
+        progress::stopping(self.roller.stop).await;
+    }
+
+    async fn run_hook(&self, hook: Hook, subject: &Subject) -> Result<(), String> {
+        match hook {
+            Hook::BeforeDrain => self.hooks.before_drain(&subject.group).await,
+            Hook::AfterReplace => self.hooks.after_replace(&subject.group).await,
+        }
+    }
+
+    fn hook_needs_lock(&self, hook: Hook) -> bool {
+        hook == Hook::BeforeDrain
+    }
+
+    fn hook_name(&self, hook: Hook) -> &'static str {
+        match hook {
+            Hook::BeforeDrain => "write-manifests",
+            Hook::AfterReplace => "prove-etcd",
+        }
+    }
+
+    async fn ask(&self) -> Answer {
+        Answer::Yes
+    }
+}
+
+/// Passes on the events of the lock, which runs no hook and asks nothing.
+struct LockFrontend<F>(F);
+
+impl<F: Fn(Event)> Operator for LockFrontend<F> {
+    fn wall_clock(&self) -> Timestamp {
+        Timestamp::now()
+    }
+
+    fn emit(&self, event: Event) {
+        self.0(event);
+    }
+
+    async fn stopped(&self) {
+        pending().await
+    }
+
+    async fn run_hook(&self, _: Hook, _: &Subject) -> Result<(), String> {
+        Ok(())
+    }
+
+    async fn ask(&self) -> Answer {
+        Answer::No
+    }
+}
+
+impl Leases for Sources {
+    async fn lease(&self) -> Result<Option<Lease>, Fault> {
+        self.connection.client().await?.lease().await
+    }
+
+    async fn put_lease(&self, lease: &Lease) -> Result<Lease, Fault> {
+        self.connection.client().await?.put_lease(lease).await
+    }
+}
+
+/// Why the lock was not taken.
+pub(super) enum LockError<Reason> {
+    Fault(Fault),
+    GaveUp(Reason),
+}
+
+/// Runs `work` under the roll's lock. `give_up` ends only the wait for the lock, so a lock that was taken
+/// is always released.
+pub(super) async fn with_lock<T, Reason>(
+    leases: &impl Leases,
+    policy: &Policy,
+    emit: impl Fn(Event),
+    give_up: impl Future<Output = Reason>,
+    work: impl AsyncFnOnce(&HeldLock) -> T,
+) -> Result<T, LockError<Reason>> {
+    let frontend = LockFrontend(emit);
+    let taken = Cell::new(false);
+    let run = kops_roll::with_lock(leases, &frontend, policy, async |lock: &HeldLock| {
+        taken.set(true);
+        work(lock).await
+    });
+    let give_up_unless_taken = async {
+        let reason = give_up.await;
+        if taken.get() { pending().await } else { reason }
+    };
+    tokio::select! {
+        biased;
+        reason = give_up_unless_taken => Err(LockError::GaveUp(reason)),
+        result = run => result.map_err(LockError::Fault),
+    }
+}
+
+/// Makes one write. If there is a `lock`, the write is made only while that is surely ours.
+pub(super) async fn write_under(
+    lock: Option<&HeldLock<'_>>,
+    request: impl Future<Output = Result<(), Fault>>,
+) -> Result<(), Fault> {
+    match lock {
+        Some(lock) => lock.write(request).await,
+        None => request.await,
+    }
+}
