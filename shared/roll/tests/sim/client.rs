@@ -26,6 +26,7 @@ use crate::{
     harness::{Sim, pause},
     kube::{RECORD, TAINT},
     world::{CLUSTER, Ms, SECOND, World, Write, timestamp},
+    write_logs,
 };
 
 /// A kind of request.
@@ -46,7 +47,7 @@ pub enum Op {
     /// A request to Kubernetes that the roll can do without.
     AskExtra,
     Taint,
-    Shield,
+    DisableScaleDown,
     Cordon,
     Unmark,
     Evict,
@@ -253,6 +254,7 @@ impl<'a> Client<'a> {
                 return Err(Fault::new(kind, format!("call {op:?} on {name}"), "it is in the wrong state"));
             }
             world.tell(format!("run {} WRITES {op:?} {name}", self.run));
+            write_logs::log(world.now, self.run, format_args!("{op:?} {name}"));
             world.judge(self.run, op, vm);
             world.judge_age(op, self.read_fleet_at.get());
             world.writes.push(Write { at: world.now, run: self.run, op, vm });
@@ -486,7 +488,7 @@ impl Cluster for Client<'_> {
         let op = match patch.annotations.get(RECORD).and_then(Option::as_deref) {
             _ if patch.taints.iter().flatten().any(|taint| taint.key == TAINT) => Op::Taint,
             Some(record) if record.contains("drain") => Op::Cordon,
-            Some(_) => Op::Shield,
+            Some(_) => Op::DisableScaleDown,
             None => Op::Unmark,
         };
         let refuse = |world: &World, vm: usize| match &world.vms[vm].node {
@@ -523,6 +525,9 @@ impl Leases for Client<'_> {
                 return Err(Fault::new(FaultKind::Conflict, "write the Lease", "it has changed"));
             }
             world.select_forced(lease);
+            if world.lease.as_ref().is_none_or(|old| old.record != lease.record) {
+                write_logs::log(world.now, self.run, format_args!("record {:?}", lease.record));
+            }
             let stored = Lease { resource_version: world.serial().to_string(), ..lease.clone() };
             Ok(world.lease.insert(stored).clone())
         })
@@ -537,6 +542,7 @@ impl Operator for Client<'_> {
 
     fn emit(&self, event: Event) {
         self.world().tell(format!("run {} {event:?}", self.run));
+        write_logs::log(self.sim.now(), self.run, serde_json::to_string(&event).unwrap());
         self.events.borrow_mut().push((self.sim.now(), event));
     }
 

@@ -14,6 +14,7 @@ use tokio::time::{Instant, sleep};
 use crate::{
     client::{Client, Faults},
     world::{MINUTE, Ms, World, timestamp},
+    write_logs,
 };
 
 pub async fn pause(delay: Ms) {
@@ -87,8 +88,14 @@ impl Sim {
     pub async fn run_as(&self, client: &Client<'_>) -> Ran {
         let process = async {
             match self.survey(client, true).await {
-                Ok(plan) => End::Finished(kops_roll::run(client, client, &plan).await),
-                Err(error) => End::Unplanned(error),
+                Ok(plan) => {
+                    write_logs::log(self.now(), client.run, serde_json::to_string(&plan).unwrap());
+                    End::Finished(kops_roll::run(client, client, &plan).await)
+                }
+                Err(error) => {
+                    write_logs::log(self.now(), client.run, &error);
+                    End::Unplanned(error)
+                }
             }
         };
         let found = self.world().found();

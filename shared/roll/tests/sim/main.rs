@@ -18,3 +18,4 @@ mod kube;
 mod random;
 mod scenarios;
 mod world;
+mod write_logs;

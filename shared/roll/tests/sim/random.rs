@@ -19,6 +19,7 @@ use crate::{
     hopeless::{roll_bad_image, roll_obstructed},
     kube::{CORDON, EXCLUDE, OTHER_TAINT, SHIELD},
     world::{App, CURRENT, Delays, MINUTE, Ms, SECOND, World},
+    write_logs,
 };
 
 const ROLLS: u64 = 2000;
@@ -34,7 +35,7 @@ pub const WRITES: [Op; 12] = {
         Terminate,
         TerminateInPool,
         Taint,
-        Shield,
+        DisableScaleDown,
         Cordon,
         Unmark,
         Evict,
@@ -345,10 +346,20 @@ async fn roll(seed: u64) -> BTreeSet<String> {
     std::mem::take(&mut sim.world().faults.struck)
 }
 
-fn try_roll(seed: u64) -> Result<BTreeSet<String>, u64> {
+/// A roll that kept every invariant.
+pub struct Passed {
+    /// The faults that struck.
+    struck: BTreeSet<String>,
+    pub log: String,
+}
+
+/// Runs the roll of `seed`. If it breaks an invariant, returns the seed.
+pub fn try_roll(seed: u64) -> Result<Passed, u64> {
     let runtime =
         || tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build().unwrap();
-    std::panic::catch_unwind(|| runtime().block_on(roll(seed))).map_err(|_| {
+    let result = std::panic::catch_unwind(|| runtime().block_on(roll(seed)));
+    let log = write_logs::take(seed);
+    result.map(|struck| Passed { struck, log }).map_err(|_| {
         eprintln!("failed with SIM_SEED={seed}");
         seed
     })
@@ -363,7 +374,10 @@ fn random_rolls_keep_every_invariant_and_finish() {
     let (next, rolls) = (AtomicU64::new(0), number("SIM_ROLLS").unwrap_or(ROLLS));
     let work = || {
         let seeds = std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed));
-        seeds.take_while(|seed| *seed < rolls).map(try_roll).collect::<Vec<_>>()
+        seeds
+            .take_while(|seed| *seed < rolls)
+            .map(|seed| Ok(try_roll(seed)?.struck))
+            .collect::<Vec<Result<_, u64>>>()
     };
     let results: Vec<_> = std::thread::scope(|scope| {
         let threads = std::thread::available_parallelism().map_or(1, usize::from);

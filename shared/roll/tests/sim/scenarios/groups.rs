@@ -231,7 +231,7 @@ async fn a_replacement_that_is_lost_is_awaited_afresh() {
     world.after(45 * SECOND, |world| world.reclaim(world.find("nodes-2")));
     let sim = Sim::new(world);
     sim.finish().await;
-    assert!(sim.when(Op::Cordon, "nodes-0") > sim.when(Op::Shield, "nodes-3"));
+    assert!(sim.when(Op::Cordon, "nodes-0") > sim.when(Op::DisableScaleDown, "nodes-3"));
 }
 
 #[tokio::test(start_paused = true)]

@@ -15,7 +15,16 @@ async fn killed(mut world: World, op: Op, skip: usize) -> Sim {
 
 #[tokio::test(start_paused = true)]
 async fn a_second_run_finishes_after_a_kill_at_any_write() {
-    for op in [Op::Taint, Op::Tag, Op::Detach, Op::Shield, Op::Cordon, Op::Evict, Op::Terminate, Op::Unmark] {
+    for op in [
+        Op::Taint,
+        Op::Tag,
+        Op::Detach,
+        Op::DisableScaleDown,
+        Op::Cordon,
+        Op::Evict,
+        Op::Terminate,
+        Op::Unmark,
+    ] {
         let mut world = workers(3);
         world.add_app(app("web", 6));
         let sim = killed(world, op, 1).await;
