@@ -1,9 +1,23 @@
 //! The list of all that a cluster has in its cloud, for a dump.
 
+use futures::future::LocalBoxFuture;
 use kops_model::Fault;
 use serde_json::Value;
 
-use crate::hosts::Host;
+use crate::hosts::{Host, Hosts};
+
+/// What a dump asks of a cloud.
+pub trait Inventory {
+    /// What messages call the cloud, such as `AWS`.
+    fn cloud_name(&self) -> &'static str;
+
+    /// The cluster's instances and its bastion. Fails only if the instances cannot be listed.
+    fn hosts(&self) -> LocalBoxFuture<'_, Result<Hosts, Fault>>;
+
+    /// Lists what kOps lists, and if `detailed` all else that helps to debug a cluster. Results and
+    /// failures go to `report` as they arrive.
+    fn list_resources<'a>(&'a self, detailed: bool, report: &'a dyn Fn(Progress)) -> LocalBoxFuture<'a, ()>;
+}
 
 /// One resource in the cloud.
 #[derive(Debug, Clone, PartialEq)]

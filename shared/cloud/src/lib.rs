@@ -1,14 +1,18 @@
 //! The clouds that a cluster can run on. Each has a folder of its own, and so far that is only AWS.
 
 mod aws;
+mod cloud;
 mod hosts;
 mod inventory;
+mod options;
 mod sessions;
 
 pub use aws::{
     Aws,
     client::{Failure, Session},
 };
+pub use cloud::Cloud;
 pub use hosts::{Host, Hosts};
-pub use inventory::{Kind, Progress, Resource};
+pub use inventory::{Inventory, Kind, Progress, Resource};
+pub use options::ConnectOptions;
 pub use sessions::Sessions;

@@ -1,15 +1,19 @@
 //! The three sources of one cluster, each opened when it is first needed and at most once.
+//!
+//! An `async fn` is compiled again in each crate that awaits it. So the work of opening a source is in
+//! functions that return a boxed future, which are compiled only here.
 
 use std::{
     net::IpAddr,
     sync::{Arc, OnceLock},
 };
 
-use kops_cloud::{Aws, Session, Sessions};
+use futures::future::BoxFuture;
+use kops_cloud::{Aws, Cloud, ConnectOptions, Inventory, Sessions};
 use kops_kube::Client;
 use kops_model::{
     Fault, FaultKind, Skipped,
-    spec::{Cluster, Specs, region_of_zone},
+    spec::{Cluster, Specs},
 };
 use kops_store::Store;
 use tokio::sync::OnceCell;
@@ -22,13 +26,14 @@ pub struct Connection {
     sessions: Sessions,
     store: OnceCell<Result<Option<Store>, Fault>>,
     specs: OnceCell<Result<Arc<Specs>, Fault>>,
-    aws: OnceCell<Result<Aws, Fault>>,
+    cloud: OnceCell<Result<Cloud, Fault>>,
     client: OnceCell<Result<Client, Fault>>,
     /// Set when the API's name resolves to kOps' placeholder.
     pub(crate) placeholder: OnceLock<IpAddr>,
     alternative: &'static str,
 }
 
+/// The value in `cell`. Only the first caller awaits `open`.
 async fn once<T>(
     cell: &OnceCell<Result<T, Fault>>,
     open: impl Future<Output = Result<T, Fault>>,
@@ -39,12 +44,12 @@ async fn once<T>(
 impl Connection {
     /// Prepares to reach a cluster. It makes no request.
     pub fn new(located: Arc<Located>) -> Self {
-        let (sessions, store, specs, aws, client, placeholder) = Default::default();
+        let (sessions, store, specs, cloud, client, placeholder) = Default::default();
         let alternative = "`kubectl kops-validate --no-cloud` still works";
-        Self { located, sessions, store, specs, aws, client, placeholder, alternative }
+        Self { located, sessions, store, specs, cloud, client, placeholder, alternative }
     }
 
-    /// Sets what the user is told still works, should the cluster have a cloud or store that we lack.
+    /// Sets the advice that the user gets if the cluster's cloud or store is not supported.
     pub fn with_alternative(self, alternative: &'static str) -> Self {
         Self { alternative, ..self }
     }
@@ -66,20 +71,23 @@ impl Connection {
 
     /// The stored specs. Without a store, only the cluster's name.
     pub async fn specs(&self) -> Result<Arc<Specs>, Fault> {
-        let read = async {
+        once(&self.specs, self.read_specs()).await.cloned()
+    }
+
+    fn read_specs(&self) -> BoxFuture<'_, Result<Arc<Specs>, Fault>> {
+        Box::pin(async {
             match self.store().await? {
                 Some(store) => store.specs(&self.located.name).await.map(Arc::new),
                 None => Ok(self.bare_specs()),
             }
-        };
-        once(&self.specs, Box::pin(read)).await.cloned()
+        })
     }
 
     pub(crate) fn bare_specs(&self) -> Arc<Specs> {
         Arc::new(Specs { cluster: Cluster::named(&self.located.name), groups: Vec::new() })
     }
 
-    /// What goes unchecked for want of a state store.
+    /// The checks that are skipped because there is no state store, if there is none.
     pub fn skipped_without_store(&self) -> Option<Skipped> {
         let reason = "there is none, so groups come from tags and labels; missing groups and the specs' settings are unknown";
         self.located.store.is_none().then(|| Skipped::new("state store", reason))
@@ -87,49 +95,52 @@ impl Connection {
 
     /// The cluster's cloud. Fails for one that is not AWS.
     pub async fn aws(&self) -> Result<&Aws, Fault> {
-        let open = async {
-            let specs = self.specs().await?;
-            let refuse = |cause| {
-                Fault::new(FaultKind::Rejected, format!("reach the cloud of {}", self.located.name), cause)
-            };
-            if let Some(cloud) = specs.cluster.cloud().filter(|cloud| *cloud != "aws") {
-                return Err(refuse(format!(
-                    "it runs on {cloud}, and only AWS is supported; {}",
-                    self.alternative
-                )));
-            }
-            let session = &Session::shared(&self.sessions).await?;
-            let stored = specs.cluster.region().map_err(|error| refuse(error.to_string()))?;
-            let region = match stored.or(session.region().map(str::to_owned)) {
-                Some(region) => Some(region),
-                // With a store the API may be reached by way of the cloud, which would be a circle.
-                None if self.located.store.is_none() => self.region_of_nodes().await,
-                None => None,
-            };
-            let region = region.ok_or_else(|| {
-                refuse(format!("its AWS region is unknown, so set AWS_REGION; {}", self.alternative))
-            })?;
-            tracing::info!("AWS region: {region}");
-            Aws::for_specs(session, &specs, &region).await
-        };
-        once(&self.aws, Box::pin(open)).await
+        match self.cloud_clients().await? {
+            Cloud::Aws(aws) => Ok(aws),
+            _ => Err(Fault::new(FaultKind::Rejected, "reach AWS", "the cluster runs on another cloud")),
+        }
     }
 
-    async fn region_of_nodes(&self) -> Option<String> {
-        let open = self.remembering_probes(self.existing_credentials());
-        let client = once(&self.client, Box::pin(open)).await.ok()?;
-        let nodes = client.nodes().await.ok()?;
-        nodes.iter().find_map(|node| {
-            Some(region_of_zone(node.provider_id.strip_prefix("aws:///")?.split('/').next()?))
+    /// What a dump needs of the cluster's cloud. Fails if the cloud does not have that part.
+    pub async fn inventory(&self) -> Result<&dyn Inventory, Fault> {
+        self.cloud_clients().await?.inventory().ok_or_else(|| {
+            let step = format!("list the cloud resources of {}", self.located.name);
+            Fault::new(FaultKind::Rejected, step, "that is not supported on its cloud")
         })
+    }
+
+    pub(crate) async fn cloud_clients(&self) -> Result<&Cloud, Fault> {
+        once(&self.cloud, self.connect_to_cloud()).await
+    }
+
+    fn connect_to_cloud(&self) -> BoxFuture<'_, Result<Cloud, Fault>> {
+        Box::pin(async {
+            let specs = self.specs().await?;
+            let provider_ids = Box::pin(async { self.provider_ids().await.unwrap_or_default() });
+            Cloud::connect(ConnectOptions::new(&specs, &self.sessions, self.alternative, provider_ids)).await
+        })
+    }
+
+    /// The provider ids of the Nodes, which tell a cloud where a cluster without a store is.
+    async fn provider_ids(&self) -> Result<Vec<String>, Fault> {
+        // With a store, finding the API may need the cloud, and each would wait for the other.
+        if self.located.store.is_some() {
+            return Ok(Vec::new());
+        }
+        let client = once(&self.client, self.with_probe_history(self.existing_credentials())).await?;
+        Ok(client.nodes().await?.iter().map(|node| node.provider_id.to_string()).collect())
     }
 
     /// The Kubernetes API.
     pub async fn client(&self) -> Result<&Client, Fault> {
-        once(&self.client, Box::pin(self.remembering_probes(self.choose_credentials()))).await
+        once(&self.client, self.connect_to_api()).await
     }
 
-    async fn remembering_probes(
+    fn connect_to_api(&self) -> BoxFuture<'_, Result<Client, Fault>> {
+        Box::pin(self.with_probe_history(self.choose_credentials()))
+    }
+
+    async fn with_probe_history(
         &self,
         client: impl Future<Output = Result<Client, Fault>>,
     ) -> Result<Client, Fault> {

@@ -7,17 +7,23 @@ use super::Dump;
 use crate::bundle::{Name, Status};
 
 pub(super) async fn collect(dump: &Dump<'_>) {
-    match dump.connection.aws().await {
-        Ok(aws) => aws.inventory(dump.flags.saves(), &|progress| note(dump, progress)).await,
+    match dump.connection.inventory().await {
+        Ok(cloud) => {
+            cloud
+                .list_resources(dump.flags.saves(), &|progress| note(dump, cloud.cloud_name(), progress))
+                .await
+        }
         Err(fault) => dump.bundle.fail(&Name::new(["cloud"]), fault),
     }
 }
 
-fn note(dump: &Dump<'_>, progress: Progress) {
+fn note(dump: &Dump<'_>, cloud: &str, progress: Progress) {
     let (bundle, syntax) = (dump.bundle, dump.flags.output);
     let file = |kind: Kind| Name::new(["cloud", &format!("{}.{}", kind.name, syntax.extension())]);
     match progress {
-        Progress::Asked(kind) => bundle.fail(&file(kind), "AWS had not answered when the dump ended"),
+        Progress::Asked(kind) => {
+            bundle.fail(&file(kind), format!("{cloud} had not answered when the dump ended"))
+        }
         Progress::Blocked(kind, by) => bundle.skip(&file(kind), format!("it needs {}", file(by).as_str())),
         Progress::Running(hosts) => set(dump, "instances", hosts.into_iter().map(instance).collect()),
         Progress::Answered(kind, Err(fault)) => bundle.fail(&file(kind), fault),

@@ -4,6 +4,7 @@ mod balancer_lookup;
 mod balancers;
 mod cache;
 pub(crate) mod client;
+mod connect;
 mod fleet;
 mod hosts;
 mod instances;
@@ -64,7 +65,7 @@ impl Aws {
 
     /// Like [`Aws::new`]. The specs say which scaling groups are the cluster's, so that an unrelated group
     /// with its tag cannot fail a read.
-    pub async fn for_specs(session: &Session, specs: &Specs, region: &str) -> Result<Self, Fault> {
+    async fn for_specs(session: &Session, specs: &Specs, region: &str) -> Result<Self, Fault> {
         Self::open(session, &specs.cluster.name, region, OwnGroups::by_specs(specs)).await
     }
 

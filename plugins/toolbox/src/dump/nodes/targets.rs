@@ -70,7 +70,7 @@ pub(super) async fn find(dump: &Dump<'_>) -> (Vec<Target>, Option<Endpoint>) {
         source(dump, "registered", async {
             dump.connection.client().await?.list_served_json("/api/v1/nodes", Node::read).await
         }),
-        source(dump, "instances", async { dump.connection.aws().await?.hosts().await }),
+        source(dump, "instances", async { dump.connection.inventory().await?.hosts().await }),
     );
     let bastion = hosts.as_ref().and_then(bastion);
     let machines = hosts.iter().flat_map(|hosts| &hosts.machines);

@@ -13,12 +13,26 @@ use kops_model::Fault;
 
 use self::resource::Found;
 use super::{Aws, client::Failure, hosts::host};
-use crate::{Kind, Progress, Resource};
+use crate::{Hosts, Inventory, Kind, Progress, Resource};
 
 struct Collector<'a> {
     aws: &'a Aws,
     detailed: bool,
     report: &'a dyn Fn(Progress),
+}
+
+impl Inventory for Aws {
+    fn cloud_name(&self) -> &'static str {
+        "AWS"
+    }
+
+    fn hosts(&self) -> LocalBoxFuture<'_, Result<Hosts, Fault>> {
+        Box::pin(Aws::hosts(self))
+    }
+
+    fn list_resources<'a>(&'a self, detailed: bool, report: &'a dyn Fn(Progress)) -> LocalBoxFuture<'a, ()> {
+        Box::pin(self.inventory(detailed, report))
+    }
 }
 
 impl Aws {

@@ -1,0 +1,56 @@
+//! Chooses the cloud that a cluster runs on. This is the only file that lists the clouds.
+
+use futures::future::BoxFuture;
+use kops_model::{Fault, spec::Specs};
+
+use crate::{aws::Aws, inventory::Inventory, options::ConnectOptions};
+
+/// The clients for one cluster's cloud. Clones share them.
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub enum Cloud {
+    /// Amazon Web Services.
+    Aws(Aws),
+}
+
+/// kOps' name for the cloud of a cluster whose spec names none, or that has no store.
+const DEFAULT_CLOUD: &str = "aws";
+
+type Connect = for<'a> fn(ConnectOptions<'a>) -> BoxFuture<'a, Result<Cloud, Fault>>;
+
+/// How to connect to the cloud that kOps calls `name`, if it is supported.
+// Inlined into another crate, this would have that crate compile the clients again.
+#[inline(never)]
+fn connector(name: &str) -> Option<Connect> {
+    match name {
+        "aws" => Some(|options| Box::pin(async { Aws::connect(options).await.map(Cloud::Aws) })),
+        _ => None,
+    }
+}
+
+impl Cloud {
+    /// Whether we have a provider for the cloud that `specs` name.
+    pub fn supports(specs: &Specs) -> bool {
+        connector(specs.cluster.cloud().unwrap_or(DEFAULT_CLOUD)).is_some()
+    }
+
+    /// Makes clients for the cluster's cloud. Fails if that is not supported, or its settings cannot be used.
+    pub async fn connect(options: ConnectOptions<'_>) -> Result<Self, Fault> {
+        let name = options.specs.cluster.cloud().unwrap_or(DEFAULT_CLOUD);
+        match connector(name) {
+            Some(connect) => connect(options).await,
+            None => {
+                Err(options
+                    .rejected_with_alternative(&format!("it runs on {name}, and only AWS is supported")))
+            }
+        }
+    }
+
+    /// What a dump needs of this cloud, if it has that part.
+    // This is not a part of the provider, because every plugin links all that its provider can do.
+    pub fn inventory(&self) -> Option<&dyn Inventory> {
+        match self {
+            Self::Aws(aws) => Some(aws),
+        }
+    }
+}
