@@ -20,6 +20,8 @@ mod restore;
 mod roll;
 mod rollback;
 mod saved;
+#[cfg(test)]
+mod sim;
 mod state;
 mod stranded;
 mod verify;
