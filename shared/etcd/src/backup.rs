@@ -9,15 +9,15 @@ use serde::Serialize;
 /// How often etcd-manager backs up, unless it is told otherwise.
 pub const DEFAULT_INTERVAL: Duration = Duration::from_mins(15);
 
-/// One backup.
+/// One folder of an etcd cluster's backup store. It may still be being written.
 #[derive(Debug, Clone, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Backup {
-    /// Its folder, which is the name that a restore takes.
+    /// The name of its folder. A restore takes this name.
     pub name: String,
-    /// When it was made.
+    /// The time in its name.
     pub time: Timestamp,
-    /// The etcd that made it. Absent until its meta file is written.
+    /// The version of etcd that made it. Absent until its meta file is written.
     pub etcd_version: Option<String>,
     /// The size of its snapshot.
     pub bytes: u64,
@@ -25,7 +25,7 @@ pub struct Backup {
     pub complete: bool,
 }
 
-/// When the backup in this folder was made, if it is one: `2026-08-14T07:00:05Z-000012`.
+/// The time in the name of a backup's folder, such as `2026-08-14T07:00:05Z-000012`. `None` for any other name.
 pub fn time_of(folder: &str) -> Option<Timestamp> {
     folder.rsplit_once('-')?.0.parse().ok()
 }
@@ -54,13 +54,14 @@ impl Backups {
             .is_some_and(|(running, wanted)| running != wanted)
     }
 
-    /// Why the backups are stale, which they are after twice the `interval`.
+    /// Why the backups are stale, or `None` if the newest is no older than twice the `interval`.
     pub fn why_stale(&self, interval: Duration, now: Timestamp) -> Option<String> {
         let Some(newest) = &self.newest else { return Some("there is no complete backup".into()) };
         let age = since(newest.time, now);
-        (age > interval * 2).then(|| {
-            format!("the newest backup is {} old, and one is due every {}", show(age), show(interval))
-        })
+        if age <= interval * 2 {
+            return None;
+        }
+        Some(format!("the newest backup is {} old, and one is due every {}", show(age), show(interval)))
     }
 }
 

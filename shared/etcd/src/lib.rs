@@ -1,4 +1,4 @@
-//! What can be told about etcd: member health, manifest layouts, what a node needs, backup age. No I/O.
+//! Checks of etcd: member health, manifest layouts, what a node needs, and the age of backups. No I/O.
 
 pub mod backup;
 pub mod manifest;

@@ -14,19 +14,19 @@ use crate::{
     manifest::{Manifest, Refusal},
 };
 
-/// The etcd side of one cluster's state store.
+/// The manifests, node configurations and backups of one cluster.
 #[derive(Debug, Clone, Default)]
 pub struct Stored {
-    /// The kOps that last updated the cluster.
+    /// The version of kOps that last updated the cluster.
     pub last_kops: Option<Version>,
-    /// The groups that hold members, by name.
+    /// The groups that run etcd members, sorted by name.
     pub groups: Vec<StoredGroup>,
-    /// Each etcd cluster's backups.
+    /// The backups, by the name of their etcd cluster.
     pub backups: BTreeMap<String, Backups>,
 }
 
 impl Stored {
-    /// How often an etcd cluster is backed up.
+    /// How often an etcd cluster is backed up. If its members' manifests differ, the longest interval.
     pub fn backup_interval(&self, etcd: &str) -> Duration {
         let manifests =
             self.groups.iter().flat_map(|group| &group.manifests).filter(|stored| stored.etcd == etcd);
@@ -41,24 +41,24 @@ impl Stored {
 /// What a control-plane group's next instance boots with.
 #[derive(Debug, Clone)]
 pub struct StoredGroup {
-    /// The group.
+    /// The name of the instance group.
     pub name: GroupName,
-    /// Its boot configuration, if the store has it.
+    /// Its `nodeupconfig.yaml`, if the store has it.
     pub config: Option<NodeConfig>,
     /// Its manifests, one for each etcd cluster.
     pub manifests: Vec<StoredManifest>,
 }
 
-/// One member's manifest.
+/// The static pod manifest of one etcd member.
 #[derive(Debug, Clone)]
 pub struct StoredManifest {
-    /// Its etcd cluster.
+    /// The name of its etcd cluster, such as `main`.
     pub etcd: String,
-    /// Where it is.
+    /// The URL that the node loads it from.
     pub url: String,
-    /// Its content.
+    /// The whole file, which can hold credentials.
     pub text: String,
-    /// What it is.
+    /// The parsed manifest, or why its layout is not understood.
     pub parsed: Result<Manifest, Refusal>,
 }
 
@@ -96,7 +96,7 @@ pub(crate) struct Containerd {
 }
 
 impl NodeConfig {
-    /// Reads the file, whose hash is `hash`.
+    /// Parses a `nodeupconfig.yaml`. The caller supplies its `hash`.
     pub fn parse(bytes: &[u8], hash: String) -> Result<Self, yaml::YamlError> {
         Ok(Self { hash, ..yaml::parse(bytes)? })
     }

@@ -1,5 +1,6 @@
-//! etcd-manager's static pod manifest: how it gets its etcd binaries, and the move between those ways.
+//! etcd-manager's static pod manifest: how it provides etcd's binaries, and how to rewrite that.
 
+mod blocks;
 mod read;
 mod rewrite;
 mod splice;
@@ -21,7 +22,7 @@ const FIRST_TO_FIND_VOLUMES: u64 = 20250803;
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Layout {
-    /// They are in etcd-manager's own image. Up to kOps 1.26.
+    /// They are in etcd-manager's own image, as up to kOps 1.26.
     Bundled,
     /// Init containers copy them into `/opt`.
     InitContainers,
@@ -48,14 +49,14 @@ fn refuse<T>(why: impl Into<String>) -> Result<T, Refusal> {
     Err(Refusal(why.into()))
 }
 
-/// One etcd image, and the versions that it stands in for.
+/// One etcd image, and the etcd versions that it is used for.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Binary {
     /// The version in its path, such as `3.5.21`. The image's tag may say something else.
     pub version: String,
-    /// The image.
+    /// The full image reference.
     pub image: String,
-    /// The other versions whose paths lead to it.
+    /// The other versions whose paths hold the same binaries.
     pub aliases: Vec<String>,
 }
 
@@ -64,7 +65,7 @@ pub struct Binary {
 pub struct Manifest {
     text: String,
     tree: Value,
-    /// Its layout.
+    /// How it provides etcd's binaries.
     pub layout: Layout,
     /// Its etcd images, oldest first.
     pub binaries: Vec<Binary>,
@@ -75,7 +76,7 @@ impl Manifest {
         &self.tree["spec"]["containers"][0]
     }
 
-    /// etcd-manager's image.
+    /// The full image reference of the etcd-manager container.
     pub fn manager_image(&self) -> &str {
         self.container()["image"].as_str().unwrap_or_default()
     }
@@ -95,7 +96,7 @@ impl Manifest {
         }
     }
 
-    /// How often it backs up.
+    /// The value of etcd-manager's `--backup-interval`, or its default.
     pub fn backup_interval(&self) -> Duration {
         let lines = ["command", "args"]
             .into_iter()
@@ -114,7 +115,7 @@ impl Manifest {
             .any(|binary| binary.version == version || binary.aliases.iter().any(|alias| alias == version))
     }
 
-    /// The values in its environment. Any of them may be a credential.
+    /// The values of its containers' environment variables. Any of them may be a credential.
     pub fn environment_values(&self) -> Vec<&str> {
         let containers =
             ["containers", "initContainers"].into_iter().flat_map(|key| items(&self.tree["spec"][key]));
@@ -129,7 +130,7 @@ fn items(list: &Value) -> &[Value] {
     list.as_array().map_or(&[], Vec::as_slice)
 }
 
-/// The numbers of a version, for putting 3.5.3 before 3.5.13.
-fn numeric(version: &str) -> Vec<u64> {
+/// The numbers in a version, so that 3.5.3 sorts before 3.5.13.
+fn version_numbers(version: &str) -> Vec<u64> {
     version.split(|c: char| !c.is_ascii_digit()).filter_map(|number| number.parse().ok()).collect()
 }

@@ -1,12 +1,16 @@
-//! Moves a manifest between init containers and image volumes, as kOps would have written each.
+//! Rewrites a manifest from init containers to image volumes, or back. The result is what kOps would write.
 
 use serde_json::{Value, json};
 
 use super::{
-    Binary, Layout, Manifest, Refusal, numeric,
-    read::{ETCD_PATH, OPT},
+    Binary, Layout, Manifest, Refusal,
+    blocks::{
+        ETCD_PATH, OPT, copy_container, opt_mount, opt_volume, symlink_container, utils_container,
+        volume_name,
+    },
     refuse,
     splice::Editor,
+    version_numbers,
 };
 
 const MOUNTS: &[&str] = &["spec", "containers", "0", "volumeMounts"];
@@ -15,13 +19,15 @@ const BUNDLED: &str =
     "its etcd binaries are in etcd-manager's own image, as up to kOps 1.26; upgrade with kOps first";
 
 impl Manifest {
-    /// Its text with image volumes. Every line outside the changed blocks stays as it is.
+    /// The manifest's text, rewritten to use image volumes. Every line outside the changed blocks stays as it is.
     /// Fails for an etcd-manager that would not find its binaries there.
     pub fn to_image_volumes(&self) -> Result<String, Refusal> {
         if self.layout == Layout::Bundled {
             return refuse(BUNDLED);
         }
-        self.why_manager_too_old().map_or(Ok(()), refuse)?;
+        if let Some(why) = self.why_manager_too_old() {
+            return refuse(why);
+        }
         let (mut volumes, mut mounts) = (Vec::new(), Vec::new());
         let mut editor = Editor::new(&self.text, &self.tree);
         if self.layout == Layout::InitContainers {
@@ -30,7 +36,10 @@ impl Manifest {
                 volumes
                     .push(json!({"name": name, "image": {"pullPolicy": "IfNotPresent", "reference": image}}));
                 let mount = |version: &String| {
-                    (numeric(version), json!({"name": name, "mountPath": format!("{ETCD_PATH}{version}")}))
+                    (
+                        version_numbers(version),
+                        json!({"name": name, "mountPath": format!("{ETCD_PATH}{version}")}),
+                    )
                 };
                 mounts.extend(aliases.iter().chain([version]).map(mount));
             }
@@ -43,7 +52,7 @@ impl Manifest {
         editor.finish()
     }
 
-    /// Its text with init containers that run `utils`, the kops-utils-cp image.
+    /// The manifest's text, rewritten to use init containers. `utils` is their kops-utils-cp image.
     pub fn to_init_containers(&self, utils: &str) -> Result<String, Refusal> {
         match self.layout {
             Layout::Bundled => return refuse(BUNDLED),
@@ -58,57 +67,13 @@ impl Manifest {
             .map(|binary| symlink_container(binary, utils));
         let inits =
             [utils_container(utils)].into_iter().chain(binaries.iter().map(copy_container)).chain(links);
-        let is_ours = |item: &Value| {
+        let holds_binaries = |item: &Value| {
             item["name"] == OPT || binaries.iter().any(|binary| item["name"] == volume_name(&binary.version))
         };
         let mut editor = Editor::new(&self.text, &self.tree);
-        editor.replace_items(VOLUMES, is_ours, vec![opt_volume()])?;
-        editor.replace_items(MOUNTS, is_ours, vec![opt_mount()])?;
+        editor.replace_items(VOLUMES, holds_binaries, vec![opt_volume()])?;
+        editor.replace_items(MOUNTS, holds_binaries, vec![opt_mount()])?;
         editor.insert_list(VOLUMES, "initContainers", inits.collect())?;
         editor.finish()
     }
-}
-
-pub(super) fn volume_name(version: &str) -> String {
-    format!("etcd-v{}", version.replace('.', "-"))
-}
-
-pub(super) fn opt_volume() -> Value {
-    json!({"name": OPT, "emptyDir": {}})
-}
-
-pub(super) fn opt_mount() -> Value {
-    json!({"name": OPT, "mountPath": "/opt"})
-}
-
-fn init_container(name: &str, image: &str, command: &str, args: Vec<String>) -> Value {
-    json!({"name": name, "image": image, "command": [command], "args": args, "resources": {}, "volumeMounts": [opt_mount()]})
-}
-
-pub(super) fn utils_container(utils: &str) -> Value {
-    let args = vec!["--target-dir=/opt/kops-utils/".into(), "--src=/ko-app/kops-utils-cp".into()];
-    init_container("kops-utils-cp", utils, "/ko-app/kops-utils-cp", args)
-}
-
-fn copier(name: &str, binary: &Binary, image: &str, mut args: Vec<String>, source: &str) -> Value {
-    args.extend(["etcd", "etcdctl"].map(|program| format!("--src={source}/{program}")));
-    init_container(
-        &format!("{name}-{}", binary.version.replace('.', "-")),
-        image,
-        "/opt/kops-utils/kops-utils-cp",
-        args,
-    )
-}
-
-fn target(version: &String) -> String {
-    format!("--target-dir={ETCD_PATH}{version}")
-}
-
-pub(super) fn copy_container(binary: &Binary) -> Value {
-    copier("init-etcd", binary, &binary.image, vec![target(&binary.version)], "/usr/local/bin")
-}
-
-pub(super) fn symlink_container(binary: &Binary, utils: &str) -> Value {
-    let args = ["--symlink".to_owned()].into_iter().chain(binary.aliases.iter().map(target)).collect();
-    copier("init-etcd-symlinks", binary, utils, args, &format!("{ETCD_PATH}{}", binary.version))
 }

@@ -1,7 +1,7 @@
 //! Edits block-style YAML line by line, since a YAML library would reflow the text and drop its comments.
 //!
 //! Each edit is also made to the parsed tree, and the result is parsed again and compared with that.
-//! Text that this simple reading of lines gets wrong is therefore refused, never damaged.
+//! If this simple handling of lines gets a text wrong, the edit is refused and nothing is damaged.
 
 use std::ops::Range;
 
@@ -15,7 +15,7 @@ const UNEDITABLE: &str = "it is not laid out as block-style YAML, so it cannot b
 pub(super) struct Editor {
     lines: Vec<String>,
     newline: &'static str,
-    /// The text lacked a final line break, which was added to keep every line alike.
+    /// Whether the text lacked a final line break. One is added while editing, so that all lines are alike.
     unterminated: bool,
     tree: Value,
 }
@@ -53,7 +53,8 @@ impl Editor {
         }
     }
 
-    /// Splits `range` at the lines that `starts`. Comments and blank lines after a part stay outside it.
+    /// Splits `range` into parts. `starts` gets the index of the current part's first line and a later line,
+    /// and says whether that line starts a new part. Comments and blank lines after a part stay outside it.
     fn parts(&self, range: Range<usize>, starts: impl Fn(usize, &str) -> bool) -> Vec<Range<usize>> {
         let mut parts: Vec<Range<usize>> = Vec::new();
         for at in range.filter(|at| is_content(&self.lines[*at])) {
@@ -102,8 +103,10 @@ impl Editor {
     }
 
     fn render(&self, items: &[Value], column: usize) -> Result<Vec<String>, Refusal> {
-        let text = if items.is_empty() { Ok(String::new()) } else { yaml::to_string(&items) };
-        let text = text.or_else(|error| refuse(error.to_string()))?;
+        if items.is_empty() {
+            return Ok(Vec::new());
+        }
+        let text = yaml::to_string(&items).or_else(|error| refuse(error.to_string()))?;
         Ok(text.lines().map(|line| format!("{:column$}{line}{}", "", self.newline)).collect())
     }
 
@@ -115,11 +118,11 @@ impl Editor {
         Ok(())
     }
 
-    /// Removes the items of a list that are `doomed`, and puts `new` in place of the first.
+    /// Removes the items of a list that match `is_replaced`, and puts `new` in place of the first.
     pub(super) fn replace_items(
         &mut self,
         list: &[&str],
-        doomed: impl Fn(&Value) -> bool,
+        is_replaced: impl Fn(&Value) -> bool,
         new: Vec<Value>,
     ) -> Result<(), Refusal> {
         let ranges = self.items(self.find(list)?);
@@ -127,9 +130,9 @@ impl Editor {
         else {
             return refuse(UNEDITABLE);
         };
-        let indices: Vec<_> = (0..values.len()).filter(|index| doomed(&values[*index])).collect();
+        let indices: Vec<_> = (0..values.len()).filter(|index| is_replaced(&values[*index])).collect();
         let Some(&first) = indices.first() else { return Ok(()) };
-        values.retain(|value| !doomed(value));
+        values.retain(|value| !is_replaced(value));
         values.splice(first..first, new.iter().cloned());
         let start = ranges[first].start;
         let rendered = self.render(&new, indent(&self.lines[start]))?;
@@ -138,32 +141,33 @@ impl Editor {
         Ok(())
     }
 
-    /// Adds a list under `key` beside the list `sibling`, indented like it, where sorted keys would have it.
+    /// Adds a list under `key`, in the same mapping as the list `sibling` and indented like it. Sorted keys
+    /// stay sorted.
     pub(super) fn insert_list(
         &mut self,
         sibling: &[&str],
         key: &str,
         items: Vec<Value>,
     ) -> Result<(), Refusal> {
-        let (model, parent) = (self.find(sibling)?, &sibling[..sibling.len().saturating_sub(1)]);
-        let Some(first_item) = self.items(model.clone()).into_iter().next() else {
+        let (sibling_lines, parent) = (self.find(sibling)?, &sibling[..sibling.len().saturating_sub(1)]);
+        let Some(first_item) = self.items(sibling_lines.clone()).into_iter().next() else {
             return refuse(UNEDITABLE);
         };
         let mut rendered =
-            vec![format!("{:1$}{key}:{2}", "", indent(&self.lines[model.start]), self.newline)];
+            vec![format!("{:1$}{key}:{2}", "", indent(&self.lines[sibling_lines.start]), self.newline)];
         rendered.extend(self.render(&items, indent(&self.lines[first_item.start]))?);
-        let around = self.find(parent)?;
+        let parent_lines = self.find(parent)?;
         let later = self
-            .entries(around.start + 1..around.end)
+            .entries(parent_lines.start + 1..parent_lines.end)
             .into_iter()
             .find(|entry| key_of(&self.lines[entry.start]).1 > key);
-        let at = later.map_or(around.end, |entry| entry.start);
+        let at = later.map_or(parent_lines.end, |entry| entry.start);
         self.lines.splice(at..at, rendered);
         self.node(parent)?.as_object_mut().map(|map| map.insert(key.to_owned(), items.into()));
         Ok(())
     }
 
-    /// The edited text, once it has been shown to mean what the edits meant.
+    /// The edited text. Fails unless it parses to the edited tree.
     pub(super) fn finish(self) -> Result<String, Refusal> {
         let mut text = self.lines.concat();
         if self.unterminated {

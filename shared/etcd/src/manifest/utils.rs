@@ -1,4 +1,4 @@
-//! Works out the kops-utils-cp image that a kOps would use. Image volumes do not record it.
+//! Works out the kops-utils-cp image that kOps would use. A manifest with image volumes does not name it.
 
 use kops_model::{spec::Assets, version::Version};
 
@@ -21,11 +21,12 @@ pub fn utils_image(kops: &str, assets: &Assets) -> Result<String, Refusal> {
             "kOps {version} publishes no kops-utils-cp; name an earlier kOps, or the image"
         ));
     }
-    let given = |url: &Option<String>| {
+    let base_of = |url: &Option<String>| {
         url.as_deref().map(|url| url.trim_end_matches('/').to_owned()).filter(|url| !url.is_empty())
     };
-    let mut name = format!("{}/{REPOSITORY}", given(&assets.container_proxy).as_deref().unwrap_or(REGISTRY));
-    if let Some(registry) = given(&assets.container_registry) {
+    let mut name =
+        format!("{}/{REPOSITORY}", base_of(&assets.container_proxy).as_deref().unwrap_or(REGISTRY));
+    if let Some(registry) = base_of(&assets.container_registry) {
         let rest = name.strip_prefix(&format!("{REGISTRY}/")).unwrap_or(&name);
         name = if rest.starts_with(&format!("{registry}/")) {
             rest.to_owned()
