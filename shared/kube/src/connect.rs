@@ -19,12 +19,12 @@ use tokio::{
 use tower::{BoxError, ServiceBuilder, ServiceExt, service_fn};
 
 /// How long resolving, connecting and the TLS handshake may take together.
-pub(crate) const CONNECT_LIMIT: Duration = Duration::from_secs(5);
+pub(crate) const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 /// How long an address is tried alone before the next one is tried beside it, as in RFC 8305.
-const HEAD_START: Duration = Duration::from_millis(250);
+const ATTEMPT_DELAY: Duration = Duration::from_millis(250);
 
-/// A new pool of connections.
-pub(crate) fn pool(config: kube::Config) -> kube::Result<kube::Client> {
+/// A `kube` client with an empty connection pool of its own.
+pub(crate) fn new_transport(config: kube::Config) -> kube::Result<kube::Client> {
     // A proxy resolves the name and chooses the address itself.
     if config.proxy_url.is_some() {
         return kube::Client::try_from(config);
@@ -32,7 +32,7 @@ pub(crate) fn pool(config: kube::Config) -> kube::Result<kube::Client> {
     let tls = config.rustls_https_connector_with_connector(service_fn(dial))?;
     let connector = service_fn(move |uri: Uri| {
         let connecting = tls.clone().oneshot(uri);
-        Box::pin(async move { timeout(CONNECT_LIMIT, connecting).await? })
+        Box::pin(async move { timeout(CONNECT_TIMEOUT, connecting).await? })
     });
     let http: legacy::Client<_, Body> =
         legacy::Builder::new(TokioExecutor::new()).pool_timer(TokioTimer::new()).build(connector);
@@ -48,19 +48,19 @@ pub(crate) fn pool(config: kube::Config) -> kube::Result<kube::Client> {
 async fn dial(uri: Uri) -> io::Result<TokioIo<TcpStream>> {
     let host = uri.host().unwrap_or_default().trim_matches(['[', ']']);
     let port = uri.port_u16().unwrap_or(if uri.scheme_str() == Some("http") { 80 } else { 443 });
-    let stream = first_to_answer(lookup_host((host, port)).await?.collect()).await?;
+    let stream = connect_to_any(lookup_host((host, port)).await?.collect()).await?;
     stream.set_nodelay(true)?;
     Ok(TokioIo::new(stream))
 }
 
-async fn first_to_answer(addresses: Vec<SocketAddr>) -> io::Result<TcpStream> {
+async fn connect_to_any(addresses: Vec<SocketAddr>) -> io::Result<TcpStream> {
     if addresses.is_empty() {
         return Err(io::Error::other("the name has no address"));
     }
-    let attempts = addresses.into_iter().zip(0..).map(|(address, turn)| {
+    let attempts = addresses.into_iter().zip(0..).map(|(address, index)| {
         Box::pin(async move {
-            if turn > 0 {
-                sleep(HEAD_START * turn).await;
+            if index > 0 {
+                sleep(ATTEMPT_DELAY * index).await;
             }
             TcpStream::connect(address).await
         })

@@ -1,92 +1,50 @@
-//! Kubeconfig files and kubectl's flags, resolved to one server and one user.
+//! Loads the kubeconfig files, and selects one cluster entry and one user entry from them.
 
 use std::{
-    env, fs, io,
-    net::IpAddr,
+    env, fs,
+    io::{self, Read},
     path::{Path, PathBuf},
-    time::Duration,
 };
 
-use kops_model::{Fault, FaultKind, closest, variable, yaml};
-use kube::config::{self, AuthInfo, Cluster, Context, NamedAuthInfo, NamedCluster, NamedContext};
+use kops_model::{Fault, FaultKind, closest, variable};
+use kube::config::{self, AuthInfo, Cluster, Context, KubeconfigError};
 
-use crate::connect::CONNECT_LIMIT;
-
-/// kubectl's flags.
-#[derive(Default, Clone, Debug)]
-pub struct Overrides {
-    /// `--kubeconfig`.
-    pub kubeconfig: Option<PathBuf>,
-    /// `--context`.
-    pub context: Option<String>,
-    /// `--cluster`, which names a kubeconfig entry.
-    pub cluster: Option<String>,
-    /// `--user`.
-    pub user: Option<String>,
-    /// `--server`.
-    pub server: Option<String>,
-    /// `--token`.
-    pub token: Option<String>,
-    /// `--as`.
-    pub impersonate: Option<String>,
-    /// `--as-uid`.
-    pub impersonate_uid: Option<String>,
-    /// `--tls-server-name`.
-    pub tls_server_name: Option<String>,
-    /// `--as-group`.
-    pub impersonate_groups: Vec<String>,
-    /// `--certificate-authority`.
-    pub certificate_authority: Option<PathBuf>,
-    /// `--client-certificate`.
-    pub client_certificate: Option<PathBuf>,
-    /// `--client-key`.
-    pub client_key: Option<PathBuf>,
-    /// `--insecure-skip-tls-verify`.
-    pub insecure_skip_tls_verify: bool,
-    /// `--request-timeout`: how long a request may go without progress. Zero means the default.
-    pub request_timeout: Option<Duration>,
-}
+use crate::overrides::{Overrides, setup_fault};
 
 /// The merged kubeconfig files.
 #[derive(Default, Clone, Debug)]
 pub struct Kubeconfig(config::Kubeconfig);
 
 impl Kubeconfig {
-    /// Reads the flag's file, else those of `KUBECONFIG`, else `~/.kube/config`.
+    /// Reads the file of `--kubeconfig`, else those of `KUBECONFIG`, else `~/.kube/config`.
     ///
-    /// Fails if a file is broken. Only the flag's file has to exist.
+    /// Fails if a file is broken. Only the file of `--kubeconfig` has to exist.
     pub fn load(overrides: &Overrides) -> Result<Self, Fault> {
         if let Some(path) = &overrides.kubeconfig {
-            return Self::merge([path.clone()], true);
+            return read_file(path).map(Self).map_err(|error| read_fault(path, &error));
         }
         match variable::path("KUBECONFIG") {
-            Some(paths) => Self::merge(env::split_paths(&paths), false),
-            None => Self::merge(env::home_dir().map(|home| home.join(".kube").join("config")), false),
+            Some(paths) => Self::merge_existing(env::split_paths(&paths)),
+            None => Self::merge_existing(env::home_dir().map(|home| home.join(".kube").join("config"))),
         }
     }
 
-    fn merge(paths: impl IntoIterator<Item = PathBuf>, required: bool) -> Result<Self, Fault> {
+    fn merge_existing(paths: impl IntoIterator<Item = PathBuf>) -> Result<Self, Fault> {
         let mut merged = config::Kubeconfig::default();
-        for path in paths {
-            // The parser goes on to quote the lines around a mistake, and those may hold keys.
-            let broken = |error: &dyn std::error::Error| {
-                let step = format!("read the kubeconfig {}", path.display());
-                Fault::new(FaultKind::Rejected, step, error.to_string().lines().next().unwrap_or_default())
+        for path in paths.into_iter().filter(|path| !path.as_os_str().is_empty()) {
+            let file = match read_file(&path) {
+                Ok(file) => file,
+                Err(KubeconfigError::ReadConfig(error, _)) if error.kind() == io::ErrorKind::NotFound => {
+                    continue;
+                }
+                Err(error) => return Err(read_fault(&path, &error)),
             };
-            let bytes = match fs::read(&path) {
-                Err(error) if error.kind() == io::ErrorKind::NotFound && !required => continue,
-                read => read.map_err(|error| broken(&error))?,
-            };
-            let text = yaml::decode(&bytes).map_err(|error| broken(&error))?;
-            let mut file = config::Kubeconfig::from_yaml(&text).map_err(|error| broken(&error))?;
-            file.current_context.take_if(|name| name.is_empty());
-            anchor_paths(&mut file, &std::path::absolute(&path).map_err(|error| broken(&error))?);
-            merged = merged.merge(file).map_err(|error| broken(&error))?;
+            merged = merged.merge(file).map_err(|error| read_fault(&path, &error))?;
         }
         Ok(Self(merged))
     }
 
-    /// The name of the current context.
+    /// The `current-context` of the first file that sets one.
     pub fn current_context(&self) -> Option<&str> {
         self.0.current_context.as_deref()
     }
@@ -96,12 +54,12 @@ impl Kubeconfig {
         self.context(context).map(|context| context.cluster.as_str())
     }
 
-    /// The names of all contexts.
+    /// The names of all contexts, in the order of the files.
     pub fn contexts(&self) -> Vec<&str> {
         self.0.contexts.iter().map(|context| context.name.as_str()).collect()
     }
 
-    /// Says that there is no context `name`, and which one may have been meant.
+    /// The message for a context that does not exist, with the closest name as a hint.
     pub fn no_such_context(&self, name: &str) -> String {
         let hint = closest(name, self.contexts()).filter(|near| *near != name);
         let hint = hint.map(|near| format!("; did you mean {near:?}?")).unwrap_or_default();
@@ -112,15 +70,16 @@ impl Kubeconfig {
         self.0.contexts.iter().find(|context| context.name == name)?.context.as_ref()
     }
 
-    /// The entries that `context` and the flags select.
+    /// The cluster and user entries of `context`, else of `--context`, else of the current context.
+    /// `--cluster` and `--user` replace the context's choice.
     pub(crate) fn select(
         &self,
         context: Option<&str>,
         flags: &Overrides,
     ) -> Result<(Cluster, AuthInfo), Fault> {
-        let missing = |what: &str, name: &str| unusable(format!("the kubeconfig has no {what} {name:?}"));
+        let missing = |what: &str, name: &str| setup_fault(format!("the kubeconfig has no {what} {name:?}"));
         let context = match context.or(flags.context.as_deref()) {
-            Some(name) => Some(self.context(name).ok_or_else(|| unusable(self.no_such_context(name)))?),
+            Some(name) => Some(self.context(name).ok_or_else(|| setup_fault(self.no_such_context(name)))?),
             None => self.current_context().and_then(|name| self.context(name)),
         };
         let cluster_name = flags.cluster.as_ref().or(context.map(|context| &context.cluster));
@@ -131,7 +90,7 @@ impl Kubeconfig {
             return Err(match (cluster_name, self.current_context()) {
                 (Some(name), _) => missing("cluster", name),
                 (None, Some(name)) => missing("context", name),
-                (None, None) => unusable("there is no current context; give --context or --server"),
+                (None, None) => setup_fault("there is no current context; give --context or --server"),
             });
         }
         if let (None, Some(name)) = (user, &flags.user) {
@@ -147,22 +106,52 @@ impl Kubeconfig {
     pub(crate) fn proxy_for(&self, name: &str, server: &str) -> Option<String> {
         self.0.clusters.iter().find_map(|entry| {
             let cluster = entry.cluster.as_ref()?;
-            cluster
-                .proxy_url
-                .clone()
-                .filter(|_| entry.name == name || cluster.server.as_deref() == Some(server))
+            let is_match = entry.name == name || cluster.server.as_deref() == Some(server);
+            if is_match { cluster.proxy_url.clone() } else { None }
         })
     }
 }
 
-/// Makes paths relative to the file that names them, and drops empty values, as kubectl does.
-fn anchor_paths(file: &mut config::Kubeconfig, location: &Path) {
-    let anchor = |path: &mut Option<String>| {
-        let dir = location.parent().unwrap_or(location);
-        *path = path.take().filter(|path| !path.is_empty()).map(|path| text(&dir.join(path)));
+fn read_file(path: &Path) -> Result<config::Kubeconfig, KubeconfigError> {
+    let unreadable = |error| KubeconfigError::ReadConfig(error, path.to_owned());
+    let path = std::path::absolute(path).map_err(unreadable)?;
+    reject_truncated_utf16(&path).map_err(unreadable)?;
+    let mut file = config::Kubeconfig::read_from(&path)?;
+    unset_empty_values(&mut file, path.parent().unwrap_or(&path));
+    Ok(file)
+}
+
+/// `Kubeconfig::read_from` panics on UTF-16 of an odd length, which a line appended by a Unix tool can
+/// cause. Only a regular file is checked, because a pipe can be read only once.
+fn reject_truncated_utf16(path: &Path) -> io::Result<()> {
+    let metadata = fs::metadata(path)?;
+    if !metadata.is_file() || metadata.len().is_multiple_of(2) {
+        return Ok(());
+    }
+    let mut start = Vec::new();
+    fs::File::open(path)?.take(2).read_to_end(&mut start)?;
+    if matches!(start[..], [0xff, 0xfe] | [0xfe, 0xff]) {
+        return Err(io::Error::other("it is not valid UTF-16"));
+    }
+    Ok(())
+}
+
+fn read_fault(path: &Path, error: &KubeconfigError) -> Fault {
+    let cause = match error {
+        KubeconfigError::ReadConfig(error, _) => error.to_string(),
+        error => error.to_string(),
     };
+    // After its first line the parser quotes the text around the mistake, which may hold keys.
+    let first_line = cause.lines().next().unwrap_or_default();
+    Fault::new(FaultKind::Rejected, format!("read the kubeconfig {}", path.display()), first_line)
+}
+
+/// kubectl treats an empty value as unset, and `kube` does not. `read_from` has already resolved each
+/// path against the file's `folder`, so an empty path now names that folder.
+fn unset_empty_values(file: &mut config::Kubeconfig, folder: &Path) {
+    file.current_context.take_if(|name| name.is_empty());
     for cluster in file.clusters.iter_mut().filter_map(|entry| entry.cluster.as_mut()) {
-        anchor(&mut cluster.certificate_authority);
+        cluster.certificate_authority.take_if(|path| Path::new(path) == folder);
         for value in
             [&mut cluster.certificate_authority_data, &mut cluster.proxy_url, &mut cluster.tls_server_name]
         {
@@ -170,99 +159,10 @@ fn anchor_paths(file: &mut config::Kubeconfig, location: &Path) {
         }
     }
     for user in file.auth_infos.iter_mut().filter_map(|entry| entry.auth_info.as_mut()) {
-        [&mut user.client_certificate, &mut user.client_key, &mut user.token_file]
-            .into_iter()
-            .for_each(anchor);
-        if let Some(exec) = &mut user.exec
-            && exec.command.as_ref().is_some_and(|command| command.contains(std::path::is_separator))
-        {
-            anchor(&mut exec.command);
+        for path in [&mut user.client_certificate, &mut user.client_key, &mut user.token_file] {
+            path.take_if(|path| Path::new(path) == folder);
         }
     }
-}
-
-fn text(path: &Path) -> String {
-    path.to_string_lossy().into_owned()
-}
-
-fn unusable(cause: impl Into<String>) -> Fault {
-    Fault::new(FaultKind::Rejected, "set up the Kubernetes client", cause)
-}
-
-impl Overrides {
-    fn apply(&self, cluster: &mut Cluster, user: &mut AuthInfo) {
-        for (flag, setting) in [
-            (&self.server, &mut cluster.server),
-            (&self.tls_server_name, &mut cluster.tls_server_name),
-            (&self.impersonate, &mut user.impersonate),
-            (&self.impersonate_uid, &mut user.impersonate_uid),
-        ] {
-            *setting = flag.clone().or(setting.take());
-        }
-        if self.certificate_authority.is_some() || self.insecure_skip_tls_verify {
-            cluster.certificate_authority = self.certificate_authority.as_deref().map(text);
-            cluster.certificate_authority_data = None;
-            cluster.insecure_skip_tls_verify = Some(self.insecure_skip_tls_verify);
-        }
-        if let Some(token) = &self.token {
-            user.token = Some(token.as_str().into());
-            (user.token_file, user.auth_provider, user.username, user.password) = (None, None, None, None);
-        }
-        if let Some(path) = &self.client_certificate {
-            (user.client_certificate, user.client_certificate_data) = (Some(text(path)), None);
-        }
-        if let Some(path) = &self.client_key {
-            (user.client_key, user.client_key_data) = (Some(text(path)), None);
-        }
-        if !self.impersonate_groups.is_empty() {
-            user.impersonate_groups = Some(self.impersonate_groups.clone());
-        }
-    }
-
-    /// The transport's settings for this cluster and user, with the flags applied.
-    pub(crate) fn configure(&self, mut cluster: Cluster, mut user: AuthInfo) -> Result<kube::Config, Fault> {
-        self.apply(&mut cluster, &mut user);
-        if self.insecure_skip_tls_verify && self.certificate_authority.is_some() {
-            return Err(unusable(
-                "--certificate-authority and --insecure-skip-tls-verify exclude each other",
-            ));
-        }
-        let server = cluster.server.take().ok_or_else(|| unusable("the cluster entry has no server"))?;
-        cluster.server = Some(url(&server, "https")?.to_string());
-        let own_proxy = cluster.proxy_url.clone();
-        let mut config = kube::Config::try_from(config::Kubeconfig {
-            clusters: vec![NamedCluster { cluster: Some(cluster), ..Default::default() }],
-            auth_infos: vec![NamedAuthInfo { auth_info: Some(user), ..Default::default() }],
-            contexts: vec![NamedContext {
-                context: Some(Context { user: Some(String::new()), ..Default::default() }),
-                ..Default::default()
-            }],
-            current_context: Some(String::new()),
-            ..Default::default()
-        })
-        .map_err(|error| unusable(error.to_string()))?;
-
-        // As in kubectl, an entry's own proxy always holds, and the environment's never for loopback.
-        let host = config.cluster_url.host().unwrap_or_default().trim_matches(['[', ']']);
-        let local = host == "localhost" || host.parse::<IpAddr>().is_ok_and(|address| address.is_loopback());
-        let inherited = config.proxy_url.take().filter(|_| !local).map(|proxy| proxy.to_string());
-        config.proxy_url = own_proxy.or(inherited).map(|proxy| url(&proxy, "http")).transpose()?;
-        if config.cluster_url.scheme_str() == Some("http") {
-            // Credentials are never sent in the clear.
-            let AuthInfo { impersonate, impersonate_uid, impersonate_groups, .. } = config.auth_info;
-            config.auth_info =
-                AuthInfo { impersonate, impersonate_uid, impersonate_groups, ..Default::default() };
-            config.root_cert = Some(Vec::new());
-        }
-        config.default_retry = false;
-        config.connect_timeout = Some(CONNECT_LIMIT);
-        Ok(config)
-    }
-}
-
-fn url(text: &str, scheme: &str) -> Result<http::Uri, Fault> {
-    let whole = if text.contains("://") { text.to_owned() } else { format!("{scheme}://{text}") };
-    whole.parse().map_err(|error| unusable(format!("{text:?} is not a URL: {error}")))
 }
 
 #[cfg(test)]
@@ -285,7 +185,7 @@ clusters: [{name: two, cluster: {server: 'https://two.test'}}]";
         let dir = tempfile::tempdir().unwrap();
         let path = |index: usize| dir.path().join(format!("config-{index}"));
         files.iter().enumerate().for_each(|(index, bytes)| fs::write(path(index), bytes).unwrap());
-        let loaded = Kubeconfig::merge((0..=files.len()).map(path), false);
+        let loaded = Kubeconfig::merge_existing((0..=files.len()).map(path));
         (dir, loaded)
     }
 
@@ -311,6 +211,23 @@ clusters: [{name: two, cluster: {server: 'https://two.test'}}]";
     }
 
     #[test]
+    fn utf16_with_a_stray_last_byte_is_an_error_that_names_the_file() {
+        let text = load(&[b"\xff\xfea\0\n"]).1.unwrap_err().to_string();
+        assert!(text.ends_with("config-0: it is not valid UTF-16"), "{text}");
+    }
+
+    #[test]
+    fn an_empty_path_is_unset() {
+        let file = "
+contexts: [{name: a, context: {cluster: one, user: u}}]
+clusters: [{name: one, cluster: {server: 'https://one.test', certificate-authority: ''}}]
+users: [{name: u, user: {client-key: ''}}]";
+        let config = load(&[file.as_bytes()]).1.unwrap();
+        let (cluster, user) = config.select(Some("a"), &Overrides::default()).unwrap();
+        assert_eq!((cluster.certificate_authority, user.client_key), (None, None));
+    }
+
+    #[test]
     fn the_file_of_the_flag_must_exist() {
         let kubeconfig = Some(load(&[]).0.path().join("absent"));
         assert!(Kubeconfig::load(&Overrides { kubeconfig, ..Default::default() }).is_err());
@@ -324,7 +241,7 @@ clusters: [{name: two, cluster: {server: 'https://two.test'}}]";
         let settings = configure(&config, flags).unwrap();
         assert_eq!(settings.cluster_url, "https://one.test/");
         assert_eq!(settings.proxy_url.unwrap(), "http://proxy.test:3128/");
-        assert_eq!(settings.auth_info.token_file, Some(text(&dir.path().join("token"))));
+        assert_eq!(settings.auth_info.token_file, dir.path().join("token").to_str().map(String::from));
         let fault =
             configure(&config, Overrides { user: Some("x".into()), ..Default::default() }).unwrap_err();
         assert_eq!(fault.cause, "the kubeconfig has no user \"x\"");

@@ -14,6 +14,7 @@ mod failure;
 mod kubeconfig;
 mod list;
 mod mint;
+mod overrides;
 mod probe;
 mod read;
 mod session;
@@ -29,7 +30,8 @@ mod write;
 pub use client::Client;
 #[allow(deprecated)]
 pub use compat::Mirror;
-pub use kubeconfig::{Kubeconfig, Overrides};
+pub use kubeconfig::Kubeconfig;
 pub use mint::Minting;
+pub use overrides::Overrides;
 pub use probe::ProbeHistory;
 pub use watch_cache::WatchCache;

@@ -63,7 +63,7 @@ impl Session {
         }
         let mut config = self.base.clone();
         config.auth_info = self.grant.as_ref().map(|grant| grant.user.clone()).unwrap_or_default();
-        let pool = connect::pool(config).map_err(|error| self.fault(error.to_string()))?;
+        let pool = connect::new_transport(config).map_err(|error| self.fault(error.to_string()))?;
         self.generation += 1;
         Ok((self.pool.insert(pool).clone(), self.generation))
     }
