@@ -24,7 +24,7 @@ impl Client {
     }
 
     async fn all<R: Resource>(&self, call: Call) -> Result<Vec<Arc<R::Model>>, Fault> {
-        Ok(self.list(&call, Reading::Consistent, |item: R| Some(item.convert(self.interner()))).await?.0)
+        Ok(self.list(&call, Reading::Consistent, |item: R| Some(item.into_model(self.interner()))).await?.0)
     }
 
     /// The object or list at `path`, whole, or `None` if the API has none there.

@@ -82,7 +82,8 @@ impl Client {
     pub async fn running_pods_on(&self, nodes: &BTreeSet<NodeName>) -> Result<Vec<Arc<Pod>>, Fault> {
         let read = async |fields: String| {
             let call = self.listing::<WirePod>().with("fieldSelector", &fields);
-            let keep = |pod: WirePod| nodes.contains(pod.node()?).then(|| pod.convert(self.interner()));
+            let keep =
+                |pod: WirePod| nodes.contains(pod.node_name()?).then(|| pod.into_model(self.interner()));
             Ok(self.list(&call, Reading::Cached("0"), keep).await?.0)
         };
         if nodes.len() > MOST_SUSPECTS {
@@ -106,7 +107,7 @@ impl Client {
 
     async fn failing(&self, fields: String, version: &str) -> Result<Vec<Arc<Pod>>, Fault> {
         let call = self.listing::<WirePod>().with("fieldSelector", &fields);
-        let keep = |pod: WirePod| pod.may_fail_validation().then(|| pod.convert(self.interner()));
+        let keep = |pod: WirePod| pod.may_fail_validation().then(|| pod.into_model(self.interner()));
         Ok(self.list(&call, Reading::Cached(version), keep).await?.0)
     }
 

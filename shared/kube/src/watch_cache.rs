@@ -232,7 +232,7 @@ impl<R: Resource> Follower<R> {
     }
 
     async fn list(&mut self, reading: Reading<'_>) -> Result<(), Failure> {
-        let keep = |item: R| Some((item.key(), item.convert(self.client.interner())));
+        let keep = |item: R| Some((item.key(), item.into_model(self.client.interner())));
         let (items, version) = self.client.list(&self.client.listing::<R>(), reading, keep).await?;
         let items = BTreeMap::from_iter(items);
         self.update(|cache| std::mem::replace(&mut cache.items, items) != cache.items);
@@ -272,10 +272,10 @@ impl<R: Resource> Follower<R> {
         }
         let object: R = serde_json::from_str(event.object.get())?;
         let key = object.key();
-        self.version = Some(object.version().into());
+        self.version = Some(object.resource_version().into());
         match event.r#type {
             "ADDED" | "MODIFIED" => {
-                let new = object.convert(self.client.interner());
+                let new = object.into_model(self.client.interner());
                 self.update(|cache| cache.items.insert(key, new.clone()) != Some(new));
             }
             "DELETED" => self.update(|cache| cache.items.remove(&key).is_some()),

@@ -21,7 +21,7 @@ impl Client {
         let lists = ["DaemonSet", "Deployment", "StatefulSet"].map(|kind| async move {
             let call = self.call(format!("list {kind}s"), format!("/apis/apps/v1/{}s", kind.to_lowercase()));
             let keep = |item: WireWorkload| {
-                let (images, empty) = (item.system_images(kind), item.if_empty(kind));
+                let (images, empty) = (item.system_images(kind), item.into_empty_workload(kind));
                 (empty.is_some() || !images.is_empty()).then_some((empty, images))
             };
             self.list(&call, Reading::Cached("0"), keep).await
@@ -56,7 +56,7 @@ impl Client {
         let path = format!("/{api}/namespaces/{namespace}/{}s", kind.to_lowercase());
         let call = self.call(format_args!("read {workload}"), path);
         let call = call.with("fieldSelector", &format!("metadata.name={name}"));
-        let judge = |item: WireWorkload| Some(item.is_whole(kind));
+        let judge = |item: WireWorkload| Some(item.is_fully_ready(kind));
         Ok(self.list(&call, Reading::Consistent, judge).await?.0 == [true])
     }
 }

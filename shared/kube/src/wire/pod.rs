@@ -1,9 +1,6 @@
-//! Pods as the API sends them, and the sharing of what replicas have in common.
+//! Pods as the API sends them.
 
-use std::{
-    collections::{BTreeMap, HashSet},
-    sync::{Arc, Mutex, PoisonError},
-};
+use std::{collections::BTreeMap, sync::Arc};
 
 use jiff::Timestamp;
 use kops_model::{
@@ -13,55 +10,22 @@ use kops_model::{
 };
 use serde::{Deserialize, de::IgnoredAny};
 
-use super::{Image, Resource};
-
-/// Well above the 5,000 Nodes that a cluster can have at one time.
-const MOST_NODE_NAMES: usize = 16_384;
-
-/// Hands out one copy of equal traits and Node names.
-#[derive(Default)]
-pub struct Interner(Mutex<Seen>);
-
-#[derive(Default)]
-struct Seen {
-    traits: HashSet<Arc<Traits>>,
-    /// The size at which traits that no pod uses are next dropped.
-    sweep_at: usize,
-    nodes: HashSet<NodeName>,
-}
-
-impl Interner {
-    fn share(&self, traits: Traits, node: Option<NodeName>) -> (Arc<Traits>, Option<NodeName>) {
-        let seen = &mut *self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        if seen.traits.len() >= seen.sweep_at {
-            seen.traits.retain(|traits| Arc::strong_count(traits) > 1);
-            seen.sweep_at = 2 * seen.traits.len() + 256;
-        }
-        if seen.nodes.len() >= MOST_NODE_NAMES {
-            seen.nodes.clear();
-        }
-        (one_copy(&mut seen.traits, Arc::new(traits)), node.map(|node| one_copy(&mut seen.nodes, node)))
-    }
-}
-
-fn one_copy<T: Clone + Eq + std::hash::Hash>(known: &mut HashSet<T>, value: T) -> T {
-    known.get(&value).cloned().unwrap_or_else(|| {
-        known.insert(value.clone());
-        value
-    })
-}
+use super::{
+    common::{Container, Resource},
+    interner::Interner,
+};
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
 pub struct WirePod {
-    metadata: Meta,
+    metadata: PodMeta,
     spec: Spec,
     status: Status,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-struct Meta {
+struct PodMeta {
     name: String,
     namespace: String,
     uid: String,
@@ -100,7 +64,7 @@ struct Spec {
     tolerations: Vec<Toleration>,
     volumes: Vec<Volume>,
     #[serde(deserialize_with = "kops_model::yaml::or_default")]
-    containers: Vec<Image>,
+    containers: Vec<Container>,
 }
 
 #[derive(Default, Deserialize)]
@@ -133,40 +97,40 @@ struct Status {
     reason: String,
     message: String,
     conditions: Vec<Condition>,
-    init_container_statuses: Vec<Container>,
-    container_statuses: Vec<Container>,
+    init_container_statuses: Vec<ContainerStatus>,
+    container_statuses: Vec<ContainerStatus>,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-struct Container {
+struct ContainerStatus {
     name: String,
     ready: bool,
-    state: State,
+    state: ContainerState,
 }
 
 #[derive(Default, Deserialize)]
-struct State {
-    waiting: Option<Stop>,
-    terminated: Option<Stop>,
+struct ContainerState {
+    waiting: Option<StateDetail>,
+    terminated: Option<StateDetail>,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-struct Stop {
+struct StateDetail {
     reason: String,
     message: String,
     exit_code: i64,
 }
 
 impl Toleration {
-    fn allows_cordon(&self) -> bool {
+    fn tolerates_cordon(&self) -> bool {
         let exists = self.operator == "Exists";
-        let key = match self.key.as_str() {
+        let matches_key = match self.key.as_str() {
             "" => exists,
             key => key == "node.kubernetes.io/unschedulable" && (exists || self.value.is_empty()),
         };
-        key && matches!(self.effect.as_str(), "" | "NoSchedule")
+        matches_key && matches!(self.effect.as_str(), "" | "NoSchedule")
     }
 }
 
@@ -175,29 +139,34 @@ impl Status {
         self.conditions.iter().find(|condition| condition.kind == kind && condition.status == status)
     }
 
-    fn trouble(&self) -> Option<String> {
-        let scheduler = self.condition("PodScheduled", "False").and_then(|unscheduled| {
-            Some(unscheduled.message.clone())
-                .filter(|text| !text.is_empty())
-                .or_else(|| unscheduled.explanation())
+    /// The most specific reason why the pod is not ready, on one line.
+    fn unready_reason(&self) -> Option<String> {
+        // The pod's own reason, such as `Evicted`, comes before the containers' because it caused theirs.
+        let reason = self
+            .scheduling_failure()
+            .or_else(|| explain(&self.reason, &self.message))
+            .or_else(|| self.container_failure())?;
+        Some(crate::failure::one_line(&reason))
+    }
+
+    fn scheduling_failure(&self) -> Option<String> {
+        let condition = self.condition("PodScheduled", "False")?;
+        if condition.message.is_empty() { condition.explanation() } else { Some(condition.message.clone()) }
+    }
+
+    fn container_failure(&self) -> Option<String> {
+        let containers = self.init_container_statuses.iter().chain(&self.container_statuses);
+        let details = containers.filter_map(|ContainerStatus { state, .. }| {
+            state.waiting.as_ref().or(state.terminated.as_ref().filter(|detail| detail.exit_code != 0))
         });
-        let containers = || {
-            let states =
-                self.init_container_statuses.iter().chain(&self.container_statuses).map(|it| &it.state);
-            let stops = states.filter_map(|state| {
-                state.waiting.as_ref().or(state.terminated.as_ref().filter(|end| end.exit_code != 0))
-            });
-            // A container that only waits its turn says less than the one that it waits for.
-            let telling = stops.min_by_key(|stop| stop.reason == "PodInitializing")?;
-            explain(&telling.reason, &telling.message)
-        };
-        // The pod's own reason, such as `Evicted`, is why its containers stopped.
-        let text = scheduler.or_else(|| explain(&self.reason, &self.message)).or_else(containers)?;
-        Some(crate::failure::one_line(&text))
+        // `PodInitializing` only means that a container waits for an init container, so it ranks last.
+        let detail = details.min_by_key(|detail| detail.reason == "PodInitializing")?;
+        explain(&detail.reason, &detail.message)
     }
 }
 
-impl Meta {
+impl PodMeta {
+    /// The pod's controller. A ReplicaSet is reported as the Deployment that it belongs to.
     fn workload(&self) -> Option<Workload> {
         let owner = self.owner_references.iter().find(|owner| owner.controller)?;
         let built_in = owner.api_version == "apps/v1";
@@ -217,17 +186,18 @@ impl Meta {
 }
 
 impl WirePod {
-    /// Whether it is critical, has not succeeded, and is being deleted or not running with every container ready.
+    /// Whether the pod is critical, has not succeeded, and is terminating or not fully ready.
     pub fn may_fail_validation(&self) -> bool {
         let Status { phase, container_statuses, .. } = &self.status;
-        let well = *phase == Phase::Running
+        let is_healthy = *phase == Phase::Running
             && container_statuses.iter().all(|container| container.ready)
             && self.metadata.deletion_timestamp.is_none();
-        Critical::from_class(&self.spec.priority_class_name).is_some() && *phase != Phase::Succeeded && !well
+        Critical::from_class(&self.spec.priority_class_name).is_some()
+            && *phase != Phase::Succeeded
+            && !is_healthy
     }
 
-    /// The Node that it is bound to.
-    pub fn node(&self) -> Option<&NodeName> {
+    pub fn node_name(&self) -> Option<&NodeName> {
         self.spec.node_name.as_ref()
     }
 }
@@ -241,26 +211,31 @@ impl Resource for WirePod {
         format!("{}/{}", self.metadata.namespace, self.metadata.name)
     }
 
-    fn version(&self) -> &str {
+    fn resource_version(&self) -> &str {
         &self.metadata.resource_version
     }
 
-    fn convert(self, interner: &Interner) -> Arc<Pod> {
+    fn into_model(self, interner: &Interner) -> Arc<Pod> {
         let Self { metadata, spec, status } = self;
-        let notes = &metadata.annotations;
-        let mirror = notes.mirror.is_some();
-        let do_not_disrupt = match (notes.do_not_disrupt.as_deref(), notes.safe_to_evict.as_deref()) {
-            (Some("true"), _) => Some("karpenter.sh/do-not-disrupt"),
-            (_, Some("false")) => Some("cluster-autoscaler.kubernetes.io/safe-to-evict"),
-            _ => None,
-        };
+        let annotations = &metadata.annotations;
+        let mirror = annotations.mirror.is_some();
+        let do_not_disrupt =
+            match (annotations.do_not_disrupt.as_deref(), annotations.safe_to_evict.as_deref()) {
+                (Some("true"), _) => Some("karpenter.sh/do-not-disrupt"),
+                (_, Some("false")) => Some("cluster-autoscaler.kubernetes.io/safe-to-evict"),
+                _ => None,
+            };
         let traits = Traits {
-            owner: metadata.workload().filter(|_| !mirror),
+            owner: if mirror { None } else { metadata.workload() },
             namespace: metadata.namespace,
             labels: metadata.labels,
             critical: Critical::from_class(&spec.priority_class_name),
             mirror,
-            static_image: spec.containers.into_iter().next().filter(|_| mirror).map(|it| it.image),
+            static_image: if mirror {
+                spec.containers.into_iter().next().map(|container| container.image)
+            } else {
+                None
+            },
             local_data: spec
                 .volumes
                 .iter()
@@ -270,10 +245,10 @@ impl Resource for WirePod {
                 .volumes
                 .iter()
                 .any(|it| it.persistent_volume_claim.is_some() || it.ephemeral.is_some()),
-            tolerates_cordon: spec.tolerations.iter().any(Toleration::allows_cordon),
+            tolerates_cordon: spec.tolerations.iter().any(Toleration::tolerates_cordon),
             do_not_disrupt,
         };
-        let (traits, node) = interner.share(traits, spec.node_name);
+        let (traits, node) = interner.intern(traits, spec.node_name);
         let ready = status.condition("Ready", "True").is_some();
         Arc::new(Pod {
             name: metadata.name,
@@ -287,7 +262,7 @@ impl Resource for WirePod {
             unschedulable: status
                 .condition("PodScheduled", "False")
                 .is_some_and(|it| it.reason == "Unschedulable"),
-            trouble: if ready { None } else { status.trouble() },
+            trouble: if ready { None } else { status.unready_reason() },
             unready_containers: status
                 .container_statuses
                 .into_iter()
@@ -303,18 +278,18 @@ mod tests {
     use serde_json::{Value, json};
 
     use super::*;
-    use crate::wire::tests::convert;
+    use crate::wire::common::model_from_json;
 
     #[test]
     fn the_bookmark_that_a_watch_gets_each_minute_is_read() {
         let bookmark = r#"{"metadata":{"resourceVersion":"7"},"spec":{"containers":null},"status":{}}"#;
-        assert_eq!(serde_json::from_str::<WirePod>(bookmark).unwrap().version(), "7");
+        assert_eq!(serde_json::from_str::<WirePod>(bookmark).unwrap().resource_version(), "7");
     }
 
     #[test]
     fn the_owner_is_the_workload_that_people_know() {
         let owner = |api: &str, kind: &str, name: &str, annotations: Value| {
-            let pod = convert::<WirePod>(json!({"metadata": {
+            let pod = model_from_json::<WirePod>(json!({"metadata": {
                 "namespace": "a", "labels": {"pod-template-hash": "5d"}, "annotations": annotations,
                 "ownerReferences": [{"kind": "Other"}, {"apiVersion": api, "kind": kind, "name": name, "controller": true}],
             }}));
@@ -328,9 +303,9 @@ mod tests {
     }
 
     #[test]
-    fn trouble_names_the_container_that_holds_the_rest_up() {
+    fn the_reason_comes_from_the_container_that_the_others_wait_for() {
         let waiting = |reason: &str, message: &str| json!({"name": "c", "state": {"waiting": {"reason": reason, "message": message}}});
-        let pod = convert::<WirePod>(json!({"status": {
+        let pod = model_from_json::<WirePod>(json!({"status": {
             "initContainerStatuses": [{"state": {"terminated": {"reason": "Completed"}}}, waiting("ImagePullBackOff", "no")],
             "containerStatuses": [waiting("PodInitializing", "")],
         }}));
@@ -338,13 +313,13 @@ mod tests {
         assert_eq!(pod.unready_containers, ["c"]);
         let unscheduled =
             json!({"type": "PodScheduled", "status": "False", "reason": "Unschedulable", "message": "full"});
-        let pod = convert::<WirePod>(json!({"status": {"conditions": [unscheduled]}}));
+        let pod = model_from_json::<WirePod>(json!({"status": {"conditions": [unscheduled]}}));
         assert!(pod.unschedulable && pod.trouble.as_deref() == Some("full"));
     }
 
     #[test]
     fn tolerations_and_volumes_are_read_as_kubernetes_reads_them() {
-        let traits = |spec: Value| convert::<WirePod>(json!({"spec": spec})).traits.clone();
+        let traits = |spec: Value| model_from_json::<WirePod>(json!({"spec": spec})).traits.clone();
         let tolerates = |toleration: Value| traits(json!({"tolerations": [toleration]})).tolerates_cordon;
         assert!(tolerates(json!({"operator": "Exists"})));
         assert!(tolerates(json!({"key": "node.kubernetes.io/unschedulable", "effect": "NoSchedule"})));
@@ -352,15 +327,5 @@ mod tests {
         assert!(!tolerates(json!({"key": "gpu", "operator": "Exists"})));
         assert!(traits(json!({"volumes": [{"emptyDir": {}}]})).local_data);
         assert!(!traits(json!({"volumes": [{"emptyDir": {"medium": "Memory"}}]})).local_data);
-    }
-
-    #[test]
-    fn traits_are_shared_while_in_use_and_then_forgotten() {
-        let interner = Interner::default();
-        let share = |n: u32| interner.share(Traits { namespace: n.to_string(), ..Traits::default() }, None).0;
-        let kept = share(0);
-        (1..2000).for_each(|n| drop(share(n)));
-        assert!(Arc::ptr_eq(&kept, &share(0)));
-        assert!(interner.0.lock().unwrap().traits.len() < 300);
     }
 }

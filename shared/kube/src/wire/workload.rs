@@ -6,7 +6,7 @@ use kops_model::{
 };
 use serde::Deserialize;
 
-use super::{Image, Meta};
+use super::common::{Container, Meta};
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
@@ -33,7 +33,7 @@ struct Template {
 #[serde(default, rename_all = "camelCase")]
 struct PodSpec {
     priority_class_name: String,
-    containers: Vec<Image>,
+    containers: Vec<Container>,
 }
 
 #[derive(Default, Deserialize)]
@@ -49,7 +49,7 @@ struct Status {
 }
 
 impl WireWorkload {
-    /// Its images, if it is in `kube-system` and not scaled to zero.
+    /// The workload's images, if it is in `kube-system` and not scaled to zero.
     pub fn system_images(&self, kind: &str) -> Vec<SystemImage> {
         let Meta { namespace, name, labels, .. } = &self.metadata;
         if namespace != "kube-system" || self.spec.replicas == Some(0) {
@@ -61,8 +61,8 @@ impl WireWorkload {
         images.map(|image| SystemImage { workload: workload.clone(), image, from_kops }).collect()
     }
 
-    /// Whether it has all the ready pods that it wants, or as a Job has completed.
-    pub fn is_whole(&self, kind: &str) -> bool {
+    /// Whether all the desired pods are ready. For a Job, whether it has completed.
+    pub fn is_fully_ready(&self, kind: &str) -> bool {
         let Self { metadata, spec, status } = self;
         let is_current = status.observed_generation >= metadata.generation;
         match kind {
@@ -72,14 +72,17 @@ impl WireWorkload {
         }
     }
 
-    /// The finding, if it is critical, wants pods and has none.
-    pub fn if_empty(self, kind: &str) -> Option<EmptyWorkload> {
+    /// `None` unless the workload is critical, should have pods and has none.
+    pub fn into_empty_workload(self, kind: &str) -> Option<EmptyWorkload> {
         let Self { metadata, spec, status } = self;
         let critical = Critical::from_class(&spec.template.spec.priority_class_name)?;
         let wanted = spec.replicas.unwrap_or(status.desired_number_scheduled);
-        let empty = status.replicas == 0 && status.current_number_scheduled == 0;
+        let has_pods = status.replicas > 0 || status.current_number_scheduled > 0;
+        if wanted == 0 || has_pods || metadata.deletion_timestamp.is_some() {
+            return None;
+        }
         let failure = status.conditions.iter().find(|it| it.kind == "ReplicaFailure" && it.status == "True");
-        (wanted > 0 && empty && metadata.deletion_timestamp.is_none()).then(|| EmptyWorkload {
+        Some(EmptyWorkload {
             workload: Workload { kind: kind.into(), namespace: metadata.namespace, name: metadata.name },
             critical,
             wanted,
@@ -95,20 +98,23 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_workload_is_whole_only_on_a_current_status_with_every_pod_ready() {
-        let is_whole = |kind: &str, status: Value| {
+    fn a_workload_is_fully_ready_only_on_a_current_status_with_every_pod_ready() {
+        let is_fully_ready = |kind: &str, status: Value| {
             let object = json!({"metadata": {"generation": 2}, "spec": {"replicas": 2}, "status": status});
-            serde_json::from_value::<WireWorkload>(object).unwrap().is_whole(kind)
+            serde_json::from_value::<WireWorkload>(object).unwrap().is_fully_ready(kind)
         };
-        assert!(is_whole("Deployment", json!({"observedGeneration": 2, "readyReplicas": 2})));
-        assert!(!is_whole("Deployment", json!({"observedGeneration": 2, "replicas": 2, "readyReplicas": 1})));
-        assert!(!is_whole("Deployment", json!({"observedGeneration": 1, "readyReplicas": 2})));
+        assert!(is_fully_ready("Deployment", json!({"observedGeneration": 2, "readyReplicas": 2})));
+        assert!(!is_fully_ready(
+            "Deployment",
+            json!({"observedGeneration": 2, "replicas": 2, "readyReplicas": 1})
+        ));
+        assert!(!is_fully_ready("Deployment", json!({"observedGeneration": 1, "readyReplicas": 2})));
         let daemons =
             |ready| json!({"observedGeneration": 2, "desiredNumberScheduled": 3, "numberReady": ready});
-        assert!(is_whole("DaemonSet", daemons(3)) && !is_whole("DaemonSet", daemons(2)));
-        assert!(!is_whole("DaemonSet", json!({})));
-        assert!(is_whole("Job", json!({"conditions": [{"type": "Complete", "status": "True"}]})));
-        assert!(!is_whole("Job", json!({"conditions": [{"type": "Failed", "status": "True"}]})));
+        assert!(is_fully_ready("DaemonSet", daemons(3)) && !is_fully_ready("DaemonSet", daemons(2)));
+        assert!(!is_fully_ready("DaemonSet", json!({})));
+        assert!(is_fully_ready("Job", json!({"conditions": [{"type": "Complete", "status": "True"}]})));
+        assert!(!is_fully_ready("Job", json!({"conditions": [{"type": "Failed", "status": "True"}]})));
     }
 
     #[test]
@@ -117,7 +123,7 @@ mod tests {
             let spec = json!({"replicas": replicas, "template": {"spec": {"priorityClassName": class}}});
             let workload: WireWorkload =
                 serde_json::from_value(json!({"spec": spec, "status": status})).unwrap();
-            workload.if_empty("").map(|empty| empty.wanted)
+            workload.into_empty_workload("").map(|empty| empty.wanted)
         };
         let critical = "system-node-critical";
         assert_eq!(wanted(critical, Some(2), json!({})), Some(2));
