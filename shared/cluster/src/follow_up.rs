@@ -19,7 +19,7 @@ impl Connection {
         let owners = kops_health::owners_of_dead_pods(&inspection.snapshot);
         let read_owners = stream::iter(owners)
             .map(|owner| async move {
-                let is_whole = client.is_whole(&owner).await;
+                let is_whole = client.is_fully_ready(&owner).await;
                 (owner, is_whole)
             })
             .buffered(AT_ONCE);

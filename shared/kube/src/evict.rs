@@ -1,21 +1,25 @@
-//! Evictions, and what their answers mean. Each is exactly one request.
+//! Evictions, and what their responses mean. Each is exactly one request.
 
 use std::time::Duration;
 
-use http::Method;
+use k8s_openapi::{
+    api::{core::v1 as core, policy::v1 as policy},
+    apimachinery::pkg::apis::meta::v1::{DeleteOptions, ObjectMeta, Preconditions},
+};
 use kops_model::{
     Fault, FaultKind,
     pod::{Eviction, Pod},
 };
-use serde_json::json;
+use kube::core::params::PostParams;
 
 use crate::{
-    Client,
-    failure::{Failure, Refusal, one_line},
+    client::Client,
+    error::{ErrorResponse, RequestError, one_line},
+    request::{BuildResult, builder_for, json_body},
 };
 
-/// The API server repeats an eviction whose UID differs for this long before it says so.
-const SERVER_RETRIES: Duration = Duration::from_secs(10);
+/// If the pod's UID differs, the API server retries the eviction for this long before it answers.
+const SERVER_RETRY_TIME: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Copy, PartialEq)]
 enum Mode {
@@ -24,77 +28,100 @@ enum Mode {
 }
 
 impl Client {
-    /// Asks for the eviction of this very pod, never of a later one with its name.
+    /// Requests the eviction of `pod`. A newer pod with the same name is never evicted in its place.
     pub async fn evict(&self, pod: &Pod) -> Result<Eviction, Fault> {
         self.post_eviction(pod, Mode::Real).await
     }
 
-    /// What [`Self::evict`] would answer now. The pod stays and no budget is spent, so each of several
-    /// pods may pass a budget that allows only one.
+    /// A dry run of [`Self::evict`]. It uses up no budget, so each of several pods may pass a budget that
+    /// allows only one disruption.
     pub async fn would_evict(&self, pod: &Pod) -> Result<Eviction, Fault> {
         self.post_eviction(pod, Mode::DryRun).await
     }
 
     async fn post_eviction(&self, pod: &Pod, mode: Mode) -> Result<Eviction, Fault> {
-        let (namespace, name) = (&pod.traits.namespace, &pod.name);
-        let mut eviction = json!({
-            "apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"namespace": namespace, "name": name},
-            "deleteOptions": {"preconditions": {"uid": pod.uid}},
-        });
-        let path = format!("/api/v1/namespaces/{namespace}/pods/{name}/eviction");
-        let call = match mode {
-            Mode::Real => self.call(format_args!("evict pod {pod}"), path),
-            Mode::DryRun => {
-                // Admission webhooks are told of the query's option, and the deletion takes the body's.
-                eviction["deleteOptions"]["dryRun"] = json!(["All"]);
-                self.call(format_args!("ask whether pod {pod} may be evicted"), path).with("dryRun", "All")
-            }
+        let step = match mode {
+            Mode::Real => format!("evict pod {pod}"),
+            Mode::DryRun => format!("ask whether pod {pod} may be evicted"),
         };
-        let call =
-            call.sending(Method::POST, eviction).within(self.patience().saturating_add(SERVER_RETRIES));
-        self.send(&call).await.map_or_else(judge, |()| Ok(Eviction::Accepted))
+        let timeout = self.idle_timeout().saturating_add(SERVER_RETRY_TIME);
+        let request = self.build_request(step, || build_eviction(pod, mode))?.timeout(timeout);
+        match self.send_write(&request).await {
+            Ok(_) => Ok(Eviction::Accepted),
+            Err(error) => interpret_error(error),
+        }
     }
+}
+
+fn build_eviction(pod: &Pod, mode: Mode) -> BuildResult {
+    let namespace = &pod.traits.namespace;
+    // A dry run is set twice: admission webhooks see the query's option, and the deletion uses the body's.
+    let dry_run = mode == Mode::DryRun;
+    let params = PostParams { dry_run, ..Default::default() };
+    let eviction = policy::Eviction {
+        metadata: ObjectMeta {
+            namespace: Some(namespace.clone()),
+            name: Some(pod.name.clone()),
+            ..Default::default()
+        },
+        delete_options: Some(DeleteOptions {
+            preconditions: Some(Preconditions { uid: Some(pod.uid.clone()), resource_version: None }),
+            dry_run: dry_run.then(|| vec!["All".into()]),
+            ..Default::default()
+        }),
+    };
+    builder_for::<core::Pod>(Some(namespace)).create_subresource(
+        "eviction",
+        &pod.name,
+        &params,
+        json_body(&eviction)?,
+    )
 }
 
 /// Whether an admission webhook or policy refused, or a webhook could not be called. They choose their
-/// own status and reason, so only the words that the API server puts around theirs tell.
-fn is_from_admission(refusal: &Refusal) -> bool {
+/// own status and reason, so the only sign is the text that the API server puts around their message.
+fn is_from_admission(response: &ErrorResponse) -> bool {
     ["admission webhook \"", "failed calling webhook \"", "ValidatingAdmissionPolicy '"]
         .iter()
-        .any(|words| refusal.message.contains(words))
+        .any(|words| response.message.contains(words))
 }
 
-/// Tells apart the answers to an eviction that share a status code.
-fn judge(Failure { fault, refusal }: Failure) -> Result<Eviction, Fault> {
-    let Some(refusal) = refusal else { return Err(fault) };
-    let says = |words: &str| refusal.message.contains(words);
-    // What a proxy on the way says is no news of the pod.
-    let from_api_server = refusal.is_from_api_server();
-    if is_from_admission(&refusal) {
-        return Ok(Eviction::Refused(one_line(&refusal.message)));
+/// Tells a refusal and a pod that is gone from a fault. The API server gives them the same status codes.
+fn interpret_error(RequestError { fault, response }: RequestError) -> Result<Eviction, Fault> {
+    let Some(response) = response else { return Err(fault) };
+    let message_has = |words: &str| response.message.contains(words);
+    // What a proxy on the way message_has is no news of the pod.
+    let from_api_server = response.is_from_api_server();
+    if is_from_admission(&response) {
+        return Ok(Eviction::Refused(one_line(&response.message)));
     }
-    if let Some(budget) = refusal.cause("DisruptionBudget") {
+    if let Some(budget) = response.cause("DisruptionBudget") {
         return Ok(Eviction::Refused(one_line(budget)));
     }
-    match refusal.code {
+    match response.code {
         404 if from_api_server => Ok(Eviction::Gone),
-        409 if from_api_server && says("UID in") => Ok(Eviction::Gone),
-        429 if says("disruption budget") => Ok(Eviction::Refused(one_line(&refusal.message))),
-        403 if refusal.is_from_authorizer() => Err(fault),
-        500 if says("more than one PodDisruptionBudget") => Err(Fault { kind: FaultKind::Rejected, ..fault }),
-        // These are about our credentials or the server. After a server error the pod may be going.
+        409 if from_api_server && message_has("UID in") => Ok(Eviction::Gone),
+        429 if message_has("disruption budget") => Ok(Eviction::Refused(one_line(&response.message))),
+        403 if response.is_from_authorizer() => Err(fault),
+        500 if message_has("more than one PodDisruptionBudget") => {
+            Err(Fault { kind: FaultKind::Rejected, ..fault })
+        }
+        // These are about our credentials or the server. After a server error the pod may have been evicted.
         401 | 408 | 429 | 500.. => Err(fault),
-        _ if from_api_server => Ok(Eviction::Refused(one_line(&refusal.message))),
+        _ if from_api_server => Ok(Eviction::Refused(one_line(&response.message))),
         _ => Ok(Eviction::Refused(fault.cause)),
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use serde_json::json;
+
     use super::*;
 
     fn answer(code: u16, body: &str) -> Result<Eviction, FaultKind> {
-        judge(Failure::refused("evict", Refusal::new(code, body.as_bytes()))).map_err(|fault| fault.kind)
+        interpret_error(RequestError::from_response("evict", ErrorResponse::new(code, body.as_bytes())))
+            .map_err(|fault| fault.kind)
     }
 
     fn status(code: u16, message: &str, cause: &str) -> Result<Eviction, FaultKind> {
@@ -104,6 +131,18 @@ mod tests {
 
     fn refused(words: &str) -> Result<Eviction, FaultKind> {
         Ok(Eviction::Refused(words.into()))
+    }
+
+    #[test]
+    fn a_dry_run_is_set_in_the_query_and_in_the_body_and_every_eviction_names_its_uid() {
+        let pod = Pod { name: "web".into(), uid: "u1".into(), ..Pod::default() };
+        let build = |mode| {
+            let request = build_eviction(&pod, mode).unwrap();
+            let body: serde_json::Value = serde_json::from_slice(request.body()).unwrap();
+            (request.uri().to_string().contains("dryRun=All"), body["deleteOptions"].clone())
+        };
+        assert_eq!(build(Mode::Real), (false, json!({"preconditions": {"uid": "u1"}})));
+        assert_eq!(build(Mode::DryRun), (true, json!({"preconditions": {"uid": "u1"}, "dryRun": ["All"]})));
     }
 
     #[test]

@@ -1,5 +1,5 @@
-//! Credential plugins. The `kube` crate would run one three times for each client, on the runtime's
-//! thread and with no deadline, so we run it and hand over the result.
+//! Runs exec credential plugins. The `kube` crate would run one three times for each client, on the runtime's
+//! thread and with no deadline, so we run it and pass the credentials to `kube`.
 
 use std::{io::IsTerminal, process::Stdio, time::Duration};
 
@@ -7,25 +7,25 @@ use jiff::Timestamp;
 use kube::config::{ExecConfig, ExecInteractiveMode};
 use serde::Deserialize;
 
-const UNATTENDED: Duration = Duration::from_secs(30);
+const TIMEOUT: Duration = Duration::from_secs(30);
 /// Long enough to sign in with a browser.
-const ATTENDED: Duration = Duration::from_secs(180);
+const INTERACTIVE_TIMEOUT: Duration = Duration::from_secs(180);
 
-/// What a plugin printed.
+/// The credentials that a plugin printed.
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub struct Granted {
+pub struct ExecCredentialStatus {
     pub token: Option<String>,
     pub client_certificate_data: Option<String>,
     pub client_key_data: Option<String>,
     pub expiration_timestamp: Option<Timestamp>,
 }
 
-/// Runs the plugin. Fails with the cause.
-pub async fn run(plugin: &ExecConfig) -> Result<Granted, String> {
+/// Runs the plugin. The error is a message for the user.
+pub async fn run(plugin: &ExecConfig) -> Result<ExecCredentialStatus, String> {
     #[derive(Deserialize)]
-    struct Output {
-        status: Granted,
+    struct ExecCredential {
+        status: ExecCredentialStatus,
     }
 
     let program = plugin.command.as_deref().ok_or("the credential plugin has no command")?;
@@ -47,16 +47,16 @@ pub async fn run(plugin: &ExecConfig) -> Result<Granted, String> {
         .kill_on_drop(true)
         .spawn()
         .map_err(|error| failed(format!("did not start: {error}")))?;
-    let limit = if interactive { ATTENDED } else { UNATTENDED };
-    let output = tokio::time::timeout(limit, child.wait_with_output())
+    let timeout = if interactive { INTERACTIVE_TIMEOUT } else { TIMEOUT };
+    let output = tokio::time::timeout(timeout, child.wait_with_output())
         .await
-        .map_err(|_| failed(format!("did not finish in {limit:?}")))?
+        .map_err(|_| failed(format!("did not finish in {timeout:?}")))?
         .map_err(|error| failed(format!("could not be read: {error}")))?;
     if !output.status.success() {
         return Err(failed(format!("failed ({})", output.status)));
     }
-    let granted = kops_model::yaml::parse::<Output>(&output.stdout).ok().map(|output| output.status);
-    granted
-        .filter(|granted| granted.token.is_some() || granted.client_certificate_data.is_some())
+    let status = kops_model::yaml::parse::<ExecCredential>(&output.stdout).ok().map(|output| output.status);
+    status
+        .filter(|status| status.token.is_some() || status.client_certificate_data.is_some())
         .ok_or_else(|| failed("printed no ExecCredential with a token or a certificate".into()))
 }

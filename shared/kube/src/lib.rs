@@ -1,27 +1,35 @@
 //! Kubernetes credentials, lists, watches and writes.
 //!
-//! The `kube` crate supplies configuration and transport. Requests are raw and answers are cut down
-//! to the model's types as they arrive, so memory follows what is kept, not the size of the JSON.
-//! Every request has a deadline, and every error is a [`kops_model::Fault`].
+//! The `kube` crate supplies configuration, transport and request builders. Lists are cut down to the
+//! model's types as they arrive, so memory follows what is kept, not the size of the JSON. Every request
+//! has a timeout, and every error is, or converts to, a [`kops_model::Fault`].
+//!
+//! An `async fn` is compiled again in each crate that calls it. The public ones therefore leave their
+//! heavy work to private functions that return a `BoxFuture`, which are compiled once.
 
+mod access_review;
 mod client;
 mod compat;
 mod connect;
 mod download;
+mod error;
 mod evict;
 mod exec;
-mod failure;
 mod kubeconfig;
+mod lease;
 mod list;
 mod mint;
 mod overrides;
 mod probe;
+mod probe_history;
 mod read;
+mod request;
+mod send;
 mod session;
 mod split;
-mod suspects;
 #[cfg(test)]
 mod tests;
+mod unready_pods;
 mod watch_cache;
 mod wire;
 mod workloads;
@@ -30,8 +38,9 @@ mod write;
 pub use client::Client;
 #[allow(deprecated)]
 pub use compat::Mirror;
+pub use error::RequestError;
 pub use kubeconfig::Kubeconfig;
 pub use mint::Minting;
 pub use overrides::Overrides;
-pub use probe::ProbeHistory;
+pub use probe_history::ProbeHistory;
 pub use watch_cache::WatchCache;

@@ -12,10 +12,10 @@ use rustls::{
     sign::{CertifiedKey, Signer},
 };
 
-/// How far the server's clock may be behind ours.
+/// A certificate is valid from this long ago, in case the server's clock is behind ours.
 const BACKDATE: Duration = Duration::from_secs(48 * 3600);
 
-/// What it takes to reach a cluster with a certificate of our own making.
+/// What a client needs in order to sign its own administrator certificates and reach the API with them.
 #[derive(Clone)]
 pub struct Minting {
     /// The API's URL.
@@ -26,9 +26,9 @@ pub struct Minting {
     pub trusted_pem: Option<String>,
     /// The certificate of the CA that signs.
     pub ca_certificate_pem: String,
-    /// Its key: PKCS#1, SEC1 or PKCS#8.
+    /// The CA's private key: PKCS#1, SEC1 or PKCS#8.
     pub ca_key_pem: String,
-    /// How long each certificate lasts.
+    /// How long each certificate is valid. The client signs a new one before the old one expires.
     pub lifetime: Duration,
 }
 
@@ -36,12 +36,12 @@ pub struct Minting {
 struct CaKey {
     signer: Box<dyn Signer>,
     algorithm: &'static SignatureAlgorithm,
-    public: Vec<u8>,
+    public_key: Vec<u8>,
 }
 
 impl rcgen::PublicKeyData for CaKey {
     fn der_bytes(&self) -> &[u8] {
-        &self.public
+        &self.public_key
     }
 
     fn algorithm(&self) -> &'static SignatureAlgorithm {
@@ -63,7 +63,7 @@ impl Minting {
             .map_err(|_| "the CA's key is not a private key in PEM")?;
         let key = rustls::crypto::ring::sign::any_supported_type(&key)
             .map_err(|error| format!("the CA's key is unusable: {error}"))?;
-        let public = x509_parser::parse_x509_certificate(&certificate)?
+        let public_key = x509_parser::parse_x509_certificate(&certificate)?
             .1
             .public_key()
             .subject_public_key
@@ -81,7 +81,7 @@ impl Minting {
         .into_iter()
         .find_map(|(scheme, algorithm)| Some((key.choose_scheme(&[scheme])?, algorithm)))
         .ok_or("the CA's key is of an unknown type")?;
-        Ok(Issuer::from_ca_cert_der(&certificate, CaKey { signer, algorithm, public })?)
+        Ok(Issuer::from_ca_cert_der(&certificate, CaKey { signer, algorithm, public_key })?)
     }
 
     /// A new certificate and its key, both in PEM.

@@ -1,42 +1,33 @@
-//! Reads. Each is repeated after a transient fault, and fails with the last one.
+//! Reads of Nodes, pods, budgets and arbitrary paths. Each is retried after a transient fault.
 
 use std::sync::Arc;
 
-use http::Method;
+use futures::future::BoxFuture;
 use kops_model::{Fault, NodeName, budget::Budget, node::Node, pod::Pod};
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use crate::{
-    Client,
-    client::Call,
-    failure::{unless_absent, unless_deleted},
-    list::Reading,
+    client::Client,
+    error::none_if_404,
+    list::ListMode,
+    request::Request,
     wire::{Resource, WireBudget, WireNode, WirePod},
 };
 
-const CONTROL_PLANE: &str = "k8s-app in (kube-apiserver,kube-controller-manager,kube-scheduler,\
+const CONTROL_PLANE_SELECTOR: &str = "k8s-app in (kube-apiserver,kube-controller-manager,kube-scheduler,\
     etcd-manager-main,etcd-manager-events,etcd-manager-cilium,etcd-manager-leases)";
 
 impl Client {
-    /// The request that lists every `R`.
-    pub(crate) fn listing<R: Resource>(&self) -> Call {
-        self.call(format_args!("list {}", R::PLURAL), R::PATH)
-    }
-
-    async fn all<R: Resource>(&self, call: Call) -> Result<Vec<Arc<R::Model>>, Fault> {
-        Ok(self.list(&call, Reading::Consistent, |item: R| Some(item.into_model(self.interner()))).await?.0)
-    }
-
-    /// The object or list at `path`, whole, or `None` if the API has none there.
+    /// The whole object or list at `path`, or `None` after a 404.
     pub async fn get_json(&self, path: &str) -> Result<Option<Value>, Fault> {
-        let call = self.call(format_args!("read {path}"), path);
-        unless_absent(self.retrying(|| self.fetch(&call)).await)
+        none_if_404(self.read_json(&self.get_request(format_args!("read {path}"), path)).await)
     }
 
-    /// What `keep` makes of each item of the list at `path`. Nothing, if the API serves no such list.
+    /// Streams the list at `path` through `keep`, and returns what that keeps. A 404 gives an empty list.
     pub async fn list_json<T>(&self, path: &str, keep: impl Fn(Value) -> Option<T>) -> Result<Vec<T>, Fault> {
-        let list = self.list(&self.call(format_args!("list {path}"), path), Reading::Consistent, keep).await;
-        Ok(unless_absent(list)?.unwrap_or_default().0)
+        let request = self.get_request(format_args!("list {path}"), path);
+        let list = none_if_404(self.list(&request, ListMode::Consistent, keep).await)?;
+        Ok(list.map(|list| list.items).unwrap_or_default())
     }
 
     /// The same as [`Self::list_json`], for a list that the API must serve: a 404 is a fault.
@@ -45,95 +36,72 @@ impl Client {
         path: &str,
         keep: impl Fn(Value) -> Option<T>,
     ) -> Result<Vec<T>, Fault> {
-        Ok(self.list(&self.call(format_args!("list {path}"), path), Reading::Consistent, keep).await?.0)
+        let request = self.get_request(format_args!("list {path}"), path);
+        Ok(self.list(&request, ListMode::Consistent, keep).await?.items)
     }
 
-    /// The samples of the metric `name`, as the API server that answers prints them. The rest of the
-    /// page, which runs to megabytes, is dropped as it arrives.
+    /// The sample lines of the metric `name`, from whichever API server answers. The rest of the page,
+    /// which runs to megabytes, is dropped as it arrives.
     pub async fn metric(&self, name: &str) -> Result<Vec<String>, Fault> {
-        let call = Call { accept: "text/plain", ..self.call("read /metrics", "/metrics") };
+        let request = self.get_request("read /metrics", "/metrics").accept("text/plain");
         let prefix = format!("{name}{{");
         let read = || async {
             let mut samples = Vec::new();
-            let take = |line: &[u8]| {
+            let on_line = |line: &[u8]| {
                 if line.starts_with(prefix.as_bytes()) {
                     samples.push(String::from_utf8_lossy(line.trim_ascii_end()).into_owned());
                 }
                 Ok(())
             };
-            self.open(&call).await?.each_line(take).await.map(|()| samples)
+            self.send(&request).await?.for_each_line(on_line).await?;
+            Ok(samples)
         };
-        Ok(self.retrying(read).await?)
+        Ok(self.retry_read(read).await?)
     }
 
     /// Every Node, read consistently.
     pub async fn nodes(&self) -> Result<Vec<Arc<Node>>, Fault> {
-        self.all::<WireNode>(self.listing::<WireNode>()).await
+        self.list_nodes(self.list_request::<WireNode>()).await
     }
 
-    /// One Node, read consistently. It is a list, since kOps' role may not `get` a Node.
+    /// One Node, read consistently. The request is a list, since kOps' role may not `get` a Node.
     pub async fn node(&self, name: &NodeName) -> Result<Option<Node>, Fault> {
-        let call = self.call(format_args!("read Node {name}"), WireNode::PATH);
-        let nodes =
-            self.all::<WireNode>(call.with("fieldSelector", &format!("metadata.name={name}"))).await?;
+        let request = self.get_request(format_args!("read Node {name}"), WireNode::PATH);
+        let nodes = self.list_nodes(request.query("fieldSelector", &format!("metadata.name={name}"))).await?;
         Ok(nodes.into_iter().find(|node| node.name == *name).map(Arc::unwrap_or_clone))
     }
 
     /// The pods bound to `node`, read consistently.
     pub async fn pods_on(&self, node: &NodeName) -> Result<Vec<Arc<Pod>>, Fault> {
-        let call = self.call(format_args!("list the pods on {node}"), WirePod::PATH);
-        self.all::<WirePod>(call.with("fieldSelector", &format!("spec.nodeName={node}"))).await
+        let request = self
+            .get_request(format_args!("list the pods on {node}"), WirePod::PATH)
+            .query("fieldSelector", &format!("spec.nodeName={node}"));
+        self.list_pods(request, ListMode::Consistent, &|_| true).await
     }
 
     /// Every pod, read consistently.
     pub async fn all_pods(&self) -> Result<Vec<Arc<Pod>>, Fault> {
-        self.all::<WirePod>(self.listing::<WirePod>()).await
+        self.list_pods(self.list_request::<WirePod>(), ListMode::Consistent, &|_| true).await
     }
 
     /// The pods of the API servers, controller managers, schedulers and etcd, read consistently.
     pub async fn control_plane_pods(&self) -> Result<Vec<Arc<Pod>>, Fault> {
-        let call = self.call("list the control plane's pods", "/api/v1/namespaces/kube-system/pods");
-        self.all::<WirePod>(call.with("labelSelector", CONTROL_PLANE)).await
+        let request = self
+            .get_request("list the control plane's pods", "/api/v1/namespaces/kube-system/pods")
+            .query("labelSelector", CONTROL_PLANE_SELECTOR);
+        self.list_pods(request, ListMode::Consistent, &|_| true).await
     }
 
     /// Every disruption budget, read consistently.
     pub async fn budgets(&self) -> Result<Vec<Arc<Budget>>, Fault> {
-        self.all::<WireBudget>(self.listing::<WireBudget>()).await
+        let convert = |budget: WireBudget| Some(budget.into_model(self.interner()));
+        Ok(self.list(&self.list_request::<WireBudget>(), ListMode::Consistent, convert).await?.items)
     }
 
-    /// When `node` last renewed its Lease, if it has one.
-    pub async fn heartbeat(&self, node: &NodeName) -> Result<Option<String>, Fault> {
-        let call = self.node_lease(node);
-        let lease = unless_deleted(self.retrying(|| self.fetch::<Value>(&call)).await)?;
-        Ok(lease.and_then(|lease| lease["spec"]["renewTime"].as_str().map(Into::into)))
-    }
-
-    /// The request that reads the Lease of `node`.
-    pub(crate) fn node_lease(&self, node: &NodeName) -> Call {
-        let path = format!("/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases/{node}");
-        self.call(format_args!("read the Lease of Node {node}"), path)
-    }
-
-    /// Whether we may do `verb` to `resource`, which may name a subresource: `pods/eviction`.
-    pub async fn allowed(
-        &self,
-        verb: &str,
-        group: &str,
-        resource: &str,
-        namespace: Option<&str>,
-        name: Option<&str>,
-    ) -> Result<bool, Fault> {
-        let step = format!("ask for the right to {verb} {resource}");
-        let (resource, subresource) = resource.split_once('/').unwrap_or((resource, ""));
-        let review = json!({
-            "apiVersion": "authorization.k8s.io/v1", "kind": "SelfSubjectAccessReview",
-            "spec": {"resourceAttributes": {
-                "verb": verb, "group": group, "resource": resource, "subresource": subresource,
-                "namespace": namespace, "name": name,
-            }},
-        });
-        let path = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews";
-        let call = self.call(step, path).sending(Method::POST, review);
-        Ok(self.retrying(|| self.fetch::<Value>(&call)).await?["status"]["allowed"] == true)
+    fn list_nodes(&self, request: Request) -> BoxFuture<'_, Result<Vec<Arc<Node>>, Fault>> {
+        Box::pin(async move {
+            let convert = |node: WireNode| Some(node.into_model(self.interner()));
+            Ok(self.list(&request, ListMode::Consistent, convert).await?.items)
+        })
     }
 }

@@ -1,4 +1,4 @@
-//! The current credentials and the connections made with them, each replaced when it is spent.
+//! A client's current credentials and connection pool. Each is replaced when it expires_at or fails.
 
 use base64::{Engine, engine::general_purpose::STANDARD};
 use jiff::{SignedDuration, Timestamp};
@@ -7,27 +7,33 @@ use kube::config::AuthInfo;
 use rustls::pki_types::{CertificateDer, pem::PemObject};
 use secrecy::ExposeSecret;
 
-use crate::{Minting, connect, exec};
+use crate::{connect, exec, mint::Minting};
 
 /// Credentials are renewed this long before they expire, or halfway there if that is later.
-const MARGIN: SignedDuration = SignedDuration::from_secs(60);
+const RENEWAL_MARGIN: SignedDuration = SignedDuration::from_secs(60);
 
-/// Settings, credentials and a pool of connections.
 pub struct Session {
-    /// The settings as given, which may only say where credentials come from.
-    base: kube::Config,
+    /// Its `auth_info` may hold no credentials, but only name their source, such as an exec plugin.
+    config: kube::Config,
     minting: Option<Minting>,
-    grant: Option<Grant>,
+    credentials: Option<Credentials>,
     pool: Option<kube::Client>,
-    /// Counts pools, so that requests that fail together replace theirs only once.
+    /// Increases with each new pool, so that requests that fail together replace their pool only once.
     generation: u64,
 }
 
 /// Credentials that are ready to send.
-struct Grant {
+struct Credentials {
     user: AuthInfo,
-    expires: Option<Timestamp>,
-    renew: Option<Timestamp>,
+    expires_at: Option<Timestamp>,
+    renew_at: Option<Timestamp>,
+}
+
+/// What a failed request has shown to be no longer usable.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Discard {
+    Connections,
+    ConnectionsAndCredentials,
 }
 
 /// Makes X25519 the first choice of key exchange, as it is for kubectl. rustls would offer P-384, which
@@ -40,45 +46,62 @@ fn prefer_x25519() {
 }
 
 impl Session {
-    pub fn new(base: kube::Config, minting: Option<Minting>) -> Self {
+    pub fn new(config: kube::Config, minting: Option<Minting>) -> Self {
         prefer_x25519();
-        Self { base, minting, grant: None, pool: None, generation: 0 }
+        Self { config, minting, credentials: None, pool: None, generation: 0 }
     }
 
     /// The transport to use now, and its generation. Fails if there are no usable credentials.
     pub async fn transport(&mut self) -> Result<(kube::Client, u64), Fault> {
-        let now = Timestamp::now();
-        if self.grant.as_ref().is_none_or(|grant| grant.renew.is_some_and(|renew| renew <= now)) {
-            match (self.obtain().await, &mut self.grant) {
-                (Ok(grant), _) => (self.grant, self.pool) = (Some(grant), None),
-                (Err(cause), Some(old)) if old.expires.is_some_and(|expires| expires > Timestamp::now()) => {
-                    tracing::debug!("keeping the old credentials for now: {cause}");
-                    old.renew = old.expires;
-                }
-                (Err(cause), _) => return Err(self.fault(cause)),
-            }
-        }
+        self.renew_credentials_if_due().await?;
         if let Some(pool) = &self.pool {
             return Ok((pool.clone(), self.generation));
         }
-        let mut config = self.base.clone();
-        config.auth_info = self.grant.as_ref().map(|grant| grant.user.clone()).unwrap_or_default();
+        let mut config = self.config.clone();
+        config.auth_info =
+            self.credentials.as_ref().map(|credentials| credentials.user.clone()).unwrap_or_default();
         let pool = connect::new_transport(config).map_err(|error| self.fault(error.to_string()))?;
         self.generation += 1;
         Ok((self.pool.insert(pool).clone(), self.generation))
     }
 
-    /// Forgets the connections of `generation`, and its credentials too if they were `refused`.
-    pub fn discard(&mut self, generation: u64, refused: bool) {
-        if generation == self.generation {
-            self.pool = None;
-            self.grant.take_if(|_| refused);
+    /// If the renewal fails, credentials that have not yet expired stay in use until they do.
+    async fn renew_credentials_if_due(&mut self) -> Result<(), Fault> {
+        let is_due = match &self.credentials {
+            Some(credentials) => credentials.renew_at.is_some_and(|time| time <= Timestamp::now()),
+            None => true,
+        };
+        if !is_due {
+            return Ok(());
+        }
+        match (self.obtain_credentials().await, &mut self.credentials) {
+            (Ok(new), _) => {
+                self.credentials = Some(new);
+                self.pool = None;
+            }
+            (Err(cause), Some(old)) if old.expires_at.is_some_and(|time| time > Timestamp::now()) => {
+                tracing::debug!("keeping the old credentials for now: {cause}");
+                old.renew_at = old.expires_at;
+            }
+            (Err(cause), _) => return Err(self.fault(cause)),
+        }
+        Ok(())
+    }
+
+    /// Does nothing if the pool of `generation` has already been replaced.
+    pub fn discard(&mut self, generation: u64, what: Discard) {
+        if generation != self.generation {
+            return;
+        }
+        self.pool = None;
+        if what == Discard::ConnectionsAndCredentials {
+            self.credentials = None;
         }
     }
 
-    /// Whether the requests say nothing of who we are.
+    /// Whether requests are sent without any credentials.
     pub fn is_anonymous(&self) -> bool {
-        self.grant.as_ref().is_some_and(|Grant { user, .. }| {
+        self.credentials.as_ref().is_some_and(|Credentials { user, .. }| {
             user.token.is_none()
                 && user.client_certificate.is_none()
                 && user.client_certificate_data.is_none()
@@ -87,43 +110,42 @@ impl Session {
         })
     }
 
-    /// Forgets the current connections.
+    /// Drops the connection pool, whatever its generation.
     pub fn disconnect(&mut self) {
         self.pool = None;
     }
 
     fn fault(&self, cause: String) -> Fault {
-        let server = self.base.cluster_url.to_string();
+        let server = self.config.cluster_url.to_string();
         Fault::new(FaultKind::Credentials, format!("sign in to {}", server.trim_end_matches('/')), cause)
     }
 
-    async fn obtain(&self) -> Result<Grant, String> {
-        let mut user = self.base.auth_info.clone();
-        let mut expires = None;
-        let mut reread = None;
+    async fn obtain_credentials(&self) -> Result<Credentials, String> {
+        let mut user = self.config.auth_info.clone();
+        let mut token_expires_at = None;
+        let mut reread_at = None;
         user.token.take_if(|token| token.expose_secret().is_empty());
         let plugin = user.exec.take();
         if let Some(minting) = &self.minting {
             let (certificate, key) = minting.mint().map_err(|error| error.to_string())?;
-            set_identity(&mut user, &certificate, &key);
+            set_client_certificate(&mut user, &certificate, &key);
         } else if let Some(path) = user.token_file.take() {
             let token = tokio::fs::read_to_string(&path).await;
             user.token =
                 Some(token.map_err(|error| format!("the token file {path}: {error}"))?.trim().into());
             // The kubelet replaces a service account's token while we run.
-            reread = Timestamp::now().checked_add(MARGIN).ok();
+            reread_at = Timestamp::now().checked_add(RENEWAL_MARGIN).ok();
         } else if let Some(plugin) = plugin
             && user.token.is_none()
             && user.client_certificate.is_none()
             && user.client_certificate_data.is_none()
         {
-            let granted = exec::run(&plugin).await?;
-            user.token = granted.token.map(Into::into);
-            expires = granted.expiration_timestamp;
-            if let (Some(certificate), Some(key)) =
-                (&granted.client_certificate_data, &granted.client_key_data)
+            let status = exec::run(&plugin).await?;
+            user.token = status.token.map(Into::into);
+            token_expires_at = status.expiration_timestamp;
+            if let (Some(certificate), Some(key)) = (&status.client_certificate_data, &status.client_key_data)
             {
-                set_identity(&mut user, certificate, key);
+                set_client_certificate(&mut user, certificate, key);
             }
         }
         // The transport panics on such a token.
@@ -131,22 +153,23 @@ impl Session {
             return Err("the token holds a line break or another control character".into());
         }
         let now = Timestamp::now();
-        let certificate_ends = certificate_expiry(&user);
-        if let Some(ended) = certificate_ends.filter(|ends| *ends <= now) {
-            return Err(format!("the client certificate expired at {ended}"));
+        let certificate_expires_at = certificate_expiry(&user);
+        if let Some(time) = certificate_expires_at.filter(|time| *time <= now) {
+            return Err(format!("the client certificate expired at {time}"));
         }
-        let expires = expires.into_iter().chain(certificate_ends).min();
-        let early = expires.and_then(|ends| ends.checked_sub(MARGIN.min(ends.duration_since(now) / 2)).ok());
-        Ok(Grant { user, expires, renew: early.into_iter().chain(reread).min() })
+        let expires_at = token_expires_at.into_iter().chain(certificate_expires_at).min();
+        let before_expiry = expires_at
+            .and_then(|time| time.checked_sub(RENEWAL_MARGIN.min(time.duration_since(now) / 2)).ok());
+        Ok(Credentials { user, expires_at, renew_at: before_expiry.into_iter().chain(reread_at).min() })
     }
 }
 
-fn set_identity(user: &mut AuthInfo, certificate: &str, key: &str) {
+fn set_client_certificate(user: &mut AuthInfo, certificate: &str, key: &str) {
     user.client_certificate_data = Some(STANDARD.encode(certificate));
     user.client_key_data = Some(STANDARD.encode(key).into());
 }
 
-/// When the client certificate ends. One that is unreadable is left for the transport to report.
+/// `None` also for an unreadable certificate, which the transport then reports.
 fn certificate_expiry(user: &AuthInfo) -> Option<Timestamp> {
     let pem = match &user.client_certificate_data {
         Some(data) => STANDARD.decode(data).ok()?,
@@ -168,7 +191,7 @@ mod tests {
         Session::new(config, None)
     }
 
-    async fn refusal(user: serde_json::Value) -> String {
+    async fn sign_in_error(user: serde_json::Value) -> String {
         let fault = session(user).transport().await.err().unwrap();
         assert_eq!(fault.kind, FaultKind::Credentials);
         fault.cause
@@ -179,7 +202,7 @@ mod tests {
         let mut params = rcgen::CertificateParams::default();
         params.not_after = rcgen::date_time_ymd(2020, 3, 4);
         let pem = params.self_signed(&rcgen::KeyPair::generate().unwrap()).unwrap().pem();
-        let cause = refusal(serde_json::json!({"client-certificate-data": STANDARD.encode(pem)})).await;
+        let cause = sign_in_error(serde_json::json!({"client-certificate-data": STANDARD.encode(pem)})).await;
         assert_eq!(cause, "the client certificate expired at 2020-03-04T00:00:00Z");
     }
 
@@ -195,7 +218,7 @@ mod tests {
 
     #[tokio::test]
     async fn a_token_with_a_line_break_is_refused() {
-        assert!(refusal(serde_json::json!({"token": "a\nb"})).await.contains("line break"));
+        assert!(sign_in_error(serde_json::json!({"token": "a\nb"})).await.contains("line break"));
     }
 
     #[cfg(unix)]
@@ -207,12 +230,14 @@ mod tests {
             r#"echo >> "$0"; echo '{"status":{"token":"t","expirationTimestamp":"2200-01-01T00:00:00Z"}}'"#;
         let mut session =
             session(serde_json::json!({"exec": {"command": "sh", "args": ["-c", script, log]}}));
-        for (refused, runs) in [(false, 1), (true, 1), (false, 2)] {
+        for (what, runs) in
+            [(Discard::Connections, 1), (Discard::ConnectionsAndCredentials, 1), (Discard::Connections, 2)]
+        {
             let generation = session.transport().await.unwrap().1;
             assert_eq!(std::fs::read(&log).unwrap().len(), runs);
-            session.discard(generation, refused);
+            session.discard(generation, what);
         }
-        session.grant.as_mut().unwrap().renew = Some(Timestamp::UNIX_EPOCH);
+        session.credentials.as_mut().unwrap().renew_at = Some(Timestamp::UNIX_EPOCH);
         session.transport().await.unwrap();
         assert_eq!(std::fs::read(&log).unwrap().len(), 3);
     }

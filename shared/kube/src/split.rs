@@ -1,9 +1,9 @@
 //! Cuts a JSON list into its items as the bytes arrive, so that only one item is held at a time.
 
-use crate::client::LARGEST_OBJECT;
+use crate::request::MAX_OBJECT_BYTES;
 
-/// Finds the objects in the arrays of a top-level object. It only counts brackets: whoever takes the
-/// pieces parses them.
+/// Finds the objects in the arrays of a top-level object. It only counts brackets, and leaves the
+/// parsing of each item to the caller.
 #[derive(Default)]
 pub struct Splitter {
     /// Everything but the items, with arrays left empty.
@@ -17,11 +17,11 @@ pub struct Splitter {
 }
 
 impl Splitter {
-    /// Hands each item that `chunk` completes to `take`, with the name of its array.
+    /// Calls `on_item` for each item that ends in `chunk`, with the name of the item's array.
     pub fn feed(
         &mut self,
         chunk: &[u8],
-        mut take: impl FnMut(&str, &[u8]) -> serde_json::Result<()>,
+        on_item: &mut dyn FnMut(&str, &[u8]) -> serde_json::Result<()>,
     ) -> serde_json::Result<()> {
         let mut item_start = 0;
         for (at, &byte) in chunk.iter().enumerate() {
@@ -44,7 +44,7 @@ impl Splitter {
                 match &self.array {
                     Some(array) if self.depth == 2 => {
                         self.item.extend_from_slice(&chunk[item_start..=at]);
-                        take(array, &self.item)?;
+                        on_item(array, &self.item)?;
                         self.item.clear();
                     }
                     Some(_) if self.depth == 1 => self.array = None,
@@ -58,13 +58,13 @@ impl Splitter {
         if self.array.is_some() && self.depth > 2 {
             self.item.extend_from_slice(&chunk[item_start..]);
         }
-        if self.item.len().max(self.envelope.len()) > LARGEST_OBJECT {
+        if self.item.len().max(self.envelope.len()) > MAX_OBJECT_BYTES {
             return Err(serde::de::Error::custom("an object is too long"));
         }
         Ok(())
     }
 
-    /// What surrounds the items. It parses only if the list was whole.
+    /// The JSON around the items. It is valid only if the whole list has arrived.
     pub fn envelope(&self) -> &[u8] {
         &self.envelope
     }
@@ -80,11 +80,11 @@ mod tests {
         for size in 1..=list.len() {
             let (mut splitter, mut items) = (Splitter::default(), Vec::new());
             for chunk in list.as_bytes().chunks(size) {
-                let take = |array: &str, item: &[u8]| {
+                let mut on_item = |array: &str, item: &[u8]| {
                     items.push(format!("{array} {}", str::from_utf8(item).unwrap()));
                     Ok(())
                 };
-                splitter.feed(chunk, take).unwrap();
+                splitter.feed(chunk, &mut on_item).unwrap();
             }
             assert_eq!(items, [r#"items {"a":"}\"]\\"}"#, r#"items {"b":[{}]}"#]);
             assert_eq!(splitter.envelope(), br#"{"kind":"L","items" : [],"metadata":{"c":{"d":[1]}}}"#);

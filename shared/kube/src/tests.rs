@@ -9,6 +9,7 @@ use std::{
 
 use kops_model::{
     FaultKind,
+    lease::Lease,
     pod::{Eviction, Pod},
 };
 use serde_json::json;
@@ -21,8 +22,8 @@ use crate::{Client, Kubeconfig, Overrides, WatchCache};
 
 type Requests = Arc<Mutex<Vec<String>>>;
 
-/// A client whose server answers each path with what `script` makes of it and of the number of earlier
-/// requests. Status 0 is silence.
+/// A client of a new server. `script` gets each request's path and the number of earlier requests, and
+/// returns the status and the body. For status 0 the server never answers.
 async fn serve(script: impl Fn(&str, usize) -> (u16, String) + Send + 'static) -> (Client, Requests) {
     let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
     let server = Some(format!("http://{}", listener.local_addr().unwrap()));
@@ -72,7 +73,7 @@ async fn reads_are_repeated_and_writes_are_not() {
         let (client, requests) = serve(move |_, _| (code, String::new())).await;
         client.nodes().await.unwrap_err();
         assert_eq!(requests.lock().unwrap().len(), reads);
-        assert_ne!(client.evict(&Pod::default()).await, Ok(Eviction::Accepted));
+        assert_ne!(client.evict(&Pod { name: "p".into(), ..Pod::default() }).await, Ok(Eviction::Accepted));
         assert_eq!(requests.lock().unwrap().len(), reads + 1);
     }
 }
@@ -80,8 +81,9 @@ async fn reads_are_repeated_and_writes_are_not() {
 #[tokio::test]
 async fn silence_is_a_transient_fault() {
     let (client, _) = serve(|_, _| (0, String::new())).await;
-    let failure = client.send(&client.call("wait", "/").within(Duration::from_millis(50))).await.unwrap_err();
-    assert_eq!((failure.fault.kind, &*failure.fault.cause), (FaultKind::Transient, "no answer in 50ms"));
+    let request = client.get_request("wait", "/").timeout(Duration::from_millis(50));
+    let error = client.send(&request).await.err().unwrap();
+    assert_eq!((error.fault.kind, &*error.fault.cause), (FaultKind::Transient, "no answer in 50ms"));
 }
 
 #[tokio::test]
@@ -102,7 +104,7 @@ async fn without_a_table_validation_reads_the_full_list() {
 }
 
 #[tokio::test]
-async fn the_mirror_follows_events_lists_again_after_410_and_reports_an_outage() {
+async fn the_watch_cache_follows_events_lists_again_after_410_and_reports_an_outage() {
     let stage = Arc::new(Mutex::new("watch"));
     let current = stage.clone();
     let event = |kind: &str, object| (200, format!("{}\n", json!({"type": kind, "object": object})));
@@ -116,19 +118,19 @@ async fn the_mirror_follows_events_lists_again_after_410_and_reports_an_outage()
         (_, false) => list("c", ""),
     })
     .await;
-    let mirror = WatchCache::start(client);
+    let cache = WatchCache::start(client);
     for (name, expected) in [("watch", Some("ab")), ("expired", Some("c")), ("down", None)] {
         *stage.lock().unwrap() = name;
-        mirror.resync();
+        cache.resync();
         let reached = async {
             loop {
-                let view = mirror.view().await.ok().inspect(|view| assert!(view.budgets.is_none()));
+                let view = cache.view().await.ok().inspect(|view| assert!(view.budgets.is_none()));
                 let names =
                     view.map(|view| view.nodes.iter().map(|node| node.name.as_str()).collect::<String>());
                 if names.as_deref() == expected {
                     break;
                 }
-                mirror.changed().await;
+                cache.changed().await;
             }
         };
         tokio::time::timeout(Duration::from_secs(30), reached).await.expect(name);
@@ -137,7 +139,8 @@ async fn the_mirror_follows_events_lists_again_after_410_and_reports_an_outage()
 
 #[tokio::test]
 async fn reads_can_run_in_tasks_of_their_own() {
-    let (client, _) = serve(|_, _| list("a", "")).await;
+    let (client, _) =
+        serve(|path, _| if path.contains("/leases/") { (200, "{}".into()) } else { list("a", "") }).await;
     let task = tokio::spawn(async move {
         let node = "a".into();
         client.ping().await?;
@@ -169,6 +172,13 @@ async fn a_404_from_a_proxy_is_not_an_absent_lease_or_an_empty_list() {
     client.lease().await.unwrap_err();
     client.heartbeat(&"n".into()).await.unwrap_err();
     client.list_served_json("/api/v1/nodes", Some).await.unwrap_err();
+}
+
+#[tokio::test]
+async fn an_empty_object_is_not_a_free_lock_and_the_write_that_got_it_may_have_been_applied() {
+    let (client, _) = serve(|_, _| (200, "{}".into())).await;
+    assert_eq!(client.lease().await.unwrap_err().kind, FaultKind::Rejected);
+    assert_eq!(client.put_lease(&Lease::default()).await.unwrap_err().kind, FaultKind::Transient);
 }
 
 #[tokio::test]

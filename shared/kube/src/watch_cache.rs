@@ -20,8 +20,8 @@ use tokio::{
 
 use crate::{
     Client,
-    failure::{Failure, Refusal},
-    list::Reading,
+    error::{ErrorResponse, RequestError},
+    list::{List, ListMode},
     wire::{Resource, WireBudget, WireNode, WirePod},
 };
 
@@ -160,14 +160,14 @@ impl<R: Resource> Follower<R> {
     }
 
     async fn run(mut self, mut resync: watch::Receiver<()>) {
-        let (mut backoff, mut reading) = (SHORTEST_PAUSE, Reading::Consistent);
+        let (mut backoff, mut reading) = (SHORTEST_PAUSE, ListMode::Consistent);
         let (mut watch_from, mut poll) = (Instant::now(), POLL);
         loop {
             let started = Instant::now();
             let listing = self.version.is_none();
             let outcome = if listing {
                 // Once there is something to serve, retries would hide an outage.
-                self.list(std::mem::replace(&mut reading, Reading::Once)).await
+                self.list(std::mem::replace(&mut reading, ListMode::ConsistentWithoutRetry)).await
             } else {
                 tokio::select! {
                     outcome = self.watch() => outcome,
@@ -188,7 +188,7 @@ impl<R: Resource> Follower<R> {
                     continue;
                 }
                 Ok(()) => {}
-                Err(failure) => match failure.code() {
+                Err(failure) => match failure.status() {
                     Some(403) if !listing => {
                         (self.version, watch_from, pause) = (None, started + DENIAL_LASTS, poll)
                     }
@@ -231,9 +231,10 @@ impl<R: Resource> Follower<R> {
         });
     }
 
-    async fn list(&mut self, reading: Reading<'_>) -> Result<(), Failure> {
+    async fn list(&mut self, reading: ListMode<'_>) -> Result<(), RequestError> {
         let keep = |item: R| Some((item.key(), item.into_model(self.client.interner())));
-        let (items, version) = self.client.list(&self.client.listing::<R>(), reading, keep).await?;
+        let List { items, resource_version: version } =
+            self.client.list(&self.client.list_request::<R>(), reading, keep).await?;
         let items = BTreeMap::from_iter(items);
         self.update(|cache| std::mem::replace(&mut cache.items, items) != cache.items);
         self.set_health(Health::Current);
@@ -241,24 +242,24 @@ impl<R: Resource> Follower<R> {
         Ok(())
     }
 
-    async fn watch(&mut self) -> Result<(), Failure> {
+    async fn watch(&mut self) -> Result<(), RequestError> {
         let client = self.client.clone();
-        let call = (client.call(format!("watch {}", R::PLURAL), R::PATH))
-            .with("watch", "true")
-            .with("resourceVersion", self.version.as_deref().unwrap_or_default())
-            .with("allowWatchBookmarks", "true")
-            .with("timeoutSeconds", &WATCH.as_secs().to_string());
-        let answer = client.open(&call).await?.lasting(WATCH_LIMIT);
+        let call = (client.get_request(format!("watch {}", R::PLURAL), R::PATH))
+            .query("watch", "true")
+            .query("resourceVersion", self.version.as_deref().unwrap_or_default())
+            .query("allowWatchBookmarks", "true")
+            .query("timeoutSeconds", &WATCH.as_secs().to_string());
+        let answer = client.send(&call).await?.with_body_timeout(WATCH_LIMIT);
         self.set_health(Health::Current);
         let take = |line: &[u8]| {
-            let refusal = self.apply(line).map_err(|error| Failure::garbled(&call.step, error))?;
-            refusal.map_or(Ok(()), |refusal| Err(Failure::refused(&call.step, refusal)))
+            let refusal = self.apply(line).map_err(|error| RequestError::malformed(&call.step, error))?;
+            refusal.map_or(Ok(()), |refusal| Err(RequestError::from_response(&call.step, refusal)))
         };
-        answer.each_line(take).await
+        answer.for_each_line(take).await
     }
 
     /// Applies one event, or returns the error that it carries.
-    fn apply(&mut self, line: &[u8]) -> serde_json::Result<Option<Refusal>> {
+    fn apply(&mut self, line: &[u8]) -> serde_json::Result<Option<ErrorResponse>> {
         #[derive(Deserialize)]
         struct Event<'a> {
             r#type: &'a str,

@@ -1,58 +1,32 @@
-//! Writes, and the Lease. Each is exactly one request: only the caller knows whether to repeat it.
+//! Node patches and Events. Each is exactly one request, since only the caller knows whether to retry.
 
 use std::time::Duration;
 
-use http::Method;
 use jiff::Timestamp;
-use kops_model::{
-    Fault, NodeName,
-    lease::{self, Lease},
-    marks::NodePatch,
-    node::Node,
+use k8s_openapi::{
+    api::core::v1::{self as core, Event, EventSource, ObjectReference},
+    apimachinery::pkg::apis::meta::v1::{ObjectMeta, Time},
 };
-use serde::Deserialize;
-use serde_json::json;
+use kops_model::{Fault, NodeName, marks::NodePatch, node::Node};
+use kube::core::params::{Patch, PatchParams, PostParams};
 
-use crate::{Client, failure::unless_deleted, wire::Meta};
+use crate::{
+    client::Client,
+    request::{BuildResult, builder_for, json_body},
+};
 
-const EVENT_LIMIT: Duration = Duration::from_secs(3);
-const LEASE_LIMIT: Duration = Duration::from_secs(5);
+const EVENT_TIMEOUT: Duration = Duration::from_secs(3);
+/// Nodes have no namespace, and Kubernetes keeps their Events in this one.
+const EVENT_NAMESPACE: &str = "default";
 const COMPONENT: &str = "kops-rolling-update";
 
-#[derive(Deserialize)]
-struct WireLease {
-    metadata: Meta,
-    #[serde(default)]
-    spec: LeaseSpec,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-struct LeaseSpec {
-    holder_identity: Option<String>,
-    acquire_time: Option<Timestamp>,
-    renew_time: Option<Timestamp>,
-    lease_duration_seconds: u32,
-}
-
-impl From<WireLease> for Lease {
-    fn from(WireLease { mut metadata, spec }: WireLease) -> Self {
-        Self {
-            record: metadata.annotations.remove(lease::RECORD),
-            resource_version: metadata.resource_version,
-            holder: spec.holder_identity.filter(|holder| !holder.is_empty()),
-            acquired: spec.acquire_time,
-            renewed: spec.renew_time,
-            seconds: spec.lease_duration_seconds,
-        }
-    }
-}
-
 impl Client {
-    /// Applies `patch`. Fails with a conflict if the Node has changed since it was made.
+    /// Applies `patch`. Fails with a conflict if the Node has changed since the patch was made.
     pub async fn patch_node(&self, name: &NodeName, patch: &NodePatch) -> Result<(), Fault> {
-        let call = self.call(format_args!("patch Node {name}"), format!("/api/v1/nodes/{name}"));
-        Ok(self.send(&call.sending(Method::PATCH, patch.to_json())).await?)
+        let request =
+            self.build_request(format_args!("patch Node {name}"), || build_node_patch(name, patch))?;
+        self.send_write(&request).await?;
+        Ok(())
     }
 
     /// Records an Event on `node`, where `kubectl describe` shows it.
@@ -63,53 +37,41 @@ impl Client {
         message: &str,
         warning: bool,
     ) -> Result<(), Fault> {
-        let now = format!("{:.0}", Timestamp::now());
-        let event = json!({
-            "apiVersion": "v1", "kind": "Event", "metadata": {"generateName": format!("{}-", node.name)},
-            "involvedObject": {"apiVersion": "v1", "kind": "Node", "name": node.name, "uid": node.uid},
-            "type": if warning { "Warning" } else { "Normal" }, "reason": reason, "message": message,
-            "source": {"component": COMPONENT}, "reportingComponent": COMPONENT,
-            "firstTimestamp": now, "lastTimestamp": now, "count": 1,
-        });
-        let call = self
-            .call(format_args!("record an Event on Node {}", node.name), "/api/v1/namespaces/default/events");
-        Ok(self.send(&call.sending(Method::POST, event).within(EVENT_LIMIT)).await?)
-    }
-
-    /// The Lease, if it exists.
-    pub async fn lease(&self) -> Result<Option<Lease>, Fault> {
-        let call = self.call(lease_step("read"), format!("{}/{}", leases(), lease::NAME)).within(LEASE_LIMIT);
-        Ok(unless_deleted(self.fetch::<WireLease>(&call).await)?.map(Into::into))
-    }
-
-    /// Creates the Lease, or updates it if `new` has a version. Fails with a conflict if another was first.
-    pub async fn put_lease(&self, new: &Lease) -> Result<Lease, Fault> {
-        let micros = |time: Option<Timestamp>| time.map(|time| format!("{time:.6}"));
-        let body = json!({
-            "apiVersion": "coordination.k8s.io/v1", "kind": "Lease",
-            "metadata": {
-                "namespace": lease::NAMESPACE, "name": lease::NAME, "resourceVersion": new.resource_version,
-                "annotations": new.record.as_ref().map(|record| json!({lease::RECORD: record})),
-            },
-            "spec": {
-                "holderIdentity": new.holder, "acquireTime": micros(new.acquired), "renewTime": micros(new.renewed),
-                "leaseDurationSeconds": (new.seconds > 0).then_some(new.seconds),
-            },
-        });
-        let call = if new.resource_version.is_empty() {
-            self.call(lease_step("create"), leases()).sending(Method::POST, body)
-        } else {
-            self.call(lease_step("update"), format!("{}/{}", leases(), lease::NAME))
-                .sending(Method::PUT, body)
-        };
-        Ok(self.fetch::<WireLease>(&call.within(LEASE_LIMIT)).await?.into())
+        let build = || build_event(node, reason, message, if warning { "Warning" } else { "Normal" });
+        let request = self.build_request(format_args!("record an Event on Node {}", node.name), build)?;
+        self.send_write(&request.timeout(EVENT_TIMEOUT)).await?;
+        Ok(())
     }
 }
 
-fn leases() -> String {
-    format!("/apis/coordination.k8s.io/v1/namespaces/{}/leases", lease::NAMESPACE)
+fn build_node_patch(name: &NodeName, patch: &NodePatch) -> BuildResult {
+    builder_for::<core::Node>(None).patch(
+        name.as_str(),
+        &PatchParams::default(),
+        &Patch::Merge(patch.to_json()),
+    )
 }
 
-fn lease_step(verb: &str) -> String {
-    format!("{verb} Lease {}/{}", lease::NAMESPACE, lease::NAME)
+fn build_event(node: &Node, reason: &str, message: &str, event_type: &str) -> BuildResult {
+    let now = Time(Timestamp::now());
+    let event = Event {
+        metadata: ObjectMeta { generate_name: Some(format!("{}-", node.name)), ..Default::default() },
+        involved_object: ObjectReference {
+            api_version: Some("v1".into()),
+            kind: Some("Node".into()),
+            name: Some(node.name.to_string()),
+            uid: Some(node.uid.clone()),
+            ..Default::default()
+        },
+        type_: Some(event_type.into()),
+        reason: Some(reason.into()),
+        message: Some(message.into()),
+        source: Some(EventSource { component: Some(COMPONENT.into()), host: None }),
+        reporting_component: Some(COMPONENT.into()),
+        first_timestamp: Some(now.clone()),
+        last_timestamp: Some(now),
+        count: Some(1),
+        ..Default::default()
+    };
+    builder_for::<Event>(Some(EVENT_NAMESPACE)).create(&PostParams::default(), json_body(&event)?)
 }

@@ -1,4 +1,4 @@
-//! What a probe makes of each answer, and of the answers before it.
+//! The result of a probe for each response, given the responses before it.
 
 use std::sync::{Arc, Mutex};
 
@@ -21,7 +21,7 @@ struct Node {
     lease_failure: u16,
 }
 
-struct Scene(Client, Arc<Mutex<Node>>);
+struct Fixture(Client, Arc<Mutex<Node>>);
 
 fn status(code: u16, message: &str) -> (u16, String) {
     (code, json!({"kind": "Status", "message": message}).to_string())
@@ -31,7 +31,7 @@ fn ago(seconds: i64) -> Option<Timestamp> {
     Some(Timestamp::now() - SignedDuration::from_secs(seconds))
 }
 
-impl Scene {
+impl Fixture {
     async fn new(probe: (u16, String)) -> Self {
         let node = Node {
             probe,
@@ -61,7 +61,7 @@ impl Scene {
         Self(client, node)
     }
 
-    async fn after(&self, change: impl FnOnce(&mut Node)) -> Probe {
+    async fn probe_after(&self, change: impl FnOnce(&mut Node)) -> Probe {
         change(&mut self.1.lock().unwrap());
         self.0.probe(&"n".into(), "p").await
     }
@@ -73,95 +73,98 @@ fn fails(probe: Probe, words: &str) {
 }
 
 #[track_caller]
-fn stands_in(probe: Probe, words: &str) {
+fn falls_back(probe: Probe, words: &str) {
     assert!(matches!(&probe, Probe::Closed(why) if why.contains(words)), "{probe:?}");
 }
 
 #[tokio::test]
-async fn nothing_stands_in_for_a_server_that_says_it_is_not_ready() {
-    let scene = Scene::new((500, "[+]ping ok\n[-]etcd failed: reason withheld\n".into())).await;
-    assert_eq!(scene.after(|_| {}).await, Probe::Failed("failing checks: etcd".into()));
-    fails(scene.after(|node| node.probe = (502, "internal error".into())).await, "HTTP 502");
+async fn there_is_no_fallback_for_a_server_that_says_it_is_not_ready() {
+    let fixture = Fixture::new((500, "[+]ping ok\n[-]etcd failed: reason withheld\n".into())).await;
+    assert_eq!(fixture.probe_after(|_| {}).await, Probe::Failed("failing checks: etcd".into()));
+    fails(fixture.probe_after(|node| node.probe = (502, "internal error".into())).await, "HTTP 502");
 }
 
 #[tokio::test]
 async fn a_proxy_that_fails_is_like_a_closed_port() {
-    let scene = Scene::new(status(500, "error dialing backend")).await;
-    stands_in(scene.after(|_| {}).await, "HTTP 500");
-    fails(scene.after(|node| node.readiness_path = None).await, "HTTP 500");
+    let fixture = Fixture::new(status(500, "error dialing backend")).await;
+    falls_back(fixture.probe_after(|_| {}).await, "HTTP 500");
+    fails(fixture.probe_after(|node| node.readiness_path = None).await, "HTTP 500");
 }
 
 #[tokio::test]
 async fn a_probe_that_was_answered_and_is_now_refused_fails() {
     for code in [400, 401, 403, 404] {
-        let scene = Scene::new((200, "ok".into())).await;
-        assert_eq!(scene.after(|_| {}).await, Probe::Passed);
-        fails(scene.after(|node| node.probe = status(code, "no")).await, &format!("HTTP {code}"));
-        assert_eq!(scene.after(|node| node.probe = (200, "ok".into())).await, Probe::Passed);
+        let fixture = Fixture::new((200, "ok".into())).await;
+        assert_eq!(fixture.probe_after(|_| {}).await, Probe::Passed);
+        fails(fixture.probe_after(|node| node.probe = status(code, "no")).await, &format!("HTTP {code}"));
+        assert_eq!(fixture.probe_after(|node| node.probe = (200, "ok".into())).await, Probe::Passed);
     }
 }
 
 #[tokio::test]
 async fn a_denial_fails_for_a_new_node_once_any_other_was_probed() {
-    let scene = Scene::new((200, "ok".into())).await;
-    scene.0.probe(&"other".into(), "p").await;
-    fails(scene.after(|node| node.probe = status(403, "no")).await, "allowed before");
+    let fixture = Fixture::new((200, "ok".into())).await;
+    fixture.0.probe(&"other".into(), "p").await;
+    fails(fixture.probe_after(|node| node.probe = status(403, "no")).await, "allowed before");
 }
 
 #[tokio::test]
-async fn the_rights_of_kops_are_enough_unless_more_can_be_seen() {
-    let scene = Scene::new(status(403, "no")).await;
-    stands_in(scene.after(|node| node.renewed = None).await, "has a readiness probe");
-    stands_in(scene.after(|node| node.readiness_path = None).await, "has no readiness probe");
-    fails(scene.after(|node| node.renewed = ago(35)).await, "last renewed");
-    fails(scene.after(|node| (node.renewed, node.pod_is_ready) = (None, false)).await, "not Ready");
+async fn without_the_proxy_a_ready_pod_is_enough_unless_its_lease_is_stale() {
+    let fixture = Fixture::new(status(403, "no")).await;
+    falls_back(fixture.probe_after(|node| node.renewed = None).await, "has a readiness probe");
+    falls_back(fixture.probe_after(|node| node.readiness_path = None).await, "has no readiness probe");
+    fails(fixture.probe_after(|node| node.renewed = ago(35)).await, "last renewed");
+    fails(fixture.probe_after(|node| (node.renewed, node.pod_is_ready) = (None, false)).await, "not Ready");
 }
 
 #[tokio::test]
 async fn a_closed_port_needs_a_readiness_probe_and_a_fresh_lease() {
-    let scene = Scene::new(status(503, NO_ROUTE)).await;
-    stands_in(scene.after(|_| {}).await, "port 3990 of n was not reached");
-    fails(scene.after(|node| node.renewed = ago(35)).await, "last renewed");
-    fails(scene.after(|node| node.renewed = None).await, "could not read the Lease");
-    fails(scene.after(|node| (node.renewed, node.readiness_path) = (ago(1), None)).await, "open port 3990");
-    fails(scene.after(|node| node.readiness_path = Some("/livez")).await, "open port 3990");
+    let fixture = Fixture::new(status(503, NO_ROUTE)).await;
+    falls_back(fixture.probe_after(|_| {}).await, "port 3990 of n was not reached");
+    fails(fixture.probe_after(|node| node.renewed = ago(35)).await, "last renewed");
+    fails(fixture.probe_after(|node| node.renewed = None).await, "could not read the Lease");
+    fails(
+        fixture.probe_after(|node| (node.renewed, node.readiness_path) = (ago(1), None)).await,
+        "open port 3990",
+    );
+    fails(fixture.probe_after(|node| node.readiness_path = Some("/livez")).await, "open port 3990");
 }
 
 #[tokio::test]
 async fn a_server_that_stops_answering_must_renew_its_lease_to_count_again() {
-    let scene = Scene::new((200, "ok".into())).await;
-    scene.after(|_| {}).await;
-    fails(scene.after(|node| node.probe = status(503, NO_ROUTE)).await, "has not renewed");
-    fails(scene.after(|_| {}).await, "has not renewed");
-    stands_in(scene.after(|node| node.renewed = ago(0)).await, "Lease is fresh");
+    let fixture = Fixture::new((200, "ok".into())).await;
+    fixture.probe_after(|_| {}).await;
+    fails(fixture.probe_after(|node| node.probe = status(503, NO_ROUTE)).await, "has not renewed");
+    fails(fixture.probe_after(|_| {}).await, "has not renewed");
+    falls_back(fixture.probe_after(|node| node.renewed = ago(0)).await, "Lease is fresh");
 }
 
 #[tokio::test]
-async fn each_new_loss_needs_a_new_renewal() {
+async fn each_new_outage_needs_a_new_renewal() {
     for answer in [(200, "ok"), (500, "[-]etcd failed")] {
-        let scene = Scene::new(status(503, NO_ROUTE)).await;
+        let fixture = Fixture::new(status(503, NO_ROUTE)).await;
         for seconds in [4, 2, 0] {
-            scene.after(|node| node.probe = (answer.0, answer.1.into())).await;
+            fixture.probe_after(|node| node.probe = (answer.0, answer.1.into())).await;
             let lose =
                 |node: &mut Node| (node.probe, node.renewed) = (status(503, NO_ROUTE), ago(seconds + 1));
-            fails(scene.after(lose).await, "has not renewed");
-            stands_in(scene.after(|node| node.renewed = ago(seconds)).await, "Lease is fresh");
+            fails(fixture.probe_after(lose).await, "has not renewed");
+            falls_back(fixture.probe_after(|node| node.renewed = ago(seconds)).await, "Lease is fresh");
         }
     }
 }
 
 #[tokio::test]
-async fn without_the_proxy_only_a_denied_lease_is_forgiven() {
-    let scene = Scene::new(status(403, "no")).await;
+async fn without_the_proxy_only_a_denied_lease_is_ignored() {
+    let fixture = Fixture::new(status(403, "no")).await;
     for code in [404, 429, 500] {
-        let probe = scene.after(|node| (node.renewed, node.lease_failure) = (None, code)).await;
+        let probe = fixture.probe_after(|node| (node.renewed, node.lease_failure) = (None, code)).await;
         fails(probe, "could not read the Lease");
     }
 }
 
 #[tokio::test]
-async fn a_port_that_drops_packets_gets_the_whole_limit_only_once() {
-    let scene = Scene::new((0, String::new())).await;
-    stands_in(scene.after(|_| {}).await, "no answer in 5s");
-    stands_in(scene.after(|node| node.renewed = ago(0)).await, "no answer in 400ms");
+async fn a_port_that_drops_packets_gets_the_full_timeout_only_once() {
+    let fixture = Fixture::new((0, String::new())).await;
+    falls_back(fixture.probe_after(|_| {}).await, "no answer in 5s");
+    falls_back(fixture.probe_after(|node| node.renewed = ago(0)).await, "no answer in 400ms");
 }

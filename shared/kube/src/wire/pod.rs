@@ -146,7 +146,7 @@ impl Status {
             .scheduling_failure()
             .or_else(|| explain(&self.reason, &self.message))
             .or_else(|| self.container_failure())?;
-        Some(crate::failure::one_line(&reason))
+        Some(crate::error::one_line(&reason))
     }
 
     fn scheduling_failure(&self) -> Option<String> {

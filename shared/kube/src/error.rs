@@ -1,4 +1,4 @@
-//! Sorts refusals and transport errors into the kinds of [`Fault`].
+//! Classifies error responses and transport errors into the kinds of [`Fault`].
 
 use std::{error::Error, io};
 
@@ -6,21 +6,21 @@ use kops_model::{Fault, FaultKind};
 use rustls::AlertDescription;
 use serde::Deserialize;
 
-/// A fault, with what the server said if it answered.
+/// A failed request: the fault to report, and the server's response if there was one.
 #[derive(Debug)]
-pub struct Failure {
-    pub fault: Fault,
-    pub refusal: Option<Box<Refusal>>,
+pub struct RequestError {
+    pub(crate) fault: Fault,
+    pub(crate) response: Option<Box<ErrorResponse>>,
 }
 
-/// An answer that is not a success.
+/// A response whose status is not 2xx, or the `ERROR` event of a watch.
 #[derive(Debug, Default, Deserialize)]
 #[serde(default)]
-pub struct Refusal {
-    /// `Status` if the API server itself spoke.
-    pub kind: String,
+pub(crate) struct ErrorResponse {
+    /// `Status` if the body is a Kubernetes Status object.
+    kind: String,
     pub code: u16,
-    /// The Status' message, or else the whole body.
+    /// The message of the Status object, or else the whole body.
     pub message: String,
     details: Details,
 }
@@ -38,14 +38,14 @@ struct Cause {
     message: String,
 }
 
-impl Refusal {
+impl ErrorResponse {
     pub fn new(code: u16, body: &[u8]) -> Self {
         let status = serde_json::from_slice(body).ok().filter(|status: &Self| status.kind == "Status");
         let plain = || Self { message: String::from_utf8_lossy(body).into_owned(), ..Self::default() };
         Self { code, ..status.unwrap_or_else(plain) }
     }
 
-    /// Whether the API server's authorizer, such as RBAC, denied it. Admission also answers 403.
+    /// Whether the API server's authorizer, such as RBAC, denied the request. Admission also answers 403.
     pub fn is_from_authorizer(&self) -> bool {
         self.code == 403 && self.message.contains("forbidden: User \"") && self.message.contains("\" cannot ")
     }
@@ -55,20 +55,20 @@ impl Refusal {
         self.message.contains("User \"system:anonymous\"")
     }
 
-    /// Whether the API server itself spoke, and not a proxy before it or a pod behind it.
+    /// Whether the response came from the API server, not from a proxy in front of it or a pod behind it.
     pub fn is_from_api_server(&self) -> bool {
         self.kind == "Status"
     }
 
-    /// The message of its cause with this reason.
+    /// The message of the entry in `details.causes` that has this reason.
     pub fn cause(&self, reason: &str) -> Option<&str> {
         self.details.causes.iter().find(|cause| cause.reason == reason).map(|cause| cause.message.as_str())
     }
 }
 
-impl Failure {
-    pub fn refused(step: &str, refusal: Refusal) -> Self {
-        let kind = match refusal.code {
+impl RequestError {
+    pub(crate) fn from_response(step: &str, response: ErrorResponse) -> Self {
+        let kind = match response.code {
             401 => FaultKind::Credentials,
             403 => FaultKind::Denied,
             404 => FaultKind::NotFound,
@@ -76,18 +76,20 @@ impl Failure {
             408 | 429 | 500.. => FaultKind::Transient,
             _ => FaultKind::Rejected,
         };
-        let cause = format!("{} (HTTP {})", one_line(&refusal.message), refusal.code);
-        Self { fault: Fault::new(kind, step, cause.trim_start()), refusal: Some(refusal.into()) }
+        let cause = format!("{} (HTTP {})", one_line(&response.message), response.code);
+        Self { fault: Fault::new(kind, step, cause.trim_start()), response: Some(response.into()) }
     }
 
-    /// A request that got no whole answer.
-    pub fn broken(step: &str, error: &(dyn Error + 'static)) -> Self {
+    /// The connection failed before the whole response had arrived.
+    pub(crate) fn from_transport(step: &str, error: &(dyn Error + 'static)) -> Self {
         // An I/O error leaves the error that it wraps out of its chain of sources.
         let chain = std::iter::successors(Some(error), |&error| match error.downcast_ref::<io::Error>() {
             Some(wrapper) => wrapper.get_ref().map(|inner| inner as &(dyn Error + 'static)),
             None => error.source(),
         });
         let root = chain.last().unwrap_or(error);
+        // rustls reports a TLS connection that ends abruptly only as text. The match changes the
+        // wording, not the kind of fault.
         if root.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::UnexpectedEof)
             || root.to_string().contains("close_notify")
         {
@@ -115,51 +117,57 @@ impl Failure {
         Fault::new(kind, step, one_line(&format!("{context}{root}"))).into()
     }
 
-    /// A success whose body is not what Kubernetes sends.
-    pub fn garbled(step: &str, cause: impl std::fmt::Display) -> Self {
+    /// The status was 2xx, but the body is not what Kubernetes sends.
+    pub(crate) fn malformed(step: &str, cause: impl std::fmt::Display) -> Self {
         Fault::new(FaultKind::Rejected, step, one_line(&format!("unexpected answer: {cause}"))).into()
     }
 
-    /// The HTTP status, if there was one.
-    pub fn code(&self) -> Option<u16> {
-        self.refusal.as_ref().map(|refusal| refusal.code)
+    pub(crate) fn into_transient(mut self) -> Self {
+        self.fault.kind = FaultKind::Transient;
+        self
+    }
+
+    /// The HTTP status. `None` if the request failed without an error response.
+    pub fn status(&self) -> Option<u16> {
+        self.response.as_ref().map(|response| response.code)
     }
 }
 
-impl From<Fault> for Failure {
+impl From<Fault> for RequestError {
     fn from(fault: Fault) -> Self {
-        Self { fault, refusal: None }
+        Self { fault, response: None }
     }
 }
 
-impl From<Failure> for Fault {
-    fn from(failure: Failure) -> Self {
-        failure.fault
+impl From<RequestError> for Fault {
+    fn from(error: RequestError) -> Self {
+        error.fault
     }
 }
 
-/// `text` on one line of bounded length, with nothing that a terminal would obey.
+/// `text` on one line of bounded length, without control characters.
 pub fn one_line(text: &str) -> String {
     let words = text.split(|c: char| c.is_whitespace() || c.is_control()).filter(|word| !word.is_empty());
     words.collect::<Vec<_>>().join(" ").chars().take(500).collect()
 }
 
-/// What was read, or `None` if the API answered that there is no such thing.
-pub fn unless_absent<T>(read: Result<T, Failure>) -> Result<Option<T>, Fault> {
-    match read {
-        Err(failure) if failure.code() == Some(404) => Ok(None),
-        read => Ok(Some(read?)),
+/// Turns a 404 into `None`, whoever sent it.
+pub fn none_if_404<T>(result: Result<T, RequestError>) -> Result<Option<T>, Fault> {
+    match result {
+        Ok(value) => Ok(Some(value)),
+        Err(error) if error.status() == Some(404) => Ok(None),
+        Err(error) => Err(error.fault),
     }
 }
 
-/// Like [`unless_absent`], for an object of a kind that every cluster serves. A 404 from a proxy on the
-/// way says nothing of such an object.
-pub fn unless_deleted<T>(read: Result<T, Failure>) -> Result<Option<T>, Fault> {
-    match read {
-        Err(failure) if !failure.refusal.as_deref().is_some_and(Refusal::is_from_api_server) => {
-            Err(failure.fault)
+/// Turns a 404 into `None` only if the API server sent it. This is for kinds that every cluster serves,
+/// where a 404 from a proxy does not show that the object is gone.
+pub fn none_if_deleted<T>(result: Result<T, RequestError>) -> Result<Option<T>, Fault> {
+    match result {
+        Err(error) if !error.response.as_deref().is_some_and(ErrorResponse::is_from_api_server) => {
+            Err(error.fault)
         }
-        read => unless_absent(read),
+        result => none_if_404(result),
     }
 }
 
@@ -172,23 +180,24 @@ mod tests {
     #[test]
     fn statuses_are_sorted_by_what_to_do_next() {
         let kinds = [401, 403, 404, 409, 429, 503, 422, 302]
-            .map(|code| Failure::refused("", Refusal::new(code, b"")).fault.kind);
+            .map(|code| RequestError::from_response("", ErrorResponse::new(code, b"")).fault.kind);
         assert_eq!(
             kinds,
             [Credentials, Denied, NotFound, Conflict, Transient, Transient, Rejected, Rejected]
         );
-        let fault = Failure::refused("list", Refusal::new(502, b"Bad\r\nGateway\n")).fault;
+        let fault = RequestError::from_response("list", ErrorResponse::new(502, b"Bad\r\nGateway\n")).fault;
         assert_eq!(fault.cause, "Bad Gateway (HTTP 502)");
     }
 
     #[test]
     fn tls_errors_are_found_inside_io_errors() {
-        let kind =
-            |tls: rustls::Error| Failure::broken("", &io::Error::other(io::Error::other(tls))).fault.kind;
+        let kind = |tls: rustls::Error| {
+            RequestError::from_transport("", &io::Error::other(io::Error::other(tls))).fault.kind
+        };
         assert_eq!(kind(rustls::CertificateError::UnknownIssuer.into()), Rejected);
         assert_eq!(kind(rustls::Error::AlertReceived(AlertDescription::CertificateExpired)), Credentials);
         assert_eq!(
-            Failure::broken("", &io::Error::from(io::ErrorKind::ConnectionReset)).fault.kind,
+            RequestError::from_transport("", &io::Error::from(io::ErrorKind::ConnectionReset)).fault.kind,
             Transient
         );
     }

@@ -1,0 +1,220 @@
+//! Sends a request and reads its response, under a timeout. Reads are retried, and writes never are.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures::future::BoxFuture;
+use http::{StatusCode, header};
+use http_body_util::BodyExt;
+use jiff::{Timestamp, fmt::rfc2822::DateTimeParser};
+use kops_model::{Fault, FaultKind};
+use kube::client::Body;
+use serde::de::DeserializeOwned;
+use tokio::time::{Instant, timeout};
+
+use crate::{
+    client::Client,
+    error::{ErrorResponse, RequestError},
+    request::{MAX_OBJECT_BYTES, Request},
+    session::Discard,
+};
+
+/// The pauses before the second and the third attempt of a read.
+const RETRY_PAUSES: [Duration; 2] = [Duration::from_millis(250), Duration::from_millis(750)];
+
+/// A request that has been sent, and whose response has not been read to its end.
+struct InFlight<'a> {
+    client: &'a Client,
+    request: &'a Request,
+    /// Identifies the connection pool that carries the request.
+    generation: u64,
+    started: Instant,
+    /// Counts from `started`. If it is `None`, the client's idle timeout applies to each wait.
+    timeout: Option<Duration>,
+    span: tracing::Span,
+}
+
+impl InFlight<'_> {
+    /// Waits for the next part of the response. After a failure the connection pool is discarded, so
+    /// that the next request resolves the server's name again.
+    async fn wait<T>(&self, next: impl Future<Output = kube::Result<T>>) -> Result<T, RequestError> {
+        let (step, idle_timeout) = (&self.request.step, self.client.idle_timeout());
+        let time_left =
+            self.timeout.map_or(idle_timeout, |total| total.saturating_sub(self.started.elapsed()));
+        let error = match timeout(time_left, next).await {
+            Ok(Ok(value)) => return Ok(value),
+            Ok(Err(error)) => RequestError::from_transport(step, &error),
+            Err(_) => {
+                let cause = format!("no answer in {:?}", self.timeout.unwrap_or(idle_timeout));
+                Fault::new(FaultKind::Transient, step, cause).into()
+            }
+        };
+        self.span.record("error", error.fault.cause.as_str());
+        self.discard(match error.fault.kind {
+            FaultKind::Credentials => Discard::ConnectionsAndCredentials,
+            _ => Discard::Connections,
+        });
+        Err(error)
+    }
+
+    fn discard(&self, what: Discard) {
+        // The lock is held for long only while credentials are renewed, which replaces the pool anyway.
+        if let Ok(mut session) = self.client.session().try_lock() {
+            session.discard(self.generation, what);
+        }
+    }
+}
+
+/// A response whose body is still to be read.
+pub(crate) struct Response<'a> {
+    in_flight: InFlight<'a>,
+    pub status: StatusCode,
+    /// The time on the server's clock.
+    pub date: Option<Timestamp>,
+    body: Body,
+}
+
+impl Response<'_> {
+    /// Replaces the idle timeout with a limit on the whole body, counted from now.
+    pub fn with_body_timeout(mut self, timeout: Duration) -> Self {
+        self.in_flight.started = Instant::now();
+        self.in_flight.timeout = Some(timeout);
+        self
+    }
+
+    /// The next part of the body, or `None` at its end.
+    pub fn chunk(&mut self) -> BoxFuture<'_, Result<Option<Bytes>, RequestError>> {
+        Box::pin(async move {
+            let frame = self.in_flight.wait(async { self.body.frame().await.transpose() }).await?;
+            Ok(frame.map(|frame| frame.into_data().unwrap_or_default()))
+        })
+    }
+
+    /// Calls `on_line` with each complete line, until the body ends or `on_line` fails.
+    pub async fn for_each_line(
+        mut self,
+        mut on_line: impl FnMut(&[u8]) -> Result<(), RequestError>,
+    ) -> Result<(), RequestError> {
+        let mut line = Vec::new();
+        while let Some(chunk) = self.chunk().await? {
+            for piece in chunk.split_inclusive(|byte| *byte == b'\n') {
+                line.extend_from_slice(piece);
+                if line.len() > MAX_OBJECT_BYTES {
+                    return Err(RequestError::malformed(&self.in_flight.request.step, "a line is too long"));
+                }
+                if line.ends_with(b"\n") {
+                    on_line(&line)?;
+                    line.clear();
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// The whole body.
+    pub async fn bytes(mut self) -> Result<Vec<u8>, RequestError> {
+        let mut bytes = Vec::new();
+        while let Some(chunk) = self.chunk().await? {
+            bytes.extend_from_slice(&chunk);
+            if bytes.len() > MAX_OBJECT_BYTES {
+                return Err(RequestError::malformed(&self.in_flight.request.step, "it is too long"));
+            }
+        }
+        Ok(bytes)
+    }
+
+    /// The whole body, parsed.
+    pub async fn json<T: DeserializeOwned>(self) -> Result<T, RequestError> {
+        let step = &self.in_flight.request.step;
+        serde_json::from_slice(&self.bytes().await?).map_err(|error| RequestError::malformed(step, error))
+    }
+}
+
+impl Client {
+    /// Sends `request` once. Fails unless the status is 2xx.
+    pub(crate) fn send<'a>(
+        &'a self,
+        request: &'a Request,
+    ) -> BoxFuture<'a, Result<Response<'a>, RequestError>> {
+        Box::pin(async move {
+            let response = self.send_for_any_status(request).await?;
+            let status = response.status;
+            if status.is_success() {
+                return Ok(response);
+            }
+            if status == StatusCode::UNAUTHORIZED {
+                response.in_flight.discard(Discard::ConnectionsAndCredentials);
+            }
+            response.in_flight.span.record("error", format!("HTTP {status}"));
+            let body = response.bytes().await?;
+            Err(RequestError::from_response(&request.step, ErrorResponse::new(status.as_u16(), &body)))
+        })
+    }
+
+    async fn send_for_any_status<'a>(&'a self, request: &'a Request) -> Result<Response<'a>, RequestError> {
+        let Request { step, method, path, .. } = request;
+        let http_request =
+            request.to_http().map_err(|error| Fault::caused_by(FaultKind::Rejected, step, &error))?;
+        let span = tracing::info_span!(
+            "kubernetes",
+            otel.name = format!("{method} {}", http_request.uri().path()),
+            step = step,
+            error = tracing::field::Empty,
+        );
+        let (transport, generation) = self
+            .session()
+            .lock()
+            .await
+            .transport()
+            .await
+            .inspect_err(|_| _ = span.record("error", "no credentials"))?;
+        let started = Instant::now();
+        let in_flight =
+            InFlight { client: self, request, generation, started, timeout: request.timeout, span };
+        let result = in_flight.wait(transport.send(http_request)).await;
+        let outcome = match &result {
+            Ok(response) => response.status().as_str().to_owned(),
+            Err(error) => error.fault.cause.clone(),
+        };
+        tracing::debug!("{method} {}{path}: {outcome} in {:.0?}", self.server(), started.elapsed());
+        let (head, body) = result?.into_parts();
+        let date = head
+            .headers
+            .get(header::DATE)
+            .and_then(|date| DateTimeParser::new().parse_timestamp(date.as_bytes()).ok());
+        Ok(Response { in_flight, status: head.status, date, body })
+    }
+
+    /// Sends a write once, and returns the response's body. After a 2xx the write has been applied, so a
+    /// failure to read the body is transient: that kind tells the caller that it may have been.
+    pub(crate) async fn send_write(&self, request: &Request) -> Result<Vec<u8>, RequestError> {
+        self.send(request).await?.bytes().await.map_err(RequestError::into_transient)
+    }
+
+    /// Reads one object, with retries.
+    pub(crate) async fn read_json<T: DeserializeOwned>(&self, request: &Request) -> Result<T, RequestError> {
+        self.retry_read(|| async { self.send(request).await?.json().await }).await
+    }
+
+    /// Retries `read` twice after a transient fault. It also retries once after a 401, since the next
+    /// request renews the credentials.
+    pub(crate) async fn retry_read<T, F>(&self, read: impl Fn() -> F) -> Result<T, RequestError>
+    where
+        F: Future<Output = Result<T, RequestError>>,
+    {
+        let started = Instant::now();
+        // This leaves a server that never answers two attempts, not three.
+        let retry_window = self.idle_timeout().saturating_add(Duration::from_secs(1));
+        let mut pauses = RETRY_PAUSES.into_iter();
+        let mut has_retried_401 = false;
+        kops_retry::retry(read, |error, _| {
+            if error.status() == Some(401) && !has_retried_401 {
+                has_retried_401 = true;
+                return Some(Duration::ZERO);
+            }
+            let may_retry = error.fault.kind == FaultKind::Transient && started.elapsed() < retry_window;
+            if may_retry { pauses.next() } else { None }
+        })
+        .await
+    }
+}
