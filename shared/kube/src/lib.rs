@@ -23,10 +23,12 @@ mod overrides;
 mod probe;
 mod probe_history;
 mod read;
+mod reflector;
 mod request;
 mod send;
 mod session;
 mod split;
+mod store;
 #[cfg(test)]
 mod tests;
 mod unready_pods;
