@@ -1,4 +1,4 @@
-//! The few further reads that decide whether an oddity in a snapshot is a failure.
+//! Extra reads that validation needs only when a snapshot has a tainted Node or a dead pod.
 
 use futures::{StreamExt, stream};
 use kops_health::FollowUp;
@@ -6,23 +6,23 @@ use kops_model::Skipped;
 
 use crate::{Connection, Inspection};
 
-const AT_ONCE: usize = 8;
+const CONCURRENT_READS: usize = 8;
 
 impl Connection {
     /// Reads the pods of the Nodes that may be dedicated, and the owners of dead pods. A healthy cluster
-    /// has neither, and costs no request. What cannot be read is noted in `inspection`.
+    /// has neither, and costs no request. What cannot be read is recorded in `inspection`.
     pub async fn follow_up(&self, inspection: &mut Inspection) -> FollowUp {
         let mut found = FollowUp::default();
-        // Without the API there is nothing to follow up, and the inspection holds the reason.
+        // If the API cannot be reached, `inspection` already has that error.
         let Ok(client) = self.client().await else { return found };
         let nodes = kops_health::nodes_that_may_be_dedicated(&inspection.snapshot);
         let owners = kops_health::owners_of_dead_pods(&inspection.snapshot);
         let read_owners = stream::iter(owners)
             .map(|owner| async move {
-                let is_whole = client.is_fully_ready(&owner).await;
-                (owner, is_whole)
+                let is_ready = client.is_fully_ready(&owner).await;
+                (owner, is_ready)
             })
-            .buffered(AT_ONCE);
+            .buffered(CONCURRENT_READS);
         let (pods, owners) = futures::join!(client.running_pods_on(&nodes), read_owners.collect::<Vec<_>>());
 
         match (pods, &mut inspection.snapshot.kube) {
@@ -36,15 +36,15 @@ impl Connection {
                 inspection.errors.push(fault);
             }
         }
-        let mut unread = None;
-        for (owner, is_whole) in owners {
-            match is_whole {
+        let mut first_fault = None;
+        for (owner, is_ready) in owners {
+            match is_ready {
                 Ok(true) => _ = found.whole_workloads.insert(owner),
                 Ok(false) => {}
-                Err(fault) => unread = unread.or(Some(fault)),
+                Err(fault) => first_fault = first_fault.or(Some(fault)),
             }
         }
-        inspection.skipped.extend(unread.map(|fault| Skipped::new("workloads of dead pods", fault)));
+        inspection.skipped.extend(first_fault.map(|fault| Skipped::new("workloads of dead pods", fault)));
         found
     }
 }

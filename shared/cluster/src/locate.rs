@@ -10,7 +10,7 @@ use kops_model::{Fault, FaultKind, variable, yaml};
 pub struct Request {
     /// `--name`.
     pub name: Option<String>,
-    /// The positional name.
+    /// The cluster's name, if it was given as a positional argument.
     pub argument: Option<String>,
     /// `--state`.
     pub state: Option<String>,
@@ -24,30 +24,32 @@ pub struct Request {
     pub admin: Option<Duration>,
     /// `--api-server`.
     pub api_server: Option<String>,
-    /// Leave the cloud alone, and the state store too unless `--state` names it.
+    /// Make no request to the cloud, and none to the state store unless `--state` names it.
     pub no_cloud: bool,
-    /// Tells the user about a choice that was made for them.
+    /// Prints a notice of a choice that was made for the user, such as which credentials are used.
     pub note: Arc<dyn Fn(&str) + Send + Sync>,
 }
 
-/// A cluster whose name and store are known, and to which no request has been made.
+/// A cluster's name and state store, as resolved from local sources without any network request.
 #[derive(Clone)]
 pub struct Located {
-    /// Its name.
+    /// The name under which the state store and the cloud's tags know the cluster.
     pub name: String,
-    /// Its state store's URL.
+    /// The state store's URL. A cluster can be read without one, from its tags and labels.
     pub store: Option<String>,
     pub(crate) request: Request,
     /// A broken kubeconfig matters only if it turns out to be needed.
     pub(crate) kubeconfig: Result<Kubeconfig, Fault>,
+    /// Whether the name came from the kubeconfig, because no flag or variable gave one.
     pub(crate) named_by_context: bool,
     /// Kept here so that it outlives a connection that is opened again after an outage.
     pub(crate) probes: ProbeHistory,
 }
 
 impl Located {
-    /// The same cluster, with the kubeconfig as it is now: one may be exported while a command waits.
-    /// Where a context named the cluster the old one stays, since the current context may have moved on.
+    /// The same cluster with the kubeconfig read again, since the user may export one while a command waits.
+    /// If the name came from the kubeconfig, it is not read again: its current context may now point to
+    /// another cluster.
     pub fn refreshed(&self) -> Self {
         let kubeconfig = if self.named_by_context {
             self.kubeconfig.clone()
@@ -61,31 +63,12 @@ impl Located {
 impl Request {
     /// Resolves name and store in kOps' order. Fails if there is no name, or two that differ.
     pub fn locate(self) -> Result<Located, Fault> {
-        let refuse = |cause: String| Fault::new(FaultKind::Rejected, "tell which cluster is meant", cause);
         let kubeconfig = Kubeconfig::load(&self.kube);
-        let flag = self.name.clone().filter(|name| !name.is_empty());
-        let source = if flag.is_some() { "--name" } else { "KOPS_CLUSTER_NAME" };
-        let given = match (flag.or_else(|| variable::text("KOPS_CLUSTER_NAME")), &self.argument) {
-            (Some(name), Some(argument)) if name != *argument => {
-                return Err(refuse(format!("{source} says {name:?} and the argument says {argument:?}")));
-            }
-            (name, argument) => name.or_else(|| argument.clone()),
-        };
-        let named_by_context = given.is_none();
-        let name = match given {
+        let explicit_name = self.explicit_name()?;
+        let named_by_context = explicit_name.is_none();
+        let name = match explicit_name {
             Some(name) => name,
-            None => {
-                let config = kubeconfig.as_ref().map_err(Fault::clone)?;
-                let context = self.kube.context.as_deref().or(config.current_context());
-                let name = self.kube.cluster.as_deref().or_else(|| config.cluster_of(context?)).ok_or_else(|| {
-                    refuse(match &self.kube.context {
-                        Some(context) => config.no_such_context(context),
-                        None => "--name is required: KOPS_CLUSTER_NAME is unset and kubectl has no current context".into(),
-                    })
-                })?;
-                (self.note)(&format!("Using cluster from kubectl context: {name}"));
-                name.to_owned()
-            }
+            None => self.name_from_kubeconfig(kubeconfig.as_ref().map_err(Fault::clone)?)?,
         };
         tracing::info!("Cluster: {name}");
         let store = self.store()?;
@@ -99,17 +82,50 @@ impl Request {
         })
     }
 
-    /// The state store's URL, if anything names one.
+    /// The name from `--name`, `KOPS_CLUSTER_NAME` or the positional argument.
+    fn explicit_name(&self) -> Result<Option<String>, Fault> {
+        let (source, name) = match &self.name {
+            Some(name) if !name.is_empty() => ("--name", Some(name.clone())),
+            _ => ("KOPS_CLUSTER_NAME", variable::text("KOPS_CLUSTER_NAME")),
+        };
+        if let (Some(name), Some(argument)) = (&name, &self.argument)
+            && name != argument
+        {
+            return Err(name_fault(format!("{source} says {name:?} and the argument says {argument:?}")));
+        }
+        Ok(name.or_else(|| self.argument.clone()))
+    }
+
+    fn name_from_kubeconfig(&self, config: &Kubeconfig) -> Result<String, Fault> {
+        let context = self.kube.context.as_deref().or(config.current_context());
+        let Some(name) = self.kube.cluster.as_deref().or_else(|| config.cluster_of(context?)) else {
+            return Err(name_fault(match &self.kube.context {
+                Some(context) => config.no_such_context(context),
+                None => {
+                    "--name is required: KOPS_CLUSTER_NAME is unset and kubectl has no current context".into()
+                }
+            }));
+        };
+        (self.note)(&format!("Using cluster from kubectl context: {name}"));
+        Ok(name.to_owned())
+    }
+
+    /// The state store's URL from `--state`, else `KOPS_STATE_STORE`, else kOps' settings file.
     pub fn store(&self) -> Result<Option<String>, Fault> {
-        match self.state.clone().filter(|url| !url.is_empty()) {
-            None if !self.no_cloud => variable::text("KOPS_STATE_STORE")
-                .map_or_else(|| self.store_in_settings(), |url| Ok(Some(url))),
-            given => Ok(given),
+        if let Some(url) = self.state.as_ref().filter(|url| !url.is_empty()) {
+            return Ok(Some(url.clone()));
+        }
+        if self.no_cloud {
+            return Ok(None);
+        }
+        match variable::text("KOPS_STATE_STORE") {
+            Some(url) => Ok(Some(url)),
+            None => self.store_in_settings(),
         }
     }
 
-    /// kOps only warns about a settings file that it cannot read, and then stops for want of a store.
-    /// We could go on without one, and would then ignore the specs' limits, so it is an error.
+    /// An unreadable settings file is an error. kOps only warns, but it then stops because it has no store.
+    /// We would carry on without a store, and so ignore the limits in the specs.
     fn store_in_settings(&self) -> Result<Option<String>, Fault> {
         let defaults =
             env::home_dir().into_iter().flat_map(|home| [home.join(".kops.yaml"), home.join(".kops/config")]);
@@ -117,16 +133,20 @@ impl Request {
         else {
             return Ok(None);
         };
-        let refuse = |cause: String| {
+        let read_fault = |cause: String| {
             Fault::new(FaultKind::Rejected, format!("read the settings file {}", path.display()), cause)
         };
-        let bytes = std::fs::read(&path).map_err(|error| refuse(error.to_string()))?;
+        let bytes = std::fs::read(&path).map_err(|error| read_fault(error.to_string()))?;
         let settings: Option<BTreeMap<String, serde_json::Value>> =
-            yaml::parse(&bytes).map_err(|error| refuse(error.to_string()))?;
+            yaml::parse(&bytes).map_err(|error| read_fault(error.to_string()))?;
         match settings.into_iter().flatten().find(|(key, _)| key.eq_ignore_ascii_case("kops_state_store")) {
             None | Some((_, serde_json::Value::Null)) => Ok(None),
             Some((_, serde_json::Value::String(url))) => Ok(Some(url).filter(|url| !url.is_empty())),
-            Some((key, _)) => Err(refuse(format!("{key} is not a URL"))),
+            Some((key, _)) => Err(read_fault(format!("{key} is not a URL"))),
         }
     }
+}
+
+fn name_fault(cause: String) -> Fault {
+    Fault::new(FaultKind::Rejected, "tell which cluster is meant", cause)
 }
