@@ -31,26 +31,31 @@ struct Metadata {
 #[serde(rename_all = "camelCase")]
 struct Stored<S> {
     api_version: String,
+    kind: Option<String>,
     #[serde(default, deserialize_with = "or_default")]
     metadata: Metadata,
     spec: S,
 }
 
-/// Reads an object of `kind` that is stored under `name`. The kind is judged before the fields, so that
-/// a file of another kind is reported as that.
+/// Reads an object of `kind` that is stored under `name`.
 fn read<S: de::DeserializeOwned>(bytes: &[u8], kind: &str, name: &str) -> Result<Stored<S>, SpecError> {
     #[derive(Deserialize)]
     struct Head {
         kind: Option<String>,
     }
+    let input = yaml::Input::new(bytes)?;
+    let mut stored: Stored<S> = match input.parse() {
+        Ok(stored) => stored,
+        Err(error) => {
+            // A file of another kind is reported as that, and not by the first field that does not fit.
+            let head: Option<Head> = input.parse()?;
+            check_kind(head.and_then(|head| head.kind).as_deref(), kind)?;
+            return Err(error.into());
+        }
+    };
+    check_kind(stored.kind.as_deref(), kind)?;
+    stored.metadata.labels.extend(input.parse::<Stored<TaintFields>>()?.spec.label());
     let wrong = |problem| Err(SpecError::Content(problem));
-    match yaml::parse::<Option<Head>>(bytes)?.and_then(|head| head.kind) {
-        Some(found) if found == kind => {}
-        Some(found) => return wrong(format!("its kind is {found}, not {kind}")),
-        None => return wrong(format!("it has no kind; expected {kind}")),
-    }
-    let mut stored: Stored<S> = yaml::parse(bytes)?;
-    stored.metadata.labels.extend(yaml::parse::<Stored<TaintFields>>(bytes)?.spec.label());
     if !matches!(stored.api_version.as_str(), "kops.k8s.io/v1alpha2" | "kops/v1alpha2") {
         return wrong(format!("its apiVersion is {}, not kops.k8s.io/v1alpha2", stored.api_version));
     }
@@ -58,6 +63,14 @@ fn read<S: de::DeserializeOwned>(bytes: &[u8], kind: &str, name: &str) -> Result
         return wrong(format!("its metadata.name is {:?}, not {name:?}", stored.metadata.name));
     }
     Ok(stored)
+}
+
+fn check_kind(found: Option<&str>, expected: &str) -> Result<(), SpecError> {
+    match found {
+        Some(found) if found == expected => Ok(()),
+        Some(found) => Err(SpecError::Content(format!("its kind is {found}, not {expected}"))),
+        None => Err(SpecError::Content(format!("it has no kind; expected {expected}"))),
+    }
 }
 
 /// A cluster with its instance groups.

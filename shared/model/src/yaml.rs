@@ -1,57 +1,98 @@
-//! Reading and writing YAML. The archived `serde_yaml` crate is used here and nowhere else.
+//! Reading and writing YAML. Every input becomes an [`Input`] first, which checks it against the limits.
+//! The archived `serde_yaml` crate is used in this module and nowhere else.
 
+mod error;
+mod limits;
+#[cfg(test)]
+mod tests;
 mod tree;
 
 use std::borrow::Cow;
 
+pub use error::YamlError;
+pub use limits::{MAX_BYTES, MAX_BYTES as MOST_BYTES};
 use serde::{Deserialize, Deserializer, Serialize, de::DeserializeOwned};
 use serde_json::Value;
-pub use tree::{MOST_BYTES, documents};
 
-/// Why some YAML cannot be read or written. Where there is a line, the text gives it.
-#[derive(Debug, thiserror::Error)]
-#[error("{0}")]
-pub struct YamlError(String);
-
-impl From<serde_yaml::Error> for YamlError {
-    fn from(error: serde_yaml::Error) -> Self {
-        Self(error.to_string())
-    }
-}
-
-/// The text of a file as editors and shells save it: UTF-8, or UTF-16 with a byte order mark.
+/// The text of a file as editors and shells save it: UTF-8, or UTF-16 with a byte order mark. The mark is
+/// not part of the text.
 pub fn decode(bytes: &[u8]) -> Result<Cow<'_, str>, YamlError> {
-    let wide = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
-        let (pairs, odd) = rest.as_chunks();
-        let text = String::from_utf16(&pairs.iter().copied().map(unit).collect::<Vec<_>>()).ok();
-        text.filter(|_| odd.is_empty()).map(Cow::Owned).ok_or(YamlError("it is not valid UTF-16".into()))
-    };
-    match bytes {
-        [0xff, 0xfe, rest @ ..] => wide(rest, u16::from_le_bytes),
-        [0xfe, 0xff, rest @ ..] => wide(rest, u16::from_be_bytes),
-        [0xef, 0xbb, 0xbf, rest @ ..] | rest => str::from_utf8(rest).map(Cow::Borrowed).map_err(|error| {
-            let line = 1 + rest[..error.valid_up_to()].iter().filter(|byte| **byte == b'\n').count();
-            YamlError(format!("line {line} is not valid UTF-8; save the file as UTF-8"))
-        }),
+    let (text, encoding, is_malformed) = encoding_rs::UTF_8.decode(bytes);
+    if !is_malformed {
+        return Ok(text);
+    }
+    if encoding != encoding_rs::UTF_8 {
+        return Err(YamlError::invalid("it is not valid UTF-16"));
+    }
+    let valid = &bytes[..encoding_rs::Encoding::utf8_valid_up_to(bytes)];
+    let line = valid.split(|byte| *byte == b'\n').count();
+    Err(YamlError::invalid(format!("line {line} is not valid UTF-8; save the file as UTF-8")))
+}
+
+/// The text of a YAML file that is within the limits, and so is cheap to parse.
+pub struct Input<'a>(Cow<'a, str>);
+
+impl<'a> Input<'a> {
+    /// Decodes and checks `bytes`. Fails, with the line, on a syntax error or at the first limit passed.
+    pub fn new(bytes: &'a [u8]) -> Result<Self, YamlError> {
+        limits::check_size(bytes)?;
+        let text = decode(bytes)?;
+        limits::check(&text)?;
+        Ok(Self(text))
+    }
+
+    /// Every document, empty ones as `null`. Merge keys are applied. A number with a fraction is kept as
+    /// the text that was written, so that an unquoted `1.30` does not become 1.3.
+    pub fn documents(&self) -> Result<Vec<Value>, YamlError> {
+        tree::read(|| self.deserializers())
+    }
+
+    /// Reads the only document, empty ones aside. Fails with the line and the field at fault.
+    pub(crate) fn parse<T: DeserializeOwned>(&self) -> Result<T, YamlError> {
+        let mut found = Vec::new();
+        for document in self.deserializers() {
+            found.extend(Option::<T>::deserialize(document)?);
+        }
+        if found.len() > 1 {
+            return Err(YamlError::invalid(format!("it holds {} documents, not one", found.len())));
+        }
+        match found.pop() {
+            Some(value) => Ok(value),
+            None => Ok(T::deserialize(Input("".into()).deserializers())?),
+        }
+    }
+
+    /// Reads the documents at `indexes`, which count from 0 and are sorted, in one pass over the text.
+    pub fn parse_at<T: DeserializeOwned>(&self, indexes: &[usize]) -> Result<Vec<T>, YamlError> {
+        let needed = indexes.last().map_or(0, |last| last.saturating_add(1));
+        let mut found = Vec::new();
+        for (index, document) in self.deserializers().take(needed).enumerate() {
+            if indexes.binary_search(&index).is_ok() {
+                found.push(T::deserialize(document)?);
+            }
+        }
+        Ok(found)
+    }
+
+    #[expect(clippy::disallowed_methods, reason = "the text has been checked")]
+    fn deserializers(&self) -> serde_yaml::Deserializer<'_> {
+        serde_yaml::Deserializer::from_str(&self.0)
     }
 }
 
-/// Reads a file that holds one document, empty ones aside. Fails with the line and the field at fault.
+/// Checks a file and reads all of it, as [`Input::documents`] does.
+pub fn documents(bytes: &[u8]) -> Result<Vec<Value>, YamlError> {
+    Input::new(bytes)?.documents()
+}
+
+/// Checks a file and reads its only document, empty ones aside. Fails with the line and the field at fault.
 pub fn parse<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, YamlError> {
-    let text = decode(bytes)?;
-    let mut found = Vec::new();
-    for document in serde_yaml::Deserializer::from_str(&text) {
-        found.extend(Option::<T>::deserialize(document)?);
-    }
-    match found.len() {
-        0 | 1 => found.pop().map_or_else(|| Ok(serde_yaml::from_str("")?), Ok),
-        count => Err(YamlError(format!("it holds {count} documents, not one"))),
-    }
+    Input::new(bytes)?.parse()
 }
 
 /// Reads one of a file's documents, counted from 0.
 pub fn parse_nth<T: DeserializeOwned>(bytes: &[u8], index: usize) -> Result<Option<T>, YamlError> {
-    Ok(serde_yaml::Deserializer::from_str(&decode(bytes)?).nth(index).map(T::deserialize).transpose()?)
+    Ok(Input::new(bytes)?.parse_at(&[index])?.pop())
 }
 
 /// Reads `null` as the default, as Go does.
@@ -61,7 +102,7 @@ pub fn or_default<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(from
 
 /// Writes `value` with sorted keys, as kOps does, so that YAML 1.1 readers get the same value.
 pub fn to_string(value: &impl Serialize) -> Result<String, YamlError> {
-    let mut value = serde_json::to_value(value).map_err(|error| YamlError(error.to_string()))?;
+    let mut value = serde_json::to_value(value).map_err(|error| YamlError::invalid(error.to_string()))?;
     value.sort_all_objects();
     // serde_yaml leaves `yes` and `off` bare, which Go and PyYAML read as booleans. It does quote a
     // string that starts with a control character, so those words get one, taken out again below.
@@ -82,14 +123,5 @@ fn flag_boolean_words(value: &mut Value) {
         Value::Array(items) => items.iter_mut().for_each(flag_boolean_words),
         Value::Object(fields) => fields.values_mut().for_each(flag_boolean_words),
         _ => {}
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn words_that_go_reads_as_booleans_are_quoted() {
-        let text = super::to_string(&serde_json::json!({"b": ["no", "True", "nope"], "a": "on"})).unwrap();
-        assert_eq!(text, "a: \"on\"\nb:\n- \"no\"\n- 'True'\n- nope\n");
     }
 }

@@ -85,6 +85,24 @@ fn hide_secret(secret: &mut Map<String, Value>) {
     }
 }
 
+/// The YAML documents in a string, read from its `redacted` text if that still parses. Other text has none.
+///
+/// Returns `None` if the limits on YAML refuse the string. It may then hold a secret that only its
+/// structure would reveal, so the caller must hide all of it.
+fn yaml_documents(redacted: &str, original: &str) -> Option<Vec<Value>> {
+    if ![":\n", ":\r\n", ": {", "value:"].iter().any(|sign| original.contains(sign)) {
+        // JSON that is too deep for the JSON parser comes here.
+        let is_refused = original.trim_start().starts_with(['{', '['])
+            && yaml::Input::new(original.as_bytes()).is_err_and(|error| error.is_refused_by_limits());
+        return if is_refused { None } else { Some(Vec::new()) };
+    }
+    match yaml::documents(redacted.as_bytes()).or_else(|_| yaml::documents(original.as_bytes())) {
+        Ok(documents) => Some(documents),
+        Err(error) if error.is_refused_by_limits() => None,
+        Err(_) => Some(Vec::new()),
+    }
+}
+
 impl Redactor {
     /// Redacts an object in place. An item of a Kubernetes list must have its `kind`.
     pub(crate) fn object(&self, value: &mut Value) {
@@ -192,16 +210,15 @@ impl Redactor {
         }
         let original = std::mem::take(text);
         *text = self.text(&original);
-        if !(parse
-            && suspect
-            && !place.in_schema
-            && [":\n", ":\r\n", ": {", "value:"].iter().any(|it| original.contains(it)))
-        {
+        if !parse || !suspect || place.in_schema {
             return;
         }
+        let Some(documents) = yaml_documents(text, &original) else {
+            *text = HIDDEN.into();
+            return;
+        };
         // Writing YAML anew loses its comments, so that is done only if the rules for text fell short.
-        let documents = yaml::documents(text.as_bytes()).or_else(|_| yaml::documents(original.as_bytes()));
-        let documents = documents.into_iter().flatten().filter(|it| it.is_object() || it.is_array());
+        let documents = documents.into_iter().filter(|it| it.is_object() || it.is_array());
         if let Some(redacted) = changed(&documents.collect()) {
             let written = redacted.as_array().into_iter().flatten().filter_map(|it| yaml::to_string(it).ok());
             *text = self.text(&written.collect::<Vec<_>>().join("---\n"));

@@ -187,6 +187,43 @@ fn documents_within_strings_and_values_within_structures_are_hidden() {
     );
 }
 
+/// What is left of `text` as a ConfigMap's value.
+fn redacted_value(text: &str) -> Value {
+    redacted(json!({"kind": "ConfigMap", "data": {"a": text}}))["data"]["a"].take()
+}
+
+#[test]
+fn a_string_past_a_yaml_limit_is_hidden_whole() {
+    // Only its structure shows that this value is a secret.
+    let secret = format!("data:\n  config: {MARK}\nkind: Secret\n");
+    let aliases: String =
+        (0..9).map(|n| format!("- &a{} [{}]\n", n + 1, format!("*a{n},").repeat(9))).collect();
+    let (open, close) = ("[".repeat(60_000), "]".repeat(60_000));
+    let texts = [
+        format!("{secret}deep: {open}{close}"),
+        format!("{secret}deep: {}{close}", "[\"]\",".repeat(60_000)),
+        format!("{secret}wide:\n- &a0 x\n{aliases}"),
+        format!("{open}{}{close}", json!({"data": {"config": MARK}, "kind": "Secret"})),
+    ];
+    for text in texts {
+        assert_eq!(redacted_value(&text), HIDDEN);
+    }
+}
+
+#[test]
+fn a_string_of_2000_yaml_documents_loses_only_its_secrets() {
+    let cluster =
+        format!("kind: Cluster\nspec:\n  fileAssets:\n  - content: {MARK}\n  tokens:\n  - {MARK}\n---\n");
+    let text = redacted_value(&cluster.repeat(2000));
+    assert_eq!(text.as_str().unwrap().matches("kind: Cluster").count(), 2000);
+}
+
+#[test]
+fn a_string_that_is_not_yaml_is_redacted_as_text() {
+    let script = format!("usage:\n\tlogin: a: b\n{}password={MARK}\n", "echo\n".repeat(5000));
+    assert_eq!(redacted_value(&script), script.replace(MARK, HIDDEN));
+}
+
 #[test]
 fn what_only_points_to_a_secret_stays() {
     let mut object = json!({

@@ -44,10 +44,19 @@ fn is_kops(object: &Value, kind: &str) -> bool {
     written.eq_ignore_ascii_case(kind) && matches!(group, None | Some(Some("kops" | "kops.k8s.io")))
 }
 
-#[derive(Deserialize)]
-struct Typed {
-    #[serde(rename = "spec")]
-    _spec: Option<ClusterSpec>,
+/// The documents of a file. Fails if a field of a Cluster has the wrong type.
+fn read_documents(bytes: &[u8]) -> Result<Vec<Value>, yaml::YamlError> {
+    #[derive(Deserialize)]
+    struct TypedCluster {
+        #[serde(rename = "spec")]
+        _spec: Option<ClusterSpec>,
+    }
+    let input = yaml::Input::new(bytes)?;
+    let documents = input.documents()?;
+    // Only a typed reading can give the line of a field of the wrong type.
+    let clusters: Vec<_> = (0..documents.len()).filter(|at| is_kops(&documents[*at], "Cluster")).collect();
+    input.parse_at::<TypedCluster>(&clusters)?;
+    Ok(documents)
 }
 
 /// The rules know the fields by their stored names, which later API versions changed.
@@ -73,13 +82,7 @@ impl Documents {
         let (mut clusters, mut groups) = (BTreeMap::new(), BTreeMap::new());
         for (file, bytes) in sources {
             let broken = |cause: &dyn std::fmt::Display| refuse(format!("could not read {file}: {cause}"));
-            for (index, document) in
-                yaml::documents(bytes).map_err(|error| broken(&error))?.into_iter().enumerate()
-            {
-                if is_kops(&document, "Cluster") {
-                    // Only a typed reading can give the line of a field of the wrong type.
-                    yaml::parse_nth::<Typed>(bytes, index).map_err(|error| broken(&error))?;
-                }
+            for document in read_documents(bytes).map_err(|error| broken(&error))? {
                 for object in flatten(document) {
                     let found = match () {
                         () if is_kops(&object, "Cluster") => &mut clusters,
@@ -174,6 +177,19 @@ mod tests {
             let message = parse(format!("{GROUP}---\n{CLUSTER}{broken}")).unwrap_err();
             assert!(message.contains("c.yaml") && message.contains("line 11"), "{message}");
         }
+    }
+
+    #[test]
+    fn one_of_2000_clusters_in_a_file_is_picked_with_its_groups() {
+        let objects = |number| {
+            let owner = format!("name: nodes, labels: {{kops.k8s.io/cluster: c{number}.io}}");
+            let cluster = CLUSTER.replace("a.io", &format!("c{number}.io"));
+            format!("---\n{cluster}---\n{}", GROUP.replace("name: nodes", &owner))
+        };
+        let file: String = (0..2000).map(objects).collect();
+        let picked = Documents::parse(&[("c.yaml".into(), file.into())], Some("c1999.io")).unwrap();
+        assert_eq!((picked.name(), picked.groups.len()), ("c1999.io", 1));
+        assert_eq!(picked.groups[0]["metadata"]["labels"]["kops.k8s.io/cluster"], "c1999.io");
     }
 
     #[test]
