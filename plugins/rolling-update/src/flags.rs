@@ -4,6 +4,7 @@ use std::{num::NonZeroUsize, time::Duration};
 
 use clap::{ArgAction, Args};
 use kops_cli::{
+    Complete,
     flags::{ClusterFlags, WaitFlags, boolean, duration},
     output::Format,
 };
@@ -26,14 +27,16 @@ pub(crate) struct RollFlags {
         value_name = "GROUP",
         value_delimiter = ','
     )]
-    #[arg(help_heading = "What to replace")]
+    #[arg(help_heading = "What to replace", add = Complete::Groups)]
     instance_group: Vec<String>,
     /// Only groups with these roles: control-plane, apiserver, node, bastion
     #[arg(long, visible_alias = "role", aliases = ["roles", "instance-group-role"], value_name = "ROLE", value_delimiter = ',')]
     #[arg(help_heading = "What to replace")]
+    #[arg(add = Complete::Words(&["apiserver", "bastion", "control-plane", "node"]))]
     instance_group_roles: Vec<Role>,
     /// Exactly these machines, outdated or not; repeatable, or a comma list
     #[arg(long, value_name = "ID|NODE", value_delimiter = ',', help_heading = "What to replace")]
+    #[arg(add = Complete::Nodes)]
     instance: Vec<String>,
     /// How many worker groups roll together, after the control plane
     #[arg(long, value_name = "N", default_value = "1", help_heading = "Pace")]

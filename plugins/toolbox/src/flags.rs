@@ -13,10 +13,10 @@ pub(crate) struct Flags {
     #[arg(short, long, value_name = "FORMAT", default_value = "yaml")]
     pub(crate) output: Syntax,
     /// Save the bundle in this folder. Without it or --archive, only the cloud listing is printed
-    #[arg(long, value_name = "DIR")]
+    #[arg(long, value_name = "DIR", add = kops_cli::Complete::Paths)]
     pub(crate) dir: Option<PathBuf>,
     /// Pack the bundle into this file
-    #[arg(long, value_name = "FILE.tar.gz")]
+    #[arg(long, value_name = "FILE.tar.gz", add = kops_cli::Complete::Paths)]
     pub(crate) archive: Option<PathBuf>,
     /// Save Kubernetes resources and pod logs [default: whether $KOPS_TOOLBOX_DUMP_K8S_RESOURCES is set]
     #[arg(long, value_name = "BOOL", value_parser = boolean, num_args = 0..=1, require_equals = true, default_missing_value = "true")]
@@ -50,13 +50,13 @@ pub(crate) struct Flags {
     #[arg(long, value_name = "DURATION", value_parser = positive, default_value = "30m", help_heading = "Limits")]
     pub(crate) timeout: Duration,
     /// The SSH key [default: your agent, SSH config and usual key files]
-    #[arg(long, value_name = "FILE", help_heading = "SSH")]
+    #[arg(long, value_name = "FILE", add = kops_cli::Complete::Paths, help_heading = "SSH")]
     pub(crate) private_key: Option<PathBuf>,
     /// The SSH user [default: the usual one of each node's image, else ubuntu]
     #[arg(long, value_name = "USER", help_heading = "SSH")]
     pub(crate) ssh_user: Option<String>,
     /// An SSH config to use in place of your own
-    #[arg(long, value_name = "FILE", help_heading = "SSH")]
+    #[arg(long, value_name = "FILE", add = kops_cli::Complete::Paths, help_heading = "SSH")]
     pub(crate) ssh_config: Option<PathBuf>,
     /// The jump host [default: the cluster's bastion, if it has one]
     #[arg(long, value_name = "[USER@]HOST[:PORT]", help_heading = "SSH")]

@@ -8,7 +8,7 @@ use kops_kube::Overrides;
 pub use kops_model::duration::parse as duration;
 
 pub use crate::waits::WaitFlags;
-use crate::{Error, Exit, klog::KlogFlags, terminal};
+use crate::{Complete, Error, Exit, klog::KlogFlags, terminal};
 
 /// Reads a boolean as Go does.
 pub fn boolean(text: &str) -> Result<bool, String> {
@@ -38,16 +38,16 @@ fn namespace(text: &str) -> Result<String, &'static str> {
 #[command(next_help_heading = "Cluster", about = None, long_about = None)]
 pub struct ClusterFlags {
     /// The cluster's name [default: --name, $KOPS_CLUSTER_NAME, or that of kubectl's context]
-    #[arg(value_name = "NAME", help_heading = None)]
+    #[arg(value_name = "NAME", add = Complete::Clusters, help_heading = None)]
     argument: Option<String>,
     /// The cluster's name
-    #[arg(long, value_name = "NAME")]
+    #[arg(long, value_name = "NAME", add = Complete::Clusters)]
     name: Option<String>,
     /// The state store, such as s3://bucket [default: $KOPS_STATE_STORE]
     #[arg(long, value_name = "URL")]
     state: Option<String>,
     /// kOps' settings file [default: ~/.kops.yaml or ~/.kops/config]
-    #[arg(long, value_name = "FILE")]
+    #[arg(long, value_name = "FILE", add = Complete::Paths)]
     config: Option<PathBuf>,
     /// The Kubernetes API's address, in place of the one found
     #[arg(long, value_name = "URL")]
@@ -72,10 +72,10 @@ pub struct ClusterFlags {
 #[command(next_help_heading = "As in kubectl")]
 struct KubectlFlags {
     /// The kubeconfig file
-    #[arg(long, value_name = "FILE")]
+    #[arg(long, value_name = "FILE", add = Complete::Paths)]
     kubeconfig: Option<PathBuf>,
     /// The kubeconfig context
-    #[arg(long, value_name = "NAME")]
+    #[arg(long, value_name = "NAME", add = Complete::Contexts)]
     context: Option<String>,
     /// The kubeconfig's cluster entry, which is not the kOps cluster
     #[arg(long, value_name = "NAME", hide_short_help = true)]
@@ -102,13 +102,13 @@ struct KubectlFlags {
     #[arg(long, value_name = "DURATION", value_parser = request_timeout, hide_short_help = true)]
     request_timeout: Option<Duration>,
     /// The CA certificate to trust
-    #[arg(long, value_name = "FILE", hide_short_help = true)]
+    #[arg(long, value_name = "FILE", add = Complete::Paths, hide_short_help = true)]
     certificate_authority: Option<PathBuf>,
     /// A client certificate
-    #[arg(long, value_name = "FILE", hide_short_help = true)]
+    #[arg(long, value_name = "FILE", add = Complete::Paths, hide_short_help = true)]
     client_certificate: Option<PathBuf>,
     /// The client certificate's key
-    #[arg(long, value_name = "FILE", hide_short_help = true)]
+    #[arg(long, value_name = "FILE", add = Complete::Paths, hide_short_help = true)]
     client_key: Option<PathBuf>,
     /// The name to expect in the server's certificate
     #[arg(long, value_name = "NAME", hide_short_help = true)]

@@ -2,6 +2,7 @@
 
 pub mod child;
 mod completion;
+mod flag_lookup;
 pub mod flags;
 pub mod input;
 mod klog;
@@ -16,6 +17,7 @@ pub mod terminal;
 pub mod trace;
 mod waits;
 
+pub use completion::Complete;
 pub use parse::{command, parse};
 pub use start::{Error, Exit, start};
 pub use stop::Stop;

@@ -5,7 +5,11 @@ use std::ffi::OsString;
 use clap::{Arg, ArgAction, ArgMatches, Command, Parser, error::ErrorKind};
 use kops_model::closest;
 
-use crate::{completion, output, terminal};
+use crate::{
+    completion,
+    flag_lookup::{flag_named, needs_value},
+    output, terminal,
+};
 
 /// A plugin's whole command line: its own, and `completion`.
 pub fn command<T: Parser>() -> Command {
@@ -67,22 +71,6 @@ fn go_style(command: Command) -> Command {
         _ => arg,
     };
     command.args_override_self(true).mut_args(switch).mut_subcommands(go_style)
-}
-
-/// The flag that `word` names, by any of its spellings.
-pub(crate) fn flag_named<'a>(command: &'a Command, word: &str) -> Option<&'a Arg> {
-    command.get_arguments().find(|arg| match word.strip_prefix("--") {
-        Some(long) => {
-            arg.get_long() == Some(long)
-                || arg.get_all_aliases().is_some_and(|aliases| aliases.contains(&long))
-        }
-        None => arg.get_short().is_some_and(|short| word == format!("-{short}")),
-    })
-}
-
-/// Whether the word after a flag is its value.
-pub(crate) fn needs_value(flag: &Arg) -> bool {
-    flag.get_action().takes_values() && !flag.is_require_equals_set()
 }
 
 /// kOps takes flags before its subcommand, and clap takes them after.

@@ -26,7 +26,7 @@ pub(crate) struct Flags {
     #[arg(long)]
     pub(super) exit_code: bool,
     /// Print this manifest rewritten, and change nothing; - is stdin
-    #[arg(short, long = "filename", value_name = "FILE", help_heading = "One file")]
+    #[arg(short, long = "filename", value_name = "FILE", add = kops_cli::Complete::Paths, help_heading = "One file")]
     #[arg(conflicts_with_all = ["yes", "rollback", "allow_downtime", "output", "exit_code"])]
     pub(super) file: Option<PathBuf>,
     /// The layout to rewrite it to [default: image-volumes]

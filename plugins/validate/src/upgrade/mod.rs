@@ -73,7 +73,7 @@ pub(crate) struct Flags {
     #[arg(long, value_name = "VERSION")]
     from_kops: Option<Version>,
     /// Judge the output of `kops get -o yaml` offline; repeatable, and - is stdin
-    #[arg(short, long = "filename", value_name = "FILE")]
+    #[arg(short, long = "filename", value_name = "FILE", add = kops_cli::Complete::Paths)]
     files: Vec<PathBuf>,
     /// The form of the result
     #[arg(short, long, value_name = "FORMAT", default_value = "table")]

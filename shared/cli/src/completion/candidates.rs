@@ -1,10 +1,13 @@
 //! Works out from the flag definitions what can come next on a command line.
 
-use clap::{Arg, Command};
+use clap::{Arg, Command, builder::StyledStr};
 
-use super::names::{self, Kind};
+use super::{
+    names::{self, Given},
+    source::Complete,
+};
 use crate::{
-    parse::{flag_named, needs_value},
+    flag_lookup::{flag_named, needs_value},
     terminal::one_line,
 };
 
@@ -12,113 +15,152 @@ use crate::{
 const FILES: &str = ":0\n";
 const NO_FILES: &str = ":4\n";
 
-type Candidate = (String, Option<String>);
+/// A word that may come next, with its description.
+struct Candidate {
+    word: String,
+    about: Option<String>,
+}
+
+impl Candidate {
+    fn new(word: impl Into<String>, about: Option<&StyledStr>) -> Self {
+        Self { word: word.into(), about: about.map(ToString::to_string) }
+    }
+}
 
 /// The answer to `words`, of which the last is the one being typed.
 pub(crate) fn answer(root: &Command, words: &[String]) -> String {
     let (current, before) = words.split_last().map_or(("", words), |(last, before)| (last.as_str(), before));
     let line = Line::read(root, before);
-    let inline = current.split_once('=').filter(|_| line.pending.is_none() && current.starts_with('-'));
-    let (flag, typed) =
-        inline.map_or((line.pending, current), |(flag, value)| (flag_named(line.command, flag), value));
-    if flag.is_some_and(takes_path) {
+    if let Some(flag) = line.pending {
+        return answer_for_value(&line, flag, current);
+    }
+    if !current.starts_with('-') {
+        return render(line.arguments(), "", current);
+    }
+    let Some((name, value)) = current.split_once('=') else {
+        return render(flags(line.command), "", current);
+    };
+    match flag_named(line.command, name) {
+        Some(flag) => answer_for_value(&line, flag, value),
+        None => NO_FILES.into(),
+    }
+}
+
+fn answer_for_value(line: &Line<'_>, flag: &Arg, typed: &str) -> String {
+    if matches!(flag.get(), Some(Complete::Paths)) {
         return FILES.into();
     }
-    // Only the last of a comma list is being typed.
-    let listed =
-        flag.and_then(Arg::get_value_delimiter).and_then(|comma| typed.rfind(comma)).map_or(0, |at| at + 1);
-    let (done, typed) = typed.split_at(listed);
-    let mut candidates = match flag {
-        Some(flag) => line.values(flag),
-        None if inline.is_some() => Vec::new(),
-        None if typed.starts_with('-') => flags(line.command),
-        None => line.arguments(),
-    };
-    candidates.retain(|(name, _)| name.starts_with(typed) && done.split(',').all(|given| given != name));
-    let show = |(name, about): &Candidate| match about {
-        Some(about) => format!("{done}{}\t{}\n", one_line(name), one_line(about)),
-        None => format!("{done}{}\n", one_line(name)),
-    };
-    candidates.iter().map(show).chain([NO_FILES.into()]).collect()
+    // In a comma list, only the last item is being typed.
+    let last_comma = flag.get_value_delimiter().and_then(|comma| typed.rfind(comma));
+    let (earlier_items, last_item) = typed.split_at(last_comma.map_or(0, |at| at + 1));
+    render(line.values(flag), earlier_items, last_item)
+}
+
+/// A line for each candidate that begins with `typed` and is not among `earlier_items`, then the directive.
+fn render(candidates: Vec<Candidate>, earlier_items: &str, typed: &str) -> String {
+    let mut text = String::new();
+    for Candidate { word, about } in candidates {
+        if !word.starts_with(typed) || earlier_items.split(',').any(|item| item == word) {
+            continue;
+        }
+        text += &match about {
+            Some(about) => format!("{earlier_items}{}\t{}\n", one_line(&word), one_line(&about)),
+            None => format!("{earlier_items}{}\n", one_line(&word)),
+        };
+    }
+    text + NO_FILES
 }
 
 /// The words before the one being typed.
 struct Line<'a> {
     command: &'a Command,
-    /// The flags that have been given values, by id.
-    given: Vec<(&'a str, &'a str)>,
+    given: Given<'a>,
     /// A flag that still lacks its value.
     pending: Option<&'a Arg>,
-    has_argument: bool,
 }
 
 impl<'a> Line<'a> {
     fn read(root: &'a Command, words: &'a [String]) -> Self {
-        let mut line = Self { command: root, given: Vec::new(), pending: None, has_argument: false };
+        let mut line = Self { command: root, given: Given::default(), pending: None };
         for word in words {
             if let Some(flag) = line.pending.take() {
-                line.given.push((flag.get_id().as_str(), word));
+                line.given.flags.insert(flag.get_id().as_str(), word);
             } else if word.starts_with('-') {
-                let (name, value) =
-                    word.split_once('=').map_or((word.as_str(), None), |(name, value)| (name, Some(value)));
-                // A flag may come before its subcommand.
-                let mut commands = [line.command].into_iter().chain(line.command.get_subcommands());
-                match (commands.find_map(|command| flag_named(command, name)), value) {
-                    (Some(flag), Some(value)) => line.given.push((flag.get_id().as_str(), value)),
-                    (flag, _) => line.pending = flag.filter(|flag| needs_value(flag)),
-                }
-            } else if let Some(subcommand) = line.command.find_subcommand(word).filter(|_| !line.has_argument)
+                line.read_flag(word);
+            } else if line.given.argument.is_none()
+                && let Some(subcommand) = line.command.find_subcommand(word)
             {
                 line.command = subcommand;
             } else {
-                line.given.push(("argument", word));
-                line.has_argument = true;
+                line.given.argument = Some(word);
             }
         }
         line
     }
 
+    fn read_flag(&mut self, word: &'a str) {
+        let (name, value) = word.split_once('=').map_or((word, None), |(name, value)| (name, Some(value)));
+        // A flag may come before its subcommand.
+        let mut commands = [self.command].into_iter().chain(self.command.get_subcommands());
+        let Some(flag) = commands.find_map(|command| flag_named(command, name)) else { return };
+        if let Some(value) = value {
+            self.given.flags.insert(flag.get_id().as_str(), value);
+        } else if needs_value(flag) {
+            self.pending = Some(flag);
+        }
+    }
+
     fn arguments(&self) -> Vec<Candidate> {
-        let subcommands = self.command.get_subcommands().filter(|command| !command.is_hide_set());
-        let subcommands = subcommands
-            .map(|command| (command.get_name().to_owned(), command.get_about().map(ToString::to_string)));
+        if self.given.argument.is_some() {
+            return Vec::new();
+        }
+        let visible = self.command.get_subcommands().filter(|command| !command.is_hide_set());
+        let subcommands = visible.map(|command| Candidate::new(command.get_name(), command.get_about()));
         let names = self.command.get_positionals().flat_map(|argument| self.values(argument));
-        if self.has_argument { Vec::new() } else { subcommands.chain(names).collect() }
+        subcommands.chain(names).collect()
     }
 
     fn values(&self, flag: &Arg) -> Vec<Candidate> {
-        let plain = |names: &[&str]| names.iter().map(|name| (name.to_string(), None)).collect();
-        let kind = match flag.get_id().as_str() {
-            "argument" | "name" => Kind::Cluster,
-            "context" => Kind::Context,
-            "instance_group" => Kind::Group,
-            "instance" => Kind::Node,
-            "instance_group_roles" => return plain(&["apiserver", "bastion", "control-plane", "node"]),
-            _ if !needs_value(flag) => return plain(&["false", "true"]),
-            _ => {
-                let values = flag.get_possible_values().into_iter().filter(|value| !value.is_hide_set());
-                return values
-                    .map(|value| (value.get_name().to_owned(), value.get_help().map(ToString::to_string)))
-                    .collect();
+        let source = match flag.get::<Complete>() {
+            Some(source) => *source,
+            None if !needs_value(flag) => Complete::Words(&["false", "true"]),
+            None => {
+                let visible = flag.get_possible_values().into_iter().filter(|value| !value.is_hide_set());
+                return visible.map(|value| Candidate::new(value.get_name(), value.get_help())).collect();
             }
         };
-        names::look_up(kind, &self.given).into_iter().map(|name| (name, None)).collect()
+        names::look_up(source, &self.given).into_iter().map(|name| Candidate::new(name, None)).collect()
     }
-}
-
-fn takes_path(flag: &Arg) -> bool {
-    flag.get_value_names()
-        .into_iter()
-        .flatten()
-        .any(|name| name.starts_with("FILE") || name.as_str() == "DIR")
 }
 
 fn flags(command: &Command) -> Vec<Candidate> {
     let visible = command.get_arguments().filter(|arg| !arg.is_hide_set());
     let mut flags: Vec<_> = visible
-        .filter_map(|arg| Some((format!("--{}", arg.get_long()?), arg.get_help().map(ToString::to_string))))
+        .filter_map(|arg| Some(Candidate::new(format!("--{}", arg.get_long()?), arg.get_help())))
         .collect();
-    flags.push(("--help".into(), Some("Print help".into())));
-    flags.sort();
+    flags.push(Candidate::new("--help", Some(&"Print help".into())));
+    flags.sort_by(|a, b| a.word.cmp(&b.word));
     flags
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn offers(line: &str) -> String {
+        let command = Command::new("tool").args([
+            Arg::new("size").long("size").value_delimiter(',').add(Complete::Words(&["large", "small"])),
+            Arg::new("input").long("input").add(Complete::Paths),
+            Arg::new("name").long("name"),
+        ]);
+        answer(&command, &line.split(' ').map(String::from).collect::<Vec<_>>())
+    }
+
+    #[test]
+    fn a_value_completes_from_the_source_that_its_flag_registers() {
+        assert_eq!(offers("--size "), "large\nsmall\n:4\n");
+        assert_eq!(offers("--size=large,"), "large,small\n:4\n");
+        assert_eq!(offers("--input a"), FILES);
+        assert_eq!(offers("--name "), NO_FILES);
+    }
 }

@@ -5,6 +5,7 @@
 
 mod candidates;
 mod names;
+mod source;
 
 use std::{
     env, fs,
@@ -13,6 +14,7 @@ use std::{
 
 pub(crate) use candidates::answer;
 use clap::{ArgMatches, Command, FromArgMatches, Subcommand};
+pub use source::Complete;
 
 use crate::{Error, Exit, output, terminal};
 
