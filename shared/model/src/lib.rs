@@ -14,6 +14,7 @@ pub mod pod;
 mod snapshot;
 pub mod spec;
 pub mod taints;
+pub mod url;
 pub mod variable;
 pub mod version;
 pub mod yaml;

@@ -165,9 +165,9 @@ impl<'a> Field<'a> {
 
 /// A URL may carry a password before its host, and a signature in its query.
 fn without_credentials(text: &str) -> String {
-    let Some((scheme, rest)) = text.split_once("://") else { return text.to_owned() };
-    let rest = rest.split(['?', '#']).next().unwrap_or(rest);
-    format!("{scheme}://{}", rest.rsplit('@').next().unwrap_or(rest))
+    let Some(scheme_end) = text.find("://") else { return text.to_owned() };
+    let query = text[scheme_end..].find(['?', '#']).map_or(text.len(), |at| scheme_end + at);
+    kops_model::url::without_credentials(&text[..query])
 }
 
 #[cfg(test)]

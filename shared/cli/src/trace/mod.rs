@@ -15,6 +15,7 @@ use std::{
     time::Duration,
 };
 
+use kops_model::url::text_without_credentials;
 use tracing::{Level, Metadata};
 use tracing_subscriber::{filter::filter_fn, prelude::*};
 
@@ -82,31 +83,12 @@ struct Line;
 
 impl io::Write for Line {
     fn write(&mut self, line: &[u8]) -> io::Result<usize> {
-        terminal::log_details("", [terminal::one_line(&without_logins(&String::from_utf8_lossy(line)))]);
+        let text = text_without_credentials(&String::from_utf8_lossy(line));
+        terminal::log_details("", [terminal::one_line(&text)]);
         Ok(line.len())
     }
 
     fn flush(&mut self) -> io::Result<()> {
         Ok(())
-    }
-}
-
-/// `text` without the user and password of any URL in it.
-fn without_logins(text: &str) -> String {
-    let mut parts = text.split_inclusive("://");
-    let first = parts.next().unwrap_or_default().to_owned();
-    parts.fold(first, |clean, part| {
-        let authority = part.split(['/', ' ']).next().unwrap_or_default();
-        clean + &part[authority.rfind('@').map_or(0, |at| at + 1)..]
-    })
-}
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn urls_lose_their_logins_and_nothing_else() {
-        let text = "me@home: https://me:p@ss@api:443/a@b by http://me@proxy, not s3://state or a@b";
-        let clean = "me@home: https://api:443/a@b by http://proxy, not s3://state or a@b";
-        assert_eq!(super::without_logins(text), clean);
     }
 }

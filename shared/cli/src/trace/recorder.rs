@@ -7,6 +7,7 @@ use std::{
     time::{Duration, Instant, SystemTime},
 };
 
+use kops_model::url::text_without_credentials;
 use tracing::{
     Subscriber,
     field::{Field, Visit},
@@ -17,7 +18,6 @@ use tracing_subscriber::{Layer, layer::Context, registry::LookupSpan};
 use super::{
     file::TraceFile,
     otlp::{Attribute, Span, Status},
-    without_logins,
 };
 use crate::{Exit, terminal};
 
@@ -151,7 +151,7 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for Recorder {
 
 impl Visit for Span {
     fn record_str(&mut self, field: &Field, value: &str) {
-        let text = without_logins(value);
+        let text = text_without_credentials(value);
         match field.name() {
             "otel.name" => self.name = text,
             "error" => self.status = Some(Status::error(text)),
