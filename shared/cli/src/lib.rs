@@ -2,13 +2,16 @@
 
 pub mod child;
 mod completion;
+mod exit;
 mod flag_lookup;
 pub mod flags;
+mod format;
 pub mod input;
 mod klog;
 mod outbox;
 pub mod output;
 mod parse;
+mod printable;
 pub mod progress;
 mod start;
 mod stop;
@@ -18,6 +21,7 @@ pub mod trace;
 mod waits;
 
 pub use completion::Complete;
+pub use exit::{Error, Exit};
 pub use parse::{command, parse};
-pub use start::{Error, Exit, start};
+pub use start::start;
 pub use stop::Stop;

@@ -1,45 +1,14 @@
-//! Runs a plugin's work, and turns its end into a message and an exit code.
+//! Runs a plugin's work, and turns its result into a message and an exit code.
 
-use std::{fmt::Display, process::ExitCode};
+use std::process::ExitCode;
 
 use tokio::runtime::Runtime;
 
-use crate::{Stop, child, outbox, terminal, trace};
-
-/// How a command ended. The numbers are a contract.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Exit {
-    /// Healthy, done, nothing to do, or a plan was shown.
-    Yes = 0,
-    /// Unhealthy, blocked, refused, or a change failed or timed out.
-    No = 1,
-    /// It could not find out, and changed nothing.
-    Unknown = 2,
-    /// The operator stopped it.
-    Stopped = 3,
-}
-
-/// An end that comes with a message. Any other error converts to one with [`Exit::Unknown`].
-#[derive(Debug)]
-pub struct Error {
-    /// The exit code.
-    pub exit: Exit,
-    /// What went wrong.
-    pub message: String,
-}
-
-impl Error {
-    /// An error with its own exit code.
-    pub fn new(exit: Exit, message: impl Display) -> Self {
-        Self { exit, message: message.to_string() }
-    }
-}
-
-impl<E: std::error::Error> From<E> for Error {
-    fn from(error: E) -> Self {
-        Self::new(Exit::Unknown, error)
-    }
-}
+use crate::{
+    Error, Exit, Stop, child, format,
+    outbox::{self, Stream},
+    output, terminal, trace,
+};
 
 /// Sets up output, logging, tracing and signals, and runs `work` to its end.
 pub fn start(verbosity: u8, work: impl AsyncFnOnce(Stop) -> Result<Exit, Error>) -> ExitCode {
@@ -73,5 +42,34 @@ fn end(result: Result<Exit, Error>, is_stopped: impl Fn() -> bool) -> ExitCode {
         error.exit
     });
     trace::finish(exit);
-    ExitCode::from(outbox::close(exit, is_stopped) as u8)
+    ExitCode::from(finish_output(exit, is_stopped) as u8)
+}
+
+/// Waits for the readers of stdout and stderr. Returns `exit`, unless the result was not written whole.
+fn finish_output(mut exit: Exit, is_stopped: impl Fn() -> bool) -> Exit {
+    outbox::close();
+    let is_written = outbox::flush(Stream::Stdout, &is_stopped);
+    let dropped_lines = outbox::stdout_lines_dropped();
+    if format::is_streaming() {
+        // The exit code says what happened to the cluster, so lost events are only a warning.
+        output::warn_of_failure();
+        if dropped_lines > 0 {
+            terminal::say(&format!("Warning: {}.", outbox::dropped_note(dropped_lines, "stdout")));
+        }
+    } else if let Err(error) = check_result_written(dropped_lines) {
+        terminal::say(&format!("Error: {}", error.message));
+        exit = error.exit;
+    }
+    // A reader that stopped taking stdout will not take stderr either.
+    if is_written || !outbox::has_one_reader() {
+        outbox::flush(Stream::Stderr, &is_stopped);
+    }
+    exit
+}
+
+fn check_result_written(dropped_lines: usize) -> Result<(), Error> {
+    if dropped_lines > 0 {
+        return Err(Error::new(Exit::Stopped, "stopped before the whole result was read"));
+    }
+    output::check_written()
 }

@@ -1,7 +1,6 @@
 //! Everything that goes to stderr: notes, timestamped lines and progress bars.
 
 use std::{
-    borrow::Cow,
     collections::BTreeSet,
     io::IsTerminal,
     sync::{LazyLock, Mutex},
@@ -11,51 +10,28 @@ use std::{
 use indicatif::{MultiProgress, ProgressBar, ProgressDrawTarget, ProgressFinish, ProgressStyle};
 
 use crate::outbox::{self, Canvas, Kind};
+pub use crate::printable::{one_line, printable};
 
-static BARS: LazyLock<MultiProgress> = LazyLock::new(|| MultiProgress::with_draw_target(screen()));
+static BARS: LazyLock<MultiProgress> = LazyLock::new(|| MultiProgress::with_draw_target(draw_target()));
 
 /// With fewer columns, names and counts leave no room on a bar for what the roll is waiting for.
-const NARROWEST: u16 = 60;
+const MIN_COLUMNS: u16 = 60;
 
 const FRAMES_PER_SECOND: u8 = 20;
 
-fn screen() -> ProgressDrawTarget {
-    let is_narrow = console::Term::stderr().size_checked().is_some_and(|(_, columns)| columns < NARROWEST);
+fn draw_target() -> ProgressDrawTarget {
+    let is_narrow = console::Term::stderr().size_checked().is_some_and(|(_, columns)| columns < MIN_COLUMNS);
     if is_narrow || ProgressDrawTarget::stderr().is_hidden() {
         return ProgressDrawTarget::hidden();
     }
     ProgressDrawTarget::term_like_with_hz(Box::new(Canvas::default()), FRAMES_PER_SECOND)
 }
 
-/// `text` with each control character but newline and tab made visible. Names and messages come from
-/// the cluster, and must not be able to drive the terminal.
-pub fn printable(text: &str) -> Cow<'_, str> {
-    let is_bidi = |c: char| matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
-    let unsafe_char = |c: char| c.is_control() && c != '\n' && c != '\t' || is_bidi(c);
-    if !text.contains(unsafe_char) {
-        return text.into();
-    }
-    let mut shown = String::with_capacity(text.len());
-    for c in text.chars() {
-        if unsafe_char(c) {
-            shown.extend(c.escape_default());
-        } else {
-            shown.push(c);
-        }
-    }
-    shown.into()
-}
-
-/// [`printable`], on one line and with no tabs.
-pub fn one_line(text: &str) -> String {
-    printable(text.trim_end()).replace(['\n', '\t'], " ")
-}
-
-/// Runs `write` with the progress bars out of the way. Unlike the functions below, a write of the caller's
-/// own can block.
+/// Runs `write` while the progress bars are off the screen. What it writes directly can block on a slow
+/// reader, which the functions below never do.
 pub fn aside<T>(write: impl FnOnce() -> T) -> T {
     BARS.suspend(|| {
-        outbox::catch_up(Duration::from_secs(1));
+        outbox::wait_until_written(Duration::from_secs(1));
         write()
     })
 }
@@ -78,8 +54,8 @@ pub fn log(text: &str) {
     outbox::send(Kind::Progress, format!("{} {}\n", time_of_day(), printable(text)));
 }
 
-/// [`log`], for lines that may come in floods, such as a hook's. They are the first that a slow reader
-/// loses, and they never push out other lines.
+/// Like [`log`], for lines that may be very many, such as a hook's. They are dropped first if the reader is
+/// slow, and never cause other lines to be dropped.
 pub fn log_details(prefix: &str, lines: impl IntoIterator<Item = impl AsRef<str>>) {
     const BATCH_BYTES: usize = 4096;
     let (start, mut batch) = (format!("{} {prefix}", time_of_day()), String::new());
@@ -97,7 +73,7 @@ fn time_of_day() -> String {
     jiff::Timestamp::now().strftime(format).to_string()
 }
 
-/// [`log`], for progress that a bar shows where there are bars.
+/// Like [`log`], but silent on a terminal with progress bars, which show the same progress.
 pub fn log_without_bars(text: &str) {
     if !draws_bars() {
         log(text);
@@ -117,7 +93,7 @@ pub fn hide_bars() -> impl Drop {
     impl Drop for Hidden {
         fn drop(&mut self) {
             if self.were_drawn {
-                BARS.set_draw_target(screen());
+                BARS.set_draw_target(draw_target());
             }
         }
     }
@@ -141,12 +117,4 @@ pub fn bar(template: &str, length: usize, after: Option<&ProgressBar>) -> Progre
         bar.enable_steady_tick(Duration::from_millis(120));
     }
     bar
-}
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn control_characters_are_made_visible() {
-        assert_eq!(super::one_line("a\x1b[2Jb\r\u{9b}\u{202e}\nc\n"), r"a\u{1b}[2Jb\r\u{9b}\u{202e} c");
-    }
 }

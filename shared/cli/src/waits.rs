@@ -6,10 +6,8 @@ use clap::{
     Args, ValueEnum,
     builder::{PossibleValuesParser, TypedValueParser},
 };
-use kops_model::variable;
+use kops_model::{duration::parse as duration, variable};
 use kops_roll::{OwnPod, Policy, WorkloadWait, blocker::Kind};
-
-use crate::flags::duration;
 
 /// kOps looks at the cluster this often while it counts passes.
 const VALIDATION_PERIOD: Duration = Duration::from_secs(10);

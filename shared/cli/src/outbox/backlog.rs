@@ -1,4 +1,4 @@
-//! What a reader has not taken yet. Each kind of text has a limit of its own, so that a flood of one
+//! Text that is waiting to be written. Each kind of text has a limit of its own, so that a flood of one
 //! kind cannot push out another. At the limit the oldest text goes, because the last lines matter most.
 
 use std::collections::{BTreeMap, VecDeque};
@@ -7,7 +7,7 @@ const MIB: usize = 1 << 20;
 /// Roughly what a piece takes in memory besides its text.
 const PIECE_OVERHEAD: usize = 64;
 
-/// What a piece of text is.
+/// The kind of a piece of text, which decides its stream and how much of it is kept.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Kind {
     /// The result of a command, on stdout. It is never dropped.
@@ -44,7 +44,7 @@ pub(super) struct Piece {
 
 #[derive(Default)]
 struct Queue {
-    /// Each text with its place in the order of all kinds.
+    /// Each text with its sequence number, which orders it among those of all kinds.
     texts: VecDeque<(u64, String)>,
     bytes: usize,
     dropped_lines: usize,
@@ -85,7 +85,8 @@ impl Backlog {
     /// Takes the oldest piece.
     pub(super) fn pop(&mut self) -> Option<Piece> {
         let waiting = self.queues.iter_mut().filter(|(_, queue)| !queue.texts.is_empty());
-        let (&kind, queue) = waiting.min_by_key(|(_, queue)| queue.texts.front().map(|(place, _)| *place))?;
+        let (&kind, queue) =
+            waiting.min_by_key(|(_, queue)| queue.texts.front().map(|(number, _)| *number))?;
         Some(Piece { kind, text: queue.pop()?, dropped_before: std::mem::take(&mut queue.dropped_lines) })
     }
 

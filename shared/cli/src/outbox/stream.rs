@@ -1,7 +1,8 @@
-//! Stdout and stderr themselves. A write here blocks for as long as the reader likes.
+//! Stdout and stderr themselves. A write here blocks until the reader makes room.
 
 use std::{
     io::{self, ErrorKind, IsTerminal, Write},
+    sync::LazyLock,
     thread,
     time::Duration,
 };
@@ -10,7 +11,7 @@ use std::{
 const CHUNK: usize = 4096;
 
 #[derive(Debug, Clone, Copy, PartialEq)]
-pub(super) enum Stream {
+pub(crate) enum Stream {
     Stdout,
     Stderr,
 }
@@ -48,7 +49,8 @@ impl Stream {
     }
 }
 
-/// Another process that shares the stream may have made it non-blocking.
+/// Repeats `attempt` while it would block. Another process that shares the stream may have made it
+/// non-blocking.
 fn when_ready<T>(mut attempt: impl FnMut() -> io::Result<T>) -> io::Result<T> {
     loop {
         match attempt() {
@@ -61,8 +63,10 @@ fn when_ready<T>(mut attempt: impl FnMut() -> io::Result<T>) -> io::Result<T> {
 }
 
 /// Whether stdout and stderr go to one terminal, pipe or file.
-pub(super) fn have_one_reader() -> bool {
-    io::stdout().is_terminal() && io::stderr().is_terminal() || are_one_file()
+pub(crate) fn has_one_reader() -> bool {
+    static ONE_READER: LazyLock<bool> =
+        LazyLock::new(|| io::stdout().is_terminal() && io::stderr().is_terminal() || are_one_file());
+    *ONE_READER
 }
 
 #[cfg(unix)]

@@ -12,21 +12,7 @@ use std::{
 use console::Term;
 use indicatif::TermLike;
 
-/// All the bars at one moment. Each is padded to the terminal's width, and wraps to the next row.
-#[derive(Debug, Default, PartialEq)]
-pub(super) struct Frame {
-    pub(super) text: String,
-    pub(super) rows: usize,
-}
-
-/// What erases a frame of so many rows, with the cursor on its last row.
-pub(super) fn erase(rows: usize) -> String {
-    match rows {
-        0 => String::new(),
-        1 => "\r\x1b[J".into(),
-        _ => format!("\r\x1b[{}A\x1b[J", rows - 1),
-    }
-}
+use super::{frame::Frame, writer};
 
 /// What indicatif draws on in place of the terminal. It never blocks and never fails.
 #[derive(Debug, Default)]
@@ -53,7 +39,7 @@ impl TermLike for Canvas {
     fn flush(&self) -> io::Result<()> {
         let text = mem::take(&mut *self.0.lock().unwrap_or_else(PoisonError::into_inner));
         let rows = console::measure_text_width(&text).div_ceil(self.width().into());
-        super::show_bars(Frame { text, rows });
+        writer::show_bars(Frame { text, rows });
         Ok(())
     }
 
