@@ -31,12 +31,16 @@ mod tests {
                 let listed =
                     arg.get_possible_values().into_iter().filter(|_| !arg.is_hide_possible_values_set());
                 let values: Vec<_> = listed.map(|value| value.get_name().to_owned()).collect();
-                about.extend((!values.is_empty()).then(|| format!(": {}", values.join(", "))));
-                about.extend(
-                    arg.get_default_values().first().map(|value| format!(" [default: {}]", value.display())),
-                );
+                if !values.is_empty() {
+                    about += &format!(": {}", values.join(", "));
+                }
+                if let Some(default) = arg.get_default_values().first() {
+                    about += &format!(" [default: {}]", default.display());
+                }
             }
-            about.extend(arg.is_required_set().then_some(" [required]"));
+            if arg.is_required_set() {
+                about += " [required]";
+            }
             format!("| {short}`{}`{aliases} | {about} |\n", arg.to_string().replace('|', "\\|"))
         };
         let rows: String = args.filter(|arg| !arg.is_hide_set() && arg.get_id() != "help").map(row).collect();

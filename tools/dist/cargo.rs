@@ -9,7 +9,7 @@ use std::{env, io, path::PathBuf, process::Command};
 pub fn build(arguments: &[&str]) -> io::Result<PathBuf> {
     let mut cargo = Command::new(env!("CARGO"));
     cargo.current_dir(env!("CARGO_MANIFEST_DIR")).args(["build", "--locked"]).args(arguments);
-    // What `cargo run` has set for us would look like a change to build scripts that watch it.
+    // `cargo run` set these variables for this program. Build scripts that watch them would run again.
     for (name, _) in env::vars_os() {
         if ["CARGO_PKG_", "CARGO_MANIFEST_"].iter().any(|start| name.to_string_lossy().starts_with(start)) {
             cargo.env_remove(name);

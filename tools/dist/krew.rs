@@ -8,16 +8,16 @@ use serde_json::json;
 
 use crate::{Plugin, VERSION};
 
+fn sha256_hex(bytes: &[u8]) -> String {
+    digest(&SHA256, bytes).as_ref().iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
 pub(crate) fn write(plugins: &[Plugin], out: &Path, url: &str) -> Result<()> {
     let mut sums = BTreeMap::new();
     for entry in fs::read_dir(out)? {
         let name = entry?.file_name().to_string_lossy().into_owned();
         if name.ends_with(".tar.gz") && name.contains(&format!("_v{VERSION}_")) {
-            let sum: String = digest(&SHA256, &fs::read(out.join(&name))?)
-                .as_ref()
-                .iter()
-                .map(|byte| format!("{byte:02x}"))
-                .collect();
+            let sum = sha256_hex(&fs::read(out.join(&name))?);
             sums.insert(name, sum);
         }
     }

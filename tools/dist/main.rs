@@ -27,16 +27,16 @@ struct Flags {
 const ROOT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../..");
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 
-/// A plugin, by its command line.
+/// A plugin, known by the definition of its command line.
 struct Plugin(clap::Command);
 
 impl Plugin {
-    /// `kubectl-kops_rolling_update`.
+    /// The name of the executable, such as `kubectl-kops_rolling_update`.
     fn binary(&self) -> &str {
         self.0.get_name()
     }
 
-    /// `kops-rolling-update`.
+    /// The name that kubectl and krew use, such as `kops-rolling-update`.
     fn name(&self) -> String {
         self.binary().trim_start_matches("kubectl-").replace('_', "-")
     }
@@ -51,9 +51,10 @@ fn main() -> Result<()> {
         let binaries = cargo::build(&["--profile", "dist", "-p", "kops-plugins", "-p", "kops-dist"])?;
         archives::write(&plugins, &binaries, &flags.out)?;
     }
-    let url = flags
-        .url
-        .map_or_else(|| flags.out.canonicalize().map(|out| format!("file://{}", out.display())), Ok)?;
+    let url = match flags.url {
+        Some(url) => url,
+        None => format!("file://{}", flags.out.canonicalize()?.display()),
+    };
     krew::write(&plugins, &flags.out, url.trim_end_matches('/'))?;
     eprintln!("Wrote {}", flags.out.display());
     Ok(())

@@ -1,4 +1,4 @@
-//! Runs a command of the operator's so that it can neither take the terminal nor outlive a stop.
+//! Runs a user's command, such as a hook, so that it cannot use the terminal or outlive the plugin's stop.
 
 use std::{
     collections::BTreeSet,
@@ -15,35 +15,35 @@ use tokio::{
 };
 
 /// The time between SIGTERM and SIGKILL.
-const GRACE: Duration = Duration::from_secs(3);
+const GRACE_PERIOD: Duration = Duration::from_secs(3);
 const POLL: Duration = Duration::from_millis(20);
 
 /// The process groups that have not ended yet.
-static GROUPS: Mutex<BTreeSet<u32>> = Mutex::new(BTreeSet::new());
+static RUNNING_GROUPS: Mutex<BTreeSet<u32>> = Mutex::new(BTreeSet::new());
 
-fn groups() -> MutexGuard<'static, BTreeSet<u32>> {
-    GROUPS.lock().unwrap_or_else(PoisonError::into_inner)
+fn running_groups() -> MutexGuard<'static, BTreeSet<u32>> {
+    RUNNING_GROUPS.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// A running command and all that it starts. Dropping it does what [`Child::stop`] does, in the background.
 #[derive(Debug)]
-pub struct Child(Option<Group>);
+pub struct Child(Option<ProcessGroup>);
 
 #[derive(Debug)]
-struct Group {
+struct ProcessGroup {
     leader: tokio::process::Child,
     id: u32,
 }
 
 impl Child {
     /// Starts `command` in a session of its own. It has no terminal there, so an attempt to open one
-    /// fails at once. In our session it would be suspended, and wait for its time limit.
+    /// fails at once. In our session that attempt would suspend it until its timeout.
     pub fn spawn(command: &mut Command) -> io::Result<Self> {
         system::in_new_session(command);
         let leader = command.kill_on_drop(true).spawn()?;
         let id = leader.id().ok_or_else(|| io::Error::other("it has no process id"))?;
-        groups().insert(id);
-        Ok(Self(Some(Group { leader, id })))
+        running_groups().insert(id);
+        Ok(Self(Some(ProcessGroup { leader, id })))
     }
 
     /// Takes its stdout and stderr, if they are piped.
@@ -54,11 +54,11 @@ impl Child {
         }
     }
 
-    /// Waits for the command itself to exit. What it has left in the background then stays.
+    /// Waits for the command itself to exit. Processes that it left in the background keep running.
     pub async fn wait(&mut self) -> io::Result<ExitStatus> {
         let group = self.0.as_mut().ok_or_else(|| io::Error::other("it has been stopped"))?;
         let status = group.leader.wait().await?;
-        groups().remove(&group.id);
+        running_groups().remove(&group.id);
         Ok(status)
     }
 
@@ -78,9 +78,9 @@ impl Drop for Child {
     }
 }
 
-impl Group {
+impl ProcessGroup {
     async fn stop(mut self) {
-        if !groups().contains(&self.id) {
+        if !running_groups().contains(&self.id) {
             return;
         }
         system::terminate(self.id);
@@ -89,35 +89,36 @@ impl Group {
             while system::exists(self.id) {
                 sleep(POLL).await;
             }
-            groups().remove(&self.id);
+            running_groups().remove(&self.id);
         };
-        _ = timeout(GRACE, ended).await;
+        _ = timeout(GRACE_PERIOD, ended).await;
     }
 }
 
-impl Drop for Group {
+/// Sends SIGKILL to a group that has not ended, which is also how `stop` ends after the grace period.
+impl Drop for ProcessGroup {
     fn drop(&mut self) {
-        let mut groups = groups();
+        let mut groups = running_groups();
         if groups.remove(&self.id) {
             system::kill(self.id);
         }
     }
 }
 
-/// Gives the commands that are being stopped the rest of their time, and kills any that remain.
+/// Gives the commands that are being stopped the rest of their grace period, and kills any that remain.
 pub(crate) async fn finish_all() {
     let ended = async {
-        while !groups().is_empty() {
+        while !running_groups().is_empty() {
             sleep(POLL).await;
         }
     };
-    _ = timeout(GRACE, ended).await;
+    _ = timeout(GRACE_PERIOD, ended).await;
     kill_all();
 }
 
 /// Kills every command that still runs.
 pub(crate) fn kill_all() {
-    std::mem::take(&mut *groups()).into_iter().for_each(system::kill);
+    std::mem::take(&mut *running_groups()).into_iter().for_each(system::kill);
 }
 
 #[cfg(unix)]

@@ -24,7 +24,8 @@ fn request_timeout(text: &str) -> Result<Duration, String> {
     text.parse::<u32>().map_or_else(|_| duration(text), |seconds| Ok(Duration::from_secs(seconds.into())))
 }
 
-/// Whoever takes `-n` for `--name` must not end up acting on the current context's cluster.
+/// Refuses a value that looks like a cluster's name. A user who mistakes `-n` for `--name` would otherwise
+/// act on the current context's cluster.
 fn namespace(text: &str) -> Result<String, &'static str> {
     if text.contains('.') {
         Err("it is not a namespace; to name the cluster, use --name")
@@ -167,8 +168,7 @@ impl ClusterFlags {
             insecure_skip_tls_verify: kubectl.insecure_skip_tls_verify,
             request_timeout: kubectl.request_timeout,
         };
-        let (api_server, note) = (api_server.filter(|url| !url.is_empty()), Arc::new(terminal::say_once));
-        let request = Request {
+        Ok(Request {
             name,
             argument,
             state,
@@ -176,10 +176,9 @@ impl ClusterFlags {
             kube,
             use_kubeconfig,
             admin,
-            api_server,
+            api_server: api_server.filter(|url| !url.is_empty()),
             no_cloud,
-            note,
-        };
-        Ok(request)
+            note: Arc::new(terminal::say_once),
+        })
     }
 }

@@ -1,11 +1,11 @@
-//! kOps' logging flags. Logs go to stderr, which is what kOps does by default whatever these say. They
-//! are accepted so that scripts keep running, and a line on stderr says that they change nothing.
+//! kOps' logging flags. Our logs always go to stderr, as kOps' do by default. The flags are accepted so
+//! that scripts keep running, and a warning says that they change nothing.
 
 use clap::Args;
 
 use crate::terminal;
 
-/// Those that were given.
+/// The names of the logging flags on the command line.
 #[derive(Debug, Clone)]
 pub(crate) struct KlogFlags(Vec<&'static str>);
 

@@ -19,39 +19,46 @@ pub fn command<T: Parser>() -> Command {
 /// Parses the process' arguments. Exits once it has dealt with help, completion or a usage error.
 pub fn parse<T: Parser>() -> T {
     let words: Vec<_> = std::env::args_os().collect();
-    if words.get(1).is_some_and(|word| word == completion::ASK) {
+    if words.get(1).is_some_and(|word| word == completion::REQUEST) {
         let typed: Vec<_> = words[2..].iter().map(|word| word.to_string_lossy().into_owned()).collect();
         _ = output::print(&completion::answer(&command::<T>(), &typed));
         std::process::exit(0);
     }
     let matches = try_parse::<T>(words).unwrap_or_else(|error| error.exit());
     if let Some(matches) = matches.subcommand_matches(completion::SUBCOMMAND) {
-        let result =
-            completion::run(matches).inspect_err(|error| terminal::say(&format!("Error: {}", error.message)));
-        std::process::exit(result.map_or_else(|error| error.exit as i32, |()| 0));
+        if let Err(error) = completion::run(matches) {
+            terminal::say(&format!("Error: {}", error.message));
+            std::process::exit(error.exit as i32);
+        }
+        std::process::exit(0);
     }
-    if let Some(note) = mistaken_name::<T>(&matches) {
+    if let Some(note) = mistyped_subcommand_note::<T>(&matches) {
         terminal::say(&note);
     }
     T::from_arg_matches(&matches).unwrap_or_else(|error| error.exit())
 }
 
-/// Where the subcommand may be left out, a mistyped one passes for the cluster's name. Any word may be
-/// a name, so it only gets a note.
-fn mistaken_name<T: Parser>(matches: &ArgMatches) -> Option<String> {
-    let word = matches.try_get_one::<String>("argument").ok()?.filter(|word| !word.contains('.'))?;
+/// A note for a cluster name that looks like a mistyped subcommand, which can happen where the subcommand
+/// is optional. It is not an error, because any word may be a cluster's name.
+fn mistyped_subcommand_note<T: Parser>(matches: &ArgMatches) -> Option<String> {
+    let word = matches.try_get_one::<String>("argument").ok()??;
+    if word.contains('.') {
+        return None;
+    }
     let command = command::<T>();
     let meant = closest(word, command.get_subcommands().map(Command::get_name).chain(["--help"]))?;
     Some(format!("Taking {word:?} as the cluster's name; did you mean `{meant}`?"))
 }
 
 fn try_parse<T: Parser>(mut words: Vec<OsString>) -> Result<ArgMatches, clap::Error> {
-    hoist_subcommand(&command::<T>(), &mut words);
+    move_subcommand_first(&command::<T>(), &mut words);
     match go_style(command::<T>()).try_get_matches_from(&words) {
         // Help reads better without `[=<BOOL>]` after every switch.
         Err(help) if help.kind() == ErrorKind::DisplayHelp => {
-            let plain = command::<T>().try_get_matches_from(&words).err();
-            Err(plain.filter(|plain| plain.kind() == ErrorKind::DisplayHelp).unwrap_or(help))
+            match command::<T>().try_get_matches_from(&words) {
+                Err(plain_help) if plain_help.kind() == ErrorKind::DisplayHelp => Err(plain_help),
+                _ => Err(help),
+            }
         }
         other => other,
     }
@@ -73,8 +80,8 @@ fn go_style(command: Command) -> Command {
     command.args_override_self(true).mut_args(switch).mut_subcommands(go_style)
 }
 
-/// kOps takes flags before its subcommand, and clap takes them after.
-fn hoist_subcommand(command: &Command, words: &mut [OsString]) {
+/// Moves the subcommand in front of the flags. kOps accepts flags before it, and clap does not.
+fn move_subcommand_first(command: &Command, words: &mut [OsString]) {
     let commands = || [command].into_iter().chain(command.get_subcommands());
     let takes_value =
         |word: &str| commands().filter_map(|command| flag_named(command, word)).any(needs_value);

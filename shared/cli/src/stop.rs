@@ -14,17 +14,17 @@ use crate::{Error, Exit, child, outbox, terminal, trace};
 
 /// Signals this close together are one request. `timeout` signals its command and then its whole process
 /// group, and wrappers such as `sudo` pass on a signal that we were sent too.
-const ONE_REQUEST: Duration = Duration::from_millis(250);
+const DEBOUNCE: Duration = Duration::from_millis(250);
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 enum Signal {
     /// Ctrl-C or SIGTERM.
     Interrupt,
-    /// The terminal was closed. The kernel and the shell may both report that, and neither is in a hurry.
+    /// The terminal was closed. The kernel and the shell may both report that, so a second one does not mean "at once".
     HangUp,
 }
 
-/// Tells whether the operator has asked for a stop.
+/// Tells whether the user has asked for a stop.
 #[derive(Debug, Clone)]
 pub struct Stop(watch::Receiver<bool>);
 
@@ -33,13 +33,13 @@ impl Stop {
         let (sender, receiver) = watch::channel(false);
         let mut signals = signals()?;
         tokio::spawn(async move {
-            // A hang-up asks for a stop too, but only a repeated interrupt shows that someone is in a hurry.
+            // A hang-up asks for a stop too, but only a repeated interrupt exits at once.
             let mut first_interrupt = (signals.recv().await? == Signal::Interrupt).then(Instant::now);
             sender.send_replace(true);
             tokio::task::spawn_blocking(trace::flush);
             while let Some(signal) = signals.recv().await {
                 if signal == Signal::Interrupt
-                    && first_interrupt.get_or_insert_with(Instant::now).elapsed() >= ONE_REQUEST
+                    && first_interrupt.get_or_insert_with(Instant::now).elapsed() >= DEBOUNCE
                 {
                     exit_at_once();
                 }
@@ -54,7 +54,7 @@ impl Stop {
         *self.0.borrow()
     }
 
-    /// Resolves once a stop has been asked for, and at once ever after.
+    /// Resolves once a stop has been asked for, and immediately on every later call.
     pub async fn requested(&self) {
         if self.0.clone().wait_for(|stop| *stop).await.is_err() {
             std::future::pending().await

@@ -19,10 +19,10 @@ pub use source::Complete;
 use crate::{Error, Exit, output, terminal};
 
 /// The hidden first argument with which a shell asks for candidates.
-pub(crate) const ASK: &str = "__complete";
+pub(crate) const REQUEST: &str = "__complete";
 pub(crate) const SUBCOMMAND: &str = "completion";
 
-macro_rules! shipped {
+macro_rules! completion_file {
     ($($name:literal),+) => {
         include_str!(concat!("../../../../completions/", $($name),+))
     };
@@ -30,10 +30,10 @@ macro_rules! shipped {
 
 /// Each plugin, with the executable that kubectl looks for on `PATH` to complete it.
 const EXECUTABLES: [(&str, &str); 4] = [
-    ("kops_etcd_manager", shipped!("kubectl_complete-", "kops_etcd_manager")),
-    ("kops_rolling_update", shipped!("kubectl_complete-", "kops_rolling_update")),
-    ("kops_toolbox", shipped!("kubectl_complete-", "kops_toolbox")),
-    ("kops_validate", shipped!("kubectl_complete-", "kops_validate")),
+    ("kops_etcd_manager", completion_file!("kubectl_complete-", "kops_etcd_manager")),
+    ("kops_rolling_update", completion_file!("kubectl_complete-", "kops_rolling_update")),
+    ("kops_toolbox", completion_file!("kubectl_complete-", "kops_toolbox")),
+    ("kops_validate", completion_file!("kubectl_complete-", "kops_validate")),
 ];
 
 #[derive(Subcommand)]
@@ -56,9 +56,9 @@ pub(crate) fn subcommand() -> Command {
 pub(crate) fn run(matches: &ArgMatches) -> Result<(), Error> {
     match Action::from_arg_matches(matches)? {
         Action::Install => install(),
-        Action::Bash => output::print(shipped!("kops-plugins.bash")),
-        Action::Zsh => output::print(shipped!("kops-plugins.zsh")),
-        Action::Fish => output::print(shipped!("kops-plugins.fish")),
+        Action::Bash => output::print(completion_file!("kops-plugins.bash")),
+        Action::Zsh => output::print(completion_file!("kops-plugins.zsh")),
+        Action::Fish => output::print(completion_file!("kops-plugins.fish")),
     }
 }
 

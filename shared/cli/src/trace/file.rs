@@ -56,21 +56,21 @@ impl TraceFile {
         #[cfg(unix)]
         std::os::unix::fs::OpenOptionsExt::mode(&mut options, 0o600);
         let mut file = Self(options.write(true).create(true).truncate(true).open(path)?);
-        // A file that was there keeps its mode through the open. A device or a pipe is not ours to change.
+        // Opening does not change the mode of an existing file. The mode of a device or a pipe is left alone.
         #[cfg(unix)]
         if file.0.metadata()?.is_file() {
             file.0.set_permissions(std::os::unix::fs::PermissionsExt::from_mode(0o600))?;
         }
-        file.record(DECLARATION_CODE, &Declaration { code: EXPORT_CODE, name: otlp::EXPORT.into() })?;
+        file.write_record(DECLARATION_CODE, &Declaration { code: EXPORT_CODE, name: otlp::EXPORT.into() })?;
         Ok(file)
     }
 
     pub fn write(&mut self, spans: Vec<Span>) -> io::Result<()> {
-        self.record(EXPORT_CODE, &Export::new(spans))
+        self.write_record(EXPORT_CODE, &Export::new(spans))
     }
 
-    /// Length, CRC-32C, flags and type code, then the body.
-    fn record(&mut self, code: u32, message: &impl Message) -> io::Result<()> {
+    /// Writes one record: its length, CRC-32C, flags and type code, then the body.
+    fn write_record(&mut self, code: u32, message: &impl Message) -> io::Result<()> {
         let body = message.encode_to_vec();
         let length = u32::try_from(body.len()).map_err(io::Error::other)?;
         let crc = crc_fast::checksum(CrcAlgorithm::Crc32Iscsi, &body) as u32;

@@ -23,8 +23,8 @@ pub use self::file::FILE_VARIABLES;
 use self::{file::TraceFile, recorder::Recorder};
 use crate::{Error, Exit, terminal};
 
-/// How long the end of the trace may take to write.
-const LAST_WRITE: Duration = Duration::from_secs(3);
+/// How long the process waits for the end of the trace to be written.
+const FINISH_TIMEOUT: Duration = Duration::from_secs(3);
 
 static RECORDER: OnceLock<Recorder> = OnceLock::new();
 
@@ -48,7 +48,7 @@ pub(crate) fn begin(verbosity: u8) -> Result<(), Error> {
     let level = if verbosity < 2 { Level::INFO } else { Level::DEBUG };
     let lines = (verbosity > 0).then(|| {
         let bare = tracing_subscriber::fmt::layer().without_time().with_level(false).with_target(false);
-        bare.with_writer(|| Line)
+        bare.with_writer(|| LogWriter)
             .with_filter(filter_fn(move |it| is_ours(it) && it.is_event() && *it.level() <= level))
     });
     _ = tracing::subscriber::set_global_default(tracing_subscriber::registry().with(spans).with(lines));
@@ -57,10 +57,13 @@ pub(crate) fn begin(verbosity: u8) -> Result<(), Error> {
 
 /// Writes the spans that have ended.
 pub(crate) fn flush() {
-    RECORDER.get().into_iter().for_each(Recorder::flush);
+    if let Some(recorder) = RECORDER.get() {
+        recorder.flush();
+    }
 }
 
-/// Ends the trace, with the spans that are still open. The file may be a pipe that nobody reads.
+/// Ends the trace, with the spans that are still open. The wait has a timeout, because the file may
+/// be a pipe that nobody reads.
 pub(crate) fn finish(exit: Exit) {
     let Some(recorder) = RECORDER.get() else { return };
     let (done, finished) = mpsc::channel();
@@ -68,20 +71,20 @@ pub(crate) fn finish(exit: Exit) {
         recorder.finish(exit);
         _ = done.send(());
     });
-    if finished.recv_timeout(LAST_WRITE).is_err() {
+    if finished.recv_timeout(FINISH_TIMEOUT).is_err() {
         terminal::say("Warning: the trace is incomplete, since it could not be written in time");
     }
 }
 
-/// The libraries below our crates would record headers and credentials.
+/// Only our own crates are logged and traced, because libraries would record headers and credentials.
 fn is_ours(metadata: &Metadata<'_>) -> bool {
     metadata.target().starts_with("kops_")
 }
 
-/// Takes one whole log line with each write.
-struct Line;
+/// Sends log lines to stderr. `tracing` passes one whole line to each write.
+struct LogWriter;
 
-impl io::Write for Line {
+impl io::Write for LogWriter {
     fn write(&mut self, line: &[u8]) -> io::Result<usize> {
         let text = text_without_credentials(&String::from_utf8_lossy(line));
         terminal::log_details("", [terminal::one_line(&text)]);

@@ -21,14 +21,14 @@ use super::{
 };
 use crate::{Exit, terminal};
 
-/// With this many spans waiting for the file, its reader has stopped reading.
-const MOST_WAITING: usize = 50_000;
+/// If this many spans wait to be written, the file is taken for a pipe that nobody reads.
+const MAX_UNWRITTEN_SPANS: usize = 50_000;
 
 /// One trace. Clones share it.
 #[derive(Clone)]
 pub struct Recorder {
     state: Arc<Mutex<State>>,
-    /// It has a lock of its own, so that a write that blocks holds up no span.
+    /// The file has a lock of its own, so that a blocked write does not block the code that opens spans.
     file: Arc<Mutex<TraceFile>>,
 }
 
@@ -51,7 +51,7 @@ fn span_id() -> Vec<u8> {
 }
 
 impl State {
-    /// Counted from the root's start, so that setting the clock cannot turn a span round.
+    /// The root's start plus monotonic time, so that a clock change cannot end a span before its start.
     fn now(&self) -> u64 {
         self.root.start.saturating_add(nanoseconds(self.began.elapsed()))
     }
@@ -61,13 +61,13 @@ impl State {
             return;
         }
         self.closed.push(Span { end: self.now(), ..span });
-        if self.closed.len() >= MOST_WAITING {
-            self.give_up("nothing reads it");
+        if self.closed.len() >= MAX_UNWRITTEN_SPANS {
+            self.stop_recording("nothing reads it");
         }
     }
 
-    /// A roll must not stop half way for the sake of its trace.
-    fn give_up(&mut self, why: impl fmt::Display) {
+    /// Ends the trace with a warning. It is no error, because a roll must not stop half way over its trace.
+    fn stop_recording(&mut self, why: impl fmt::Display) {
         (self.recording, self.closed) = (false, Vec::new());
         terminal::say(&format!("Warning: the trace ends here, since it could not be written: {why}"));
     }
@@ -97,7 +97,7 @@ impl Recorder {
         if !spans.is_empty()
             && let Err(error) = file.write(spans)
         {
-            self.state().give_up(error);
+            self.state().stop_recording(error);
         }
     }
 
