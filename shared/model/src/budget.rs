@@ -9,15 +9,15 @@ use crate::{pod::Pod, yaml::or_default};
 /// A PodDisruptionBudget.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Budget {
-    /// Its namespace.
+    /// `metadata.namespace`. A budget covers only pods in its own namespace.
     pub namespace: String,
-    /// Its name.
+    /// `metadata.name`.
     pub name: String,
-    /// Its selector. An empty one covers the namespace, an absent one nothing.
+    /// An empty selector covers every pod in the namespace, and an absent one covers none.
     pub selector: Option<Selector>,
     /// Whether unready pods may always be evicted.
     pub always_allow_unready: bool,
-    /// Its controller's count, if that is of the current spec.
+    /// Its status, unless the controller has yet to observe the current spec.
     pub status: Option<BudgetStatus>,
 }
 
@@ -54,7 +54,7 @@ struct Requirement {
 
 impl Selector {
     fn matches(&self, labels: &BTreeMap<String, String>) -> bool {
-        let met = |rule: &Requirement| {
+        let is_met = |rule: &Requirement| {
             let value = labels.get(&rule.key);
             let listed = value.is_some_and(|value| rule.values.contains(value));
             match rule.operator.as_str() {
@@ -66,12 +66,12 @@ impl Selector {
             }
         };
         self.match_labels.iter().all(|(key, value)| labels.get(key) == Some(value))
-            && self.match_expressions.iter().all(met)
+            && self.match_expressions.iter().all(is_met)
     }
 }
 
 impl Budget {
-    /// Whether it covers `pod`.
+    /// Whether `pod` is in its namespace and matches its selector.
     pub fn covers(&self, pod: &Pod) -> bool {
         self.namespace == pod.traits.namespace
             && self.selector.as_ref().is_some_and(|selector| selector.matches(&pod.traits.labels))
@@ -84,9 +84,9 @@ impl Budget {
 
     /// Whether it would refuse to let `pod` go even if all its pods were healthy.
     pub fn never_releases(&self, pod: &Pod) -> bool {
-        let tight =
+        let needs_every_pod =
             self.status.is_some_and(|s| s.desired_healthy >= s.expected_pods && s.disruptions_allowed <= 0);
-        tight && (pod.ready || !self.always_allow_unready)
+        needs_every_pod && (pod.ready || !self.always_allow_unready)
     }
 }
 

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 /// Go's own limit, about 292 years. It also keeps sums of durations and instants from overflowing.
-const LONGEST_SECONDS: f64 = i64::MAX as f64 / 1e9;
+const MAX_SECONDS: f64 = i64::MAX as f64 / 1e9;
 
 /// Reads a duration. Fails on a negative one, a missing or unknown unit, or more than Go allows.
 pub fn parse(text: &str) -> Result<Duration, String> {
@@ -28,7 +28,7 @@ pub fn parse(text: &str) -> Result<Duration, String> {
             _ => return Err(invalid()),
         };
         seconds += number.parse::<f64>().map_err(|_| invalid())? * scale;
-        if seconds > LONGEST_SECONDS {
+        if seconds > MAX_SECONDS {
             return Err(format!("{text:?} is too long a duration"));
         }
         if tail.is_empty() {

@@ -21,7 +21,7 @@ pub enum FaultKind {
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 #[error("could not {step}: {cause}")]
 pub struct Fault {
-    /// What kind of failure it was.
+    /// What the caller decides on, such as whether to retry.
     pub kind: FaultKind,
     /// What was being done and to what, to follow "could not": `terminate i-1 (ec2:TerminateInstances)`.
     pub step: String,
@@ -30,7 +30,7 @@ pub struct Fault {
 }
 
 impl Fault {
-    /// A fault of `kind` that `step` met.
+    /// A fault that reads "could not `step`: `cause`".
     pub fn new(kind: FaultKind, step: impl Into<String>, cause: impl Into<String>) -> Self {
         Self { kind, step: step.into(), cause: cause.into() }
     }
@@ -47,7 +47,7 @@ impl Fault {
         Self::new(kind, step, cause)
     }
 
-    /// Whether looking again and repeating the request may succeed.
+    /// Whether the request may succeed if the caller reads the current state and sends it again.
     pub fn may_pass(&self) -> bool {
         matches!(self.kind, FaultKind::Transient | FaultKind::Conflict)
     }

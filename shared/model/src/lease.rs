@@ -6,10 +6,10 @@ use jiff::Timestamp;
 pub const NAMESPACE: &str = "kube-system";
 /// The Lease's name.
 pub const NAME: &str = "kops-rolling-update";
-/// The annotation in which the Lease remembers an unfinished roll.
+/// The annotation in which the Lease records an unfinished roll.
 pub const RECORD: &str = "kops-plugins/roll";
 
-/// The Lease.
+/// The fields of the Lease that the lock reads and writes.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Lease {
     /// The version that a write must match. Empty for a Lease that is yet to be created.
@@ -22,6 +22,6 @@ pub struct Lease {
     pub renewed: Option<Timestamp>,
     /// How long it may stay unchanged before another run takes it.
     pub seconds: u32,
-    /// The value of [`RECORD`].
+    /// The value of the annotation [`RECORD`].
     pub record: Option<String>,
 }

@@ -1,20 +1,19 @@
 //! The marks that a roll puts on a Node, and the annotation that records which of them are ours.
 //!
-//! Mark and record are written in one patch, so a crash never leaves one without the other, and a
-//! mark that was already there is never recorded and so never removed.
+//! A mark and its record are written in one patch, so a crash never leaves one without the other. A mark
+//! that someone else had set is never recorded, and so never removed.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
+pub use crate::node::EXCLUDE_LABEL;
 use crate::node::{Node, Taint};
 
 /// The annotation that lists our marks: `{"version":1,"marks":["cordon"]}`.
 pub const RECORD: &str = "kops-plugins/marks";
 /// kOps' taint for a Node that is about to be replaced.
 pub const TAINT: &str = "kops.k8s.io/scheduled-for-update";
-/// The label that takes a Node out of Service load balancers.
-pub const EXCLUDE_LABEL: &str = "node.kubernetes.io/exclude-from-external-load-balancers";
 /// The annotation that keeps cluster-autoscaler from removing a Node.
 pub const NO_SCALE_DOWN: &str = "cluster-autoscaler.kubernetes.io/scale-down-disabled";
 
@@ -24,15 +23,16 @@ const VERSION: u32 = 1;
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Mark {
-    /// [`TAINT`].
+    /// The taint [`TAINT`], which makes the scheduler prefer other Nodes.
     Taint,
-    /// `spec.unschedulable`.
+    /// `spec.unschedulable`, as `kubectl cordon` sets it.
     Cordon,
-    /// [`EXCLUDE_LABEL`].
+    /// The label [`EXCLUDE_LABEL`].
     Exclude,
-    /// [`NO_SCALE_DOWN`].
+    /// The annotation [`NO_SCALE_DOWN`].
     NoScaleDown,
-    /// The drain has begun. It is only a record, needed because someone else may own the cordon.
+    /// The drain has begun. This mark exists only in the record. The cordon cannot tell that, because
+    /// someone else may have set it.
     Drain,
 }
 
@@ -42,10 +42,18 @@ struct Record {
     marks: BTreeSet<Mark>,
 }
 
+/// What the [`RECORD`] annotation of a Node holds.
+enum RecordState {
+    Absent,
+    /// It is malformed, or a later release wrote it.
+    Unreadable,
+    Marks(BTreeSet<Mark>),
+}
+
 /// A change to a Node. It serializes as a merge patch that applies only to the version it was made from.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct NodePatch {
-    /// The version of the Node that it was made from.
+    /// The version of the Node from which the patch was made. The server refuses it for any other.
     pub resource_version: String,
     /// Labels to set, or with `None` to remove.
     pub labels: BTreeMap<String, Option<String>>,
@@ -90,19 +98,25 @@ impl NodePatch {
 }
 
 impl Node {
-    fn record(&self) -> Option<Option<Record>> {
-        let text = self.annotations.get(RECORD)?;
-        Some(serde_json::from_str(text).ok().filter(|record: &Record| record.version == VERSION))
+    fn record(&self) -> RecordState {
+        let Some(text) = self.annotations.get(RECORD) else { return RecordState::Absent };
+        match serde_json::from_str(text) {
+            Ok(Record { version: VERSION, marks }) => RecordState::Marks(marks),
+            _ => RecordState::Unreadable,
+        }
     }
 
-    /// The marks that a roll has recorded on it.
+    /// The marks that a roll has recorded on this Node.
     pub fn marks(&self) -> BTreeSet<Mark> {
-        self.record().flatten().map(|record| record.marks).unwrap_or_default()
+        match self.record() {
+            RecordState::Marks(marks) => marks,
+            RecordState::Absent | RecordState::Unreadable => BTreeSet::new(),
+        }
     }
 
-    /// Whether it has a record that this release cannot read, which must then be left as it is.
+    /// Whether this release cannot read the Node's record. The caller must then leave the record as it is.
     pub fn has_unreadable_marks(&self) -> bool {
-        matches!(self.record(), Some(None))
+        matches!(self.record(), RecordState::Unreadable)
     }
 
     /// Whether `mark` is in effect, whoever set it.
@@ -119,7 +133,10 @@ impl Node {
     /// The patch that sets and records those of `marks` that are not in effect, if there are any.
     pub fn marking(&self, marks: &[Mark]) -> Option<NodePatch> {
         let added: BTreeSet<_> = marks.iter().copied().filter(|mark| !self.bears(*mark)).collect();
-        (!added.is_empty()).then(|| self.patch(&added, true, &self.marks() | &added))
+        if added.is_empty() {
+            return None;
+        }
+        Some(self.patch(&added, true, &self.marks() | &added))
     }
 
     /// The patch that removes every recorded mark, if there are any.
@@ -130,8 +147,12 @@ impl Node {
         }
         // Karpenter and the termination handler put their own name in the label when they take a Node
         // over, and rely on the cordon that they found.
-        let taken_over = self.labels.get(EXCLUDE_LABEL).is_some_and(|value| !value.is_empty());
-        if taken_over && ours.remove(&Mark::Exclude) || self.removed_by().is_some() {
+        let label_is_taken_over = ours.contains(&Mark::Exclude)
+            && self.labels.get(EXCLUDE_LABEL).is_some_and(|value| !value.is_empty());
+        if label_is_taken_over {
+            ours.remove(&Mark::Exclude);
+        }
+        if label_is_taken_over || self.removed_by().is_some() {
             ours.remove(&Mark::Cordon);
         }
         Some(self.patch(&ours, false, BTreeSet::new()))
@@ -139,9 +160,13 @@ impl Node {
 
     /// The patch that sets or removes kOps' taint and records nothing, if it would change anything.
     pub fn tainting(&self, on: bool) -> Option<NodePatch> {
-        (self.bears(Mark::Taint) != on).then(|| self.patch(&[Mark::Taint].into(), on, self.marks()))
+        if self.bears(Mark::Taint) == on {
+            return None;
+        }
+        Some(self.patch(&[Mark::Taint].into(), on, self.marks()))
     }
 
+    /// The patch that turns the marks in `changed` on or off, and makes `recorded` the new record.
     fn patch(&self, changed: &BTreeSet<Mark>, on: bool, recorded: BTreeSet<Mark>) -> NodePatch {
         let mut patch = NodePatch { resource_version: self.resource_version.clone(), ..NodePatch::default() };
         for mark in changed {
@@ -160,10 +185,12 @@ impl Node {
                 Mark::Drain => {}
             }
         }
-        let record = (!recorded.is_empty()).then_some(Record { version: VERSION, marks: recorded });
-        patch
-            .annotations
-            .insert(RECORD.into(), record.and_then(|record| serde_json::to_string(&record).ok()));
+        let record = if recorded.is_empty() {
+            None
+        } else {
+            serde_json::to_string(&Record { version: VERSION, marks: recorded }).ok()
+        };
+        patch.annotations.insert(RECORD.into(), record);
         patch
     }
 }

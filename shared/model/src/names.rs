@@ -45,15 +45,15 @@ macro_rules! name {
 }
 
 name! {
-    /// A cloud instance, such as `i-0a1b2c`.
+    /// The id of a cloud instance, such as `i-0a1b2c`.
     InstanceId
 }
 name! {
-    /// A Kubernetes Node.
+    /// The name of a Kubernetes Node.
     NodeName
 }
 name! {
-    /// A kOps InstanceGroup.
+    /// The name of a kOps InstanceGroup.
     GroupName
 }
 
@@ -62,7 +62,7 @@ pub fn closest<'a>(typed: &str, known: impl IntoIterator<Item = &'a str>) -> Opt
     known
         .into_iter()
         .map(|name| (strsim::normalized_damerau_levenshtein(typed, name), name))
-        .filter(|(likeness, _)| *likeness >= 0.6)
+        .filter(|(similarity, _)| *similarity >= 0.6)
         .max_by(|a, b| a.0.total_cmp(&b.0))
         .map(|(_, name)| name)
 }

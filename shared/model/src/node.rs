@@ -1,4 +1,4 @@
-//! A Kubernetes Node, cut down to what we judge it by.
+//! A Kubernetes Node, reduced to the fields that the plugins read.
 
 pub(crate) mod membership;
 
@@ -6,33 +6,65 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{InstanceId, NodeName, Role, marks::EXCLUDE_LABEL, version::Version};
+use crate::{InstanceId, NodeName, Role, version::Version};
 
 /// The label that names a Node's instance group. Many clusters do not have it.
 pub const GROUP_LABEL: &str = "kops.k8s.io/instancegroup";
 /// The annotation by which kOps' addons, or an operator, ask for a Node's replacement.
 pub const NEEDS_UPDATE: &str = "kops.k8s.io/needs-update";
+/// The label that takes a Node out of Service load balancers.
+pub const EXCLUDE_LABEL: &str = "node.kubernetes.io/exclude-from-external-load-balancers";
+
+/// A controller that takes Nodes out of the cluster, and the signs that it leaves on them.
+struct RemovingController {
+    name: &'static str,
+    taints: &'static [&'static str],
+    /// What it writes in [`EXCLUDE_LABEL`] when it cordons a Node.
+    exclude_label: Option<&'static str>,
+}
+
+const REMOVING_CONTROLLERS: [RemovingController; 3] = [
+    RemovingController {
+        name: "cluster-autoscaler",
+        taints: &["ToBeDeletedByClusterAutoscaler"],
+        exclude_label: None,
+    },
+    RemovingController {
+        name: "Karpenter",
+        taints: &["karpenter.sh/disrupted", "karpenter.sh/disruption"],
+        exclude_label: Some("karpenter"),
+    },
+    RemovingController {
+        name: "the node termination handler",
+        taints: &[
+            "aws-node-termination-handler/spot-itn",
+            "aws-node-termination-handler/scheduled-maintenance",
+            "aws-node-termination-handler/asg-lifecycle-termination",
+        ],
+        exclude_label: Some("aws-node-termination-handler"),
+    },
+];
 
 /// A Kubernetes Node.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Node {
-    /// Its name.
+    /// `metadata.name`. A later machine may get the same one.
     pub name: NodeName,
-    /// Its UID.
+    /// `metadata.uid`, which tells apart two Nodes that had one name.
     pub uid: String,
     /// The version that a write must match.
     pub resource_version: String,
-    /// `spec.providerID`.
+    /// `spec.providerID`. Empty until the kubelet or the cloud controller has set it.
     pub provider_id: String,
-    /// Its labels.
+    /// `metadata.labels`.
     pub labels: BTreeMap<String, String>,
-    /// Its annotations.
+    /// `metadata.annotations`.
     pub annotations: BTreeMap<String, String>,
-    /// Its taints.
+    /// `spec.taints`.
     pub taints: Vec<Taint>,
     /// Whether it is cordoned.
     pub unschedulable: bool,
-    /// Its conditions.
+    /// `status.conditions`.
     pub conditions: Vec<Condition>,
     /// The names in `status.volumesAttached`.
     pub volumes: Vec<String>,
@@ -116,7 +148,7 @@ impl Node {
         instance_in(&self.provider_id)
     }
 
-    /// The group that its labels name, or else its role.
+    /// The instance group in its label. Without that label, the name of its role.
     pub fn group(&self) -> &str {
         self.labels.get(GROUP_LABEL).map_or(self.role().lower(), String::as_str)
     }
@@ -126,7 +158,7 @@ impl Node {
         Version::of_package(self.info.container_runtime_version.strip_prefix("containerd://")?)
     }
 
-    /// Its condition of one kind.
+    /// Its condition of type `kind`, such as `Ready`.
     pub fn condition(&self, kind: &str) -> Option<&Condition> {
         self.conditions.iter().find(|condition| condition.kind == kind)
     }
@@ -141,7 +173,7 @@ impl Node {
         self.ready_status() == "True" && self.network_down().is_none()
     }
 
-    /// What its conditions say about its not being ready.
+    /// The reason and message of the condition that keeps it from being ready.
     pub fn why_unready(&self) -> Option<String> {
         let unready = self.condition("Ready").filter(|ready| ready.status != "True");
         unready.or(self.network_down()).and_then(Condition::explanation)
@@ -158,26 +190,21 @@ impl Node {
 
     /// The controller that is taking it out of the cluster, if one is.
     pub fn removed_by(&self) -> Option<&'static str> {
-        const KARPENTER: &str = "Karpenter";
-        const HANDLER: &str = "the node termination handler";
-        let by_taint = self.taints.iter().find_map(|taint| match taint.key.as_str() {
-            "ToBeDeletedByClusterAutoscaler" => Some("cluster-autoscaler"),
-            "karpenter.sh/disrupted" | "karpenter.sh/disruption" => Some(KARPENTER),
-            "aws-node-termination-handler/spot-itn"
-            | "aws-node-termination-handler/scheduled-maintenance"
-            | "aws-node-termination-handler/asg-lifecycle-termination" => Some(HANDLER),
-            _ => None,
-        });
-        if by_taint.is_some() || !self.unschedulable {
-            return by_taint;
+        for taint in &self.taints {
+            if let Some(controller) =
+                REMOVING_CONTROLLERS.iter().find(|it| it.taints.contains(&taint.key.as_str()))
+            {
+                return Some(controller.name);
+            }
         }
-        // With kOps' defaults the handler sets no taint, and neither does an old Karpenter. Both cordon
-        // the Node and put their name in this label, which stays behind if someone uncordons it.
-        match self.labels.get(EXCLUDE_LABEL)?.as_str() {
-            "aws-node-termination-handler" => Some(HANDLER),
-            "karpenter" => Some(KARPENTER),
-            _ => None,
+        // With kOps' defaults the termination handler sets no taint, and neither does an old Karpenter. Both
+        // cordon the Node and put their name in a label. That label stays if someone uncordons the Node.
+        if !self.unschedulable {
+            return None;
         }
+        let label = self.labels.get(EXCLUDE_LABEL)?;
+        let controller = REMOVING_CONTROLLERS.iter().find(|it| it.exclude_label == Some(label))?;
+        Some(controller.name)
     }
 
     /// The role that its labels give it.

@@ -1,4 +1,4 @@
-//! Pods and workloads, cut down to what we judge them by. A large cluster has tens of thousands of
+//! Pods and workloads, reduced to the fields that the plugins read. A large cluster has tens of thousands of
 //! pods, so what replicas have in common is shared between them.
 
 use std::{collections::BTreeMap, fmt, sync::Arc};
@@ -10,17 +10,17 @@ use crate::NodeName;
 /// A Kubernetes pod.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Pod {
-    /// Its name.
+    /// `metadata.name`. A StatefulSet reuses it.
     pub name: String,
-    /// Its UID.
+    /// `metadata.uid`, which tells apart two pods that had one name.
     pub uid: String,
-    /// When it was created.
+    /// `metadata.creationTimestamp`.
     pub created: Timestamp,
     /// The Node it is bound to.
     pub node: Option<NodeName>,
     /// What it shares with its replicas.
     pub traits: Arc<Traits>,
-    /// Its phase.
+    /// `status.phase`.
     pub phase: Phase,
     /// Whether its `Ready` condition is true.
     pub ready: bool,
@@ -37,17 +37,17 @@ pub struct Pod {
 /// What the replicas of a workload have in common.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Hash)]
 pub struct Traits {
-    /// The namespace.
+    /// `metadata.namespace`.
     pub namespace: String,
-    /// The labels.
+    /// `metadata.labels`, which budgets select by.
     pub labels: BTreeMap<String, String>,
     /// The controlling workload. For a Deployment's pod that is the Deployment, not the ReplicaSet.
     pub owner: Option<Workload>,
     /// The priority class, if it is one of the two critical ones.
     pub critical: Option<Critical>,
-    /// Whether it mirrors a static pod.
+    /// Whether it is the mirror pod of a static pod.
     pub mirror: bool,
-    /// The image of its first container, if it mirrors a static pod.
+    /// The image of its first container, if it is a mirror pod.
     pub static_image: Option<String>,
     /// Whether it keeps data in an `emptyDir` on disk.
     pub local_data: bool,
@@ -64,9 +64,9 @@ pub struct Traits {
 pub struct Workload {
     /// Its kind, such as `Deployment`.
     pub kind: String,
-    /// Its namespace.
+    /// The namespace of the controller and its pods.
     pub namespace: String,
-    /// Its name.
+    /// The controller's `metadata.name`.
     pub name: String,
 }
 
@@ -140,12 +140,12 @@ impl Pod {
         }
     }
 
-    /// Whether it belongs to its Node, so that a drain leaves it there.
+    /// Whether it is a mirror pod or a DaemonSet's, which a drain leaves on the Node.
     pub fn stays_with_node(&self) -> bool {
         self.traits.mirror || self.traits.owner.as_ref().is_some_and(|owner| owner.kind == "DaemonSet")
     }
 
-    /// Whether its controller is an operator's own kind of object.
+    /// Whether its controller is a custom resource, and not one of Kubernetes' built-in kinds.
     pub fn has_custom_controller(&self) -> bool {
         const BUILT_IN: [&str; 6] =
             ["DaemonSet", "Deployment", "Job", "ReplicaSet", "ReplicationController", "StatefulSet"];
@@ -154,11 +154,10 @@ impl Pod {
 
     /// Its `k8s-app` label if it is in `kube-system`, which is how kOps marks its components.
     pub fn system_app(&self) -> Option<&str> {
-        self.traits
-            .labels
-            .get("k8s-app")
-            .filter(|_| self.traits.namespace == "kube-system")
-            .map(String::as_str)
+        if self.traits.namespace != "kube-system" {
+            return None;
+        }
+        self.traits.labels.get("k8s-app").map(String::as_str)
     }
 }
 
@@ -171,9 +170,9 @@ impl fmt::Display for Pod {
 /// A critical workload that should have pods and has none.
 #[derive(Debug, Clone, PartialEq)]
 pub struct EmptyWorkload {
-    /// The workload.
+    /// The controller that has no pods.
     pub workload: Workload,
-    /// Its priority class.
+    /// The priority class in its pod template.
     pub critical: Critical,
     /// How many pods it should have.
     pub wanted: u32,
@@ -184,9 +183,9 @@ pub struct EmptyWorkload {
 /// An image that a workload in `kube-system` runs.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub struct SystemImage {
-    /// The workload.
+    /// The controller whose pod template names the image.
     pub workload: Workload,
-    /// The image.
+    /// The image reference, with its tag or digest.
     pub image: String,
     /// Whether the workload is one of kOps' add-ons, which the next update replaces.
     pub from_kops: bool,
@@ -206,6 +205,6 @@ pub enum Eviction {
     Accepted,
     /// That pod no longer exists.
     Gone,
-    /// A budget does not allow it now, in these words.
+    /// A disruption budget does not allow it now. The text is the API server's message.
     Refused(String),
 }

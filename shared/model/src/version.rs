@@ -31,17 +31,17 @@ impl Version {
         text.trim_start_matches('v').split(|c: char| c != '.' && !c.is_ascii_digit()).next()?.parse().ok()
     }
 
-    /// Its first number.
+    /// The 1 of 1.30.2.
     pub fn major(&self) -> u64 {
         self.full.major
     }
 
-    /// Its second number.
+    /// The 30 of 1.30.2.
     pub fn minor(&self) -> u64 {
         self.full.minor
     }
 
-    /// Its third number, if it was given.
+    /// The 2 of 1.30.2, if it was given.
     pub fn patch(&self) -> Option<u64> {
         self.has_patch.then_some(self.full.patch)
     }
@@ -53,10 +53,10 @@ impl Version {
 
     /// Whether it certainly precedes `other`. A version with no patch stands for any of its patches.
     pub fn precedes(&self, other: &Self) -> bool {
-        match self.has_patch && other.has_patch {
-            true => self.full.cmp_precedence(&other.full).is_lt(),
-            false => (self.major(), self.minor()) < (other.major(), other.minor()),
+        if self.has_patch && other.has_patch {
+            return self.full.cmp_precedence(&other.full).is_lt();
         }
+        (self.major(), self.minor()) < (other.major(), other.minor())
     }
 }
 
