@@ -4,10 +4,14 @@ use std::collections::BTreeMap;
 
 use kops_etcd::{
     manifest::Layout,
-    member::{self, Down},
+    member_health::{self, Down},
     stored::Stored,
 };
-use kops_model::{Fault, GroupName, Instance, NodeName, Skipped, Snapshot, version::split_image};
+use kops_model::{
+    Fault, GroupName, NodeName, Skipped,
+    snapshot::{Instance, Snapshot},
+    version::split_image,
+};
 use serde_json::Value;
 
 pub(crate) struct Reading {
@@ -85,12 +89,12 @@ impl Reading {
 
     pub(crate) fn health(&self, group: &GroupName) -> MemberHealth {
         let down = match self.snapshot.group(group) {
-            Some(group) => member::why_group_down(&self.snapshot, group),
+            Some(group) => member_health::why_group_down(&self.snapshot, group),
             None => Some(Down::NoInstance),
         };
         match down {
             // The cloud alone can tell that much.
-            Some(Down::NoInstance) if self.snapshot.cloud_seen => MemberHealth::Down(Down::NoInstance),
+            Some(Down::NoInstance) if self.snapshot.cloud.is_some() => MemberHealth::Down(Down::NoInstance),
             _ if self.snapshot.kube.is_none() => MemberHealth::Unknown,
             Some(down) => MemberHealth::Down(down),
             None if self.errors.is_empty() => MemberHealth::Serving,

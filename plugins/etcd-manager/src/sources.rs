@@ -5,8 +5,8 @@ use std::sync::Arc;
 use futures::future::try_join_all;
 use kops_cli::{Error, Exit, flags::ClusterFlags};
 use kops_cluster::Connection;
-use kops_etcd::member;
-use kops_model::{Fault, FaultKind, Skipped, Snapshot, spec::Specs};
+use kops_etcd::member_health;
+use kops_model::{Fault, FaultKind, Skipped, snapshot::Snapshot, spec::Specs};
 use kops_store::Store;
 
 use crate::reading::{LivePod, LivePods, Reading};
@@ -42,13 +42,13 @@ impl Sources {
 
     pub(crate) async fn read(&self) -> Result<Reading, Fault> {
         let (stored, inspection) =
-            futures::try_join!(self.store.etcd(&self.specs.cluster), self.connection.inspect())?;
+            futures::try_join!(self.store.etcd(&self.specs.cluster), self.connection.read())?;
         let (snapshot, mut errors) = (inspection.snapshot, inspection.errors);
         let pods = self.read_pods(&snapshot).await.unwrap_or_else(|fault| {
             errors.push(fault);
             LivePods::new()
         });
-        let mut skipped = Vec::from_iter(member::closed_proxy_note(&snapshot));
+        let mut skipped = Vec::from_iter(member_health::closed_proxy_note(&snapshot));
         // An API server's `/readyz` may cover only the main etcd cluster. Reading an Event tests `events`.
         if snapshot.kube.is_some() {
             match self.connection.client().await?.get_json(ONE_EVENT).await {
@@ -65,12 +65,12 @@ impl Sources {
     /// Reads each etcd-manager pod in full, since a snapshot has neither init containers nor volumes.
     async fn read_pods(&self, snapshot: &Snapshot) -> Result<LivePods, Fault> {
         let mut wanted = Vec::new();
-        for group in member::groups(snapshot) {
-            let live = group.instances.iter().filter(|instance| member::is_live(instance));
+        for group in member_health::groups(snapshot) {
+            let live = group.instances.iter().filter(|instance| member_health::is_live(instance));
             for node in live.filter_map(|instance| instance.node.as_ref()) {
-                for etcd in member::clusters_of(snapshot, group) {
-                    let app = format!("{}{etcd}", member::MANAGER_PREFIX);
-                    if let Some(pod) = member::static_pod(snapshot, &node.name, &app) {
+                for etcd in member_health::clusters_of(snapshot, group) {
+                    let app = format!("{}{etcd}", member_health::MANAGER_PREFIX);
+                    if let Some(pod) = member_health::static_pod(snapshot, &node.name, &app) {
                         wanted.push(((group.name().clone(), etcd.to_owned()), &node.name, pod));
                     }
                 }

@@ -2,7 +2,7 @@
 
 use jiff::Timestamp;
 use kops_cli::{Error, Exit, table, terminal::one_line};
-use kops_etcd::{manifest::Layout, member, restore::QueuedRestore};
+use kops_etcd::{manifest::Layout, member_health, restore::QueuedRestore};
 use kops_model::{
     GroupName, NodeName, Skipped, duration,
     spec::{EtcdCluster, EtcdMember},
@@ -143,7 +143,7 @@ fn member_status(reading: &Reading, etcd: &str, spec: &EtcdMember, problems: &mu
     let live = reading.pod(group, etcd);
     let node = reading
         .instances_of(group)
-        .filter(|instance| member::is_live(instance))
+        .filter(|instance| member_health::is_live(instance))
         .find_map(|instance| Some(instance.node.as_ref()?.name.clone()));
     let health = reading.health(group);
     if let MemberHealth::Down(why) = &health {

@@ -1,7 +1,10 @@
 //! Chooses the cloud that a cluster runs on. This is the only file that lists the clouds.
 
+use std::sync::Arc;
+
 use futures::future::BoxFuture;
 use kops_model::{Fault, spec::Specs};
+use kops_provider::Provider;
 
 use crate::{aws::Aws, inventory::Inventory, options::ConnectOptions};
 
@@ -43,6 +46,13 @@ impl Cloud {
                 Err(options
                     .rejected_with_alternative(&format!("it runs on {name}, and only AWS is supported")))
             }
+        }
+    }
+
+    /// The provider for the cluster of `specs`.
+    pub fn provider(&self, specs: Arc<Specs>) -> Arc<dyn Provider + Send + Sync> {
+        match self {
+            Self::Aws(aws) => aws.provider(specs),
         }
     }
 

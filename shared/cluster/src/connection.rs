@@ -15,6 +15,7 @@ use kops_model::{
     Fault, FaultKind, Skipped,
     spec::{Cluster, Specs},
 };
+use kops_provider::Provider;
 use kops_store::Store;
 use tokio::sync::OnceCell;
 
@@ -27,6 +28,7 @@ pub struct Connection {
     store: OnceCell<Result<Option<Store>, Fault>>,
     specs: OnceCell<Result<Arc<Specs>, Fault>>,
     cloud: OnceCell<Result<Cloud, Fault>>,
+    provider: OnceCell<Result<Arc<dyn Provider + Send + Sync>, Fault>>,
     client: OnceCell<Result<Client, Fault>>,
     /// Set when the API's name resolves to kOps' placeholder.
     pub(crate) placeholder: OnceLock<IpAddr>,
@@ -44,9 +46,9 @@ async fn once<T>(
 impl Connection {
     /// Prepares to reach a cluster. It makes no request.
     pub fn new(located: Arc<Located>) -> Self {
-        let (sessions, store, specs, cloud, client, placeholder) = Default::default();
+        let (sessions, store, specs, cloud, provider, client, placeholder) = Default::default();
         let alternative = "`kubectl kops-validate --no-cloud` still works";
-        Self { located, sessions, store, specs, cloud, client, placeholder, alternative }
+        Self { located, sessions, store, specs, cloud, provider, client, placeholder, alternative }
     }
 
     /// Sets the advice that the user gets if the cluster's cloud or store is not supported.
@@ -91,6 +93,15 @@ impl Connection {
     pub fn skipped_without_store(&self) -> Option<Skipped> {
         let reason = "there is none, so groups come from tags and labels; missing groups and the specs' settings are unknown";
         self.located.store.is_none().then(|| Skipped::new("state store", reason))
+    }
+
+    /// The cluster's cloud. Fails for one that has no provider.
+    pub async fn cloud(&self) -> Result<&dyn Provider, Fault> {
+        Ok(&**self.shared_cloud().await?)
+    }
+
+    pub(crate) async fn shared_cloud(&self) -> Result<&Arc<dyn Provider + Send + Sync>, Fault> {
+        once(&self.provider, async { Ok(self.cloud_clients().await?.provider(self.specs().await?)) }).await
     }
 
     /// The cluster's cloud. Fails for one that is not AWS.

@@ -4,14 +4,14 @@ use futures::{StreamExt, stream};
 use kops_health::FollowUp;
 use kops_model::Skipped;
 
-use crate::{Connection, Inspection};
+use crate::{ClusterReading, Connection};
 
 const CONCURRENT_READS: usize = 8;
 
 impl Connection {
     /// Reads the pods of the Nodes that may be dedicated, and the owners of dead pods. A healthy cluster
     /// has neither, and costs no request. What cannot be read is recorded in `inspection`.
-    pub async fn follow_up(&self, inspection: &mut Inspection) -> FollowUp {
+    pub async fn follow_up(&self, inspection: &mut ClusterReading) -> FollowUp {
         let mut found = FollowUp::default();
         // If the API cannot be reached, `inspection` already has that error.
         let Ok(client) = self.client().await else { return found };

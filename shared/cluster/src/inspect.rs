@@ -4,15 +4,20 @@ use std::net::IpAddr;
 
 use futures::future::join_all;
 use jiff::Timestamp;
-use kops_cloud::Aws;
-use kops_etcd::member;
-use kops_model::{Fault, FaultKind, KubeView, Skipped, Snapshot};
+use kops_etcd::member_health;
+use kops_model::{
+    Fault, FaultKind, KubeView, Skipped,
+    cloud::Fleet,
+    snapshot::{Group, Snapshot},
+};
+use kops_provider::{Provider, Reading};
 
 use crate::Connection;
 
 /// What could be read of a cluster. With any error, it can prove a failure and never health.
 #[derive(Debug)]
-pub struct Inspection {
+#[non_exhaustive]
+pub struct ClusterReading {
     /// What was read.
     pub snapshot: Snapshot,
     /// The sources that failed.
@@ -26,7 +31,15 @@ pub struct Inspection {
 impl Connection {
     /// Reads the cluster. Fails where no verdict could be trusted: a spec is missing or broken, or the
     /// sources describe different clusters.
-    pub async fn inspect(&self) -> Result<Inspection, Fault> {
+    pub async fn read(&self) -> Result<ClusterReading, Fault> {
+        self.read_with(async { Ok(self.cloud().await?.fleet(Reading::Fresh).await) }).await
+    }
+
+    /// `read_fleet` fails if the cloud cannot be opened. Its inner result is that of the read.
+    pub(crate) async fn read_with(
+        &self,
+        read_fleet: impl Future<Output = Result<Result<Fleet, Fault>, Fault>>,
+    ) -> Result<ClusterReading, Fault> {
         let no_cloud = self.located.request.no_cloud;
         let (mut errors, mut skipped) = (Vec::new(), Vec::from_iter(self.skipped_without_store()));
         let unusable = |fault: &Fault| matches!(fault.kind, FaultKind::NotFound | FaultKind::Rejected);
@@ -37,14 +50,14 @@ impl Connection {
                 Ok(specs) if no_cloud => return Ok((specs, None)),
                 Ok(specs) => specs,
             };
-            Ok((specs, Some(self.aws().await?.fleet().await)))
+            Ok((specs, Some(read_fleet.await?)))
         };
         let ((specs, fleet), kube) =
             futures::try_join!(cloud, async { Ok(self.read_api(&mut skipped).await) })?;
         let fleet = fleet.and_then(|fleet| fleet.map_err(|fault| errors.push(fault)).ok());
         let kube = kube.map_err(|fault| errors.push(fault)).ok();
         errors.dedup();
-        let mut snapshot = Snapshot::join(specs, fleet.as_ref(), kube, Timestamp::now());
+        let mut snapshot = Snapshot::new(specs, fleet.as_ref(), kube, Timestamp::now());
         snapshot.check_identity()?;
         if no_cloud {
             skipped.push(Skipped::new(
@@ -54,14 +67,15 @@ impl Connection {
         }
         if snapshot.kube.is_some() {
             let client = self.client().await?;
-            let probes = member::probe_all(&snapshot, async |node, pod| client.probe(node, pod).await).await;
+            let probes =
+                member_health::probe_all(&snapshot, async |node, pod| client.probe(node, pod).await).await;
             snapshot.kube = snapshot.kube.map(|kube| KubeView { probes, ..kube });
         }
-        if snapshot.cloud_seen {
-            skipped.extend(explain_shortfalls(self.aws().await?, &mut snapshot).await);
+        if snapshot.cloud.is_some() {
+            skipped.extend(explain_shortfalls(self.cloud().await?, &mut snapshot).await);
         }
         let placeholder = self.placeholder.get().copied().filter(|_| snapshot.kube.is_none());
-        Ok(Inspection { snapshot, errors, skipped, placeholder })
+        Ok(ClusterReading { snapshot, errors, skipped, placeholder })
     }
 
     async fn read_api(&self, skipped: &mut Vec<Skipped>) -> Result<KubeView, Fault> {
@@ -78,11 +92,14 @@ impl Connection {
 
 /// Adds the launch errors of the groups that are short. Those groups fail with or without a cause, so a
 /// call that fails costs only the cause.
-async fn explain_shortfalls(aws: &Aws, snapshot: &mut Snapshot) -> Option<Skipped> {
-    let short = snapshot.groups.iter().filter(|group| group.attached().count() < group.target());
-    let pools = short.filter_map(|group| Some((group.name().clone(), &group.pool.as_ref()?.name)));
-    let answers =
-        join_all(pools.map(|(group, pool)| async move { (group, aws.launch_error(pool).await) })).await;
+async fn explain_shortfalls(cloud: &dyn Provider, snapshot: &mut Snapshot) -> Option<Skipped> {
+    let short: Vec<_> =
+        snapshot.groups.iter().filter(|group| group.attached().count() < group.desired()).collect();
+    let Some(diagnostics) = cloud.diagnostics() else {
+        return short.first().map(|_| Skipped::new("launch errors", "this cloud does not report them"));
+    };
+    let ask = async |group: &Group| (group.name().clone(), diagnostics.launch_error(group).await);
+    let answers = join_all(short.into_iter().map(ask)).await;
     let mut skipped = None;
     for (group, answer) in answers {
         match answer {

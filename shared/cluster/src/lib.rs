@@ -1,5 +1,6 @@
 //! A live cluster: finds it, joins store, cloud and Kubernetes into a snapshot, and lets a roll act on it.
 
+mod compat;
 mod connection;
 mod credentials;
 mod follow_up;
@@ -8,7 +9,9 @@ mod live;
 mod locate;
 mod rights;
 
+#[allow(deprecated, reason = "its released path")]
+pub use compat::Inspection;
 pub use connection::Connection;
-pub use inspect::Inspection;
+pub use inspect::ClusterReading;
 pub use live::Live;
 pub use locate::{Located, Request};

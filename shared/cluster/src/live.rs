@@ -1,5 +1,7 @@
 //! The real cluster behind the traits that a roll acts through.
 
+#![allow(deprecated, reason = "the roll still reads the released snapshot")]
+
 use std::{
     collections::BTreeSet,
     sync::{Arc, OnceLock},

@@ -4,12 +4,14 @@
 //! instance must meet each need.
 
 use kops_model::{
-    Group,
     node::Node,
+    snapshot::Group,
     version::{CONTAINERD_FOR_IMAGE_VOLUMES, Version},
 };
 use serde::Serialize;
 
+#[allow(deprecated, reason = "its released path")]
+pub use crate::compat::why_next_cannot_start;
 use crate::{
     backup::Backups,
     manifest::Manifest,
@@ -104,7 +106,7 @@ impl Host {
 
     /// The group's next instance. Where kOps does not install containerd, a Node that came from the same
     /// launch template shows which it will be.
-    pub fn next(group: &Group, config: Option<&NodeConfig>) -> Self {
+    pub fn next_in(group: &Group, config: Option<&NodeConfig>) -> Self {
         let Some(config) = config else { return Self::default() };
         let current = group.instances.iter().filter(|i| !i.is_outdated());
         let twin = current
@@ -216,14 +218,14 @@ pub fn binaries(manifest: &Manifest, of: &str, backups: &Backups, in_spec: Optio
 }
 
 /// Why a stored manifest with image volumes is sure not to start on the group's next instance.
-pub fn why_next_cannot_start(group: &Group, stored: &StoredGroup) -> Option<String> {
+pub fn why_next_instance_cannot_start(group: &Group, stored: &StoredGroup) -> Option<String> {
     let manifests = stored.manifests.iter().filter_map(|stored| stored.parsed.as_ref().ok());
     let mut mounted =
         manifests.filter(|manifest| manifest.layout == crate::manifest::Layout::ImageVolumes).peekable();
     mounted.peek()?;
     let mut checks = mounted
         .map(|manifest| manager(manifest, ""))
-        .chain(Host::next(group, stored.config.as_ref()).checks(""));
+        .chain(Host::next_in(group, stored.config.as_ref()).checks(""));
     let unmet = checks.find(|check| check.status == Status::Unmet)?;
     Some(format!(
         "its etcd manifest has image volumes, which its next instance cannot use ({}: {}); {}",
@@ -234,7 +236,7 @@ pub fn why_next_cannot_start(group: &Group, stored: &StoredGroup) -> Option<Stri
 #[cfg(test)]
 mod tests {
     use Status::{Met, Unknown, Unmet};
-    use kops_model::example::Example;
+    use kops_model::fixture::Example;
 
     use super::*;
     use crate::{
@@ -259,7 +261,7 @@ mod tests {
     }
 
     fn next(group: &Group, config: Option<&NodeConfig>) -> [Status; 3] {
-        Host::next(group, config).checks("").map(|check| check.status)
+        Host::next_in(group, config).checks("").map(|check| check.status)
     }
 
     #[test]
@@ -311,7 +313,7 @@ mod tests {
             let manifests = vec![StoredManifest { etcd, url, parsed: Manifest::parse(&text), text }];
             let stored =
                 StoredGroup { name: "cp0".into(), config: Some(config("1.35.0", "", containerd)), manifests };
-            why_next_cannot_start(&group("Ubuntu", false), &stored)
+            why_next_instance_cannot_start(&group("Ubuntu", false), &stored)
         };
         assert!(why(mounting(), "version: 1.7.28").unwrap().contains("containerd: 1.7.28"));
         assert!(why(mounting().replace("20250803", "20241012"), "").unwrap().contains("too old"));

@@ -1,7 +1,7 @@
 //! Which Kubernetes minor a cloud controller manager's image is for. Its patch is free.
 
 use kops_model::{
-    Snapshot,
+    snapshot::Snapshot,
     version::{Version, split_image},
 };
 
@@ -87,7 +87,7 @@ pub(crate) fn check(snapshot: &Snapshot, running: Option<Span>, report: &mut Rep
 #[cfg(test)]
 mod tests {
     use kops_model::{
-        example::Example,
+        fixture::Example,
         pod::{SystemImage, Workload},
     };
 

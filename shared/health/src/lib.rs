@@ -4,6 +4,7 @@
 //! that goes into a failure's hint, or into a warning.
 
 pub mod cloud_controller;
+mod compat;
 mod control_plane;
 mod machines;
 mod pods;
@@ -14,7 +15,9 @@ mod warnings;
 
 use std::{collections::BTreeSet, net::IpAddr};
 
-use kops_model::{NodeName, Snapshot, pod::Workload, spec::Cluster};
+#[allow(deprecated, reason = "its released path")]
+pub use compat::check;
+use kops_model::{NodeName, pod::Workload, snapshot::Snapshot, spec::Cluster};
 pub use pods::owners_of_dead_pods;
 pub use report::{Failure, NodeStatus, Report, Warning};
 pub use usable::nodes_that_may_be_dedicated;
@@ -30,12 +33,8 @@ pub struct FollowUp {
     pub unread_nodes: BTreeSet<NodeName>,
 }
 
-/// Judges a cluster. Up to `max_unready` workers may be unready, unusable or unjoined without failing it.
-pub fn check(snapshot: &Snapshot, max_unready: usize) -> Report {
-    check_with(snapshot, &FollowUp::default(), max_unready)
-}
-
-/// The same as [`check`], with what further reads have found.
+/// Checks a cluster, with what further reads have found. Up to `max_unready` workers may be unready,
+/// unusable or unjoined without failing it.
 pub fn check_with(snapshot: &Snapshot, follow_up: &FollowUp, max_unready: usize) -> Report {
     let mut report = Report::default();
     let unusable = usable::check(snapshot, follow_up, &mut report);
@@ -46,7 +45,8 @@ pub fn check_with(snapshot: &Snapshot, follow_up: &FollowUp, max_unready: usize)
     warnings::check(snapshot, &mut report);
     let span = skew::check(snapshot, &mut report);
     cloud_controller::check(snapshot, span, &mut report);
-    report.skipped.extend(kops_etcd::member::closed_proxy_note(snapshot));
+    report.skipped.extend(kops_etcd::member_health::closed_proxy_note(snapshot));
+    report.skipped.extend(snapshot.skipped_outdated_check());
     report.sort();
     report
 }

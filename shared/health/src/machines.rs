@@ -2,7 +2,12 @@
 
 use std::collections::BTreeSet;
 
-use kops_model::{Group, Instance, InstanceId, Role, Snapshot, Standing, duration, fleet::Power};
+use kops_model::{
+    InstanceId, Role, Standing,
+    cloud::Power,
+    duration,
+    snapshot::{Group, Instance, Snapshot},
+};
 
 use crate::{Failure, NodeStatus, Report, usable::Unusable};
 
@@ -36,8 +41,12 @@ pub(crate) fn check(
     report: &mut Report,
 ) {
     for group in &snapshot.groups {
-        if snapshot.cloud_seen && !group.spec.is_karpenter() {
-            report.failures.extend(size_failure(snapshot, group).map(|failure| failure.of(group)));
+        if let Some(cloud) = snapshot.cloud
+            && !group.spec.is_karpenter()
+        {
+            report
+                .failures
+                .extend(size_failure(snapshot, group, cloud.pool_noun).map(|failure| failure.of(group)));
         }
         if snapshot.kube.is_none() || group.role() == Role::Bastion {
             continue;
@@ -60,18 +69,18 @@ pub(crate) fn check(
     }
 }
 
-fn size_failure(snapshot: &Snapshot, group: &Group) -> Option<Failure> {
+fn size_failure(snapshot: &Snapshot, group: &Group, pool_noun: &str) -> Option<Failure> {
     let name = group.name();
     if group.pool.is_none() {
-        let wanted = group.spec.pool_name(&snapshot.specs.cluster.name);
-        let hint = format!("found no Auto Scaling group {wanted}; `kops update cluster --yes` creates it");
+        let wanted = &group.pool_name;
+        let hint = format!("found no {pool_noun} {wanted}; `kops update cluster --yes` creates it");
         let message = format!("InstanceGroup \"{name}\" is missing from the cloud provider");
         return Some(Failure::new("InstanceGroup", name, message).hint(Some(hint)));
     }
-    let (has, target) = (group.attached().count(), group.target());
+    let (has, target) = (group.attached().count(), group.desired());
     let hint = match snapshot.launch_errors.get(name) {
         Some(error) => Some(format!("its latest launch failed: {error}")),
-        None => group.suspends("Launch").then(|| "its Launch process is suspended".to_owned()),
+        None => group.suspended_launcher().map(|launcher| format!("its {launcher} is suspended")),
     };
     let message = format!("InstanceGroup \"{name}\" did not have enough nodes {has} vs {target}");
     (has < target).then(|| Failure::new("InstanceGroup", name, message).hint(hint))

@@ -3,8 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use kops_model::{
-    InstanceId, NodeName, Snapshot, Standing,
+    InstanceId, NodeName, Standing,
     pod::{Critical, Phase, Pod, Workload},
+    snapshot::Snapshot,
 };
 
 use crate::{Failure, FollowUp, Report};
@@ -20,7 +21,7 @@ pub fn owners_of_dead_pods(snapshot: &Snapshot) -> BTreeSet<Workload> {
 /// The Nodes that may still have a machine. One that is down and has no instance has outlived its own.
 fn existing_nodes(snapshot: &Snapshot) -> BTreeSet<&NodeName> {
     let joined = snapshot.instances().filter_map(|(_, instance)| instance.node.as_ref());
-    let strays = snapshot.strays.iter().filter(|node| node.is_ready());
+    let strays = snapshot.unmatched_nodes.iter().filter(|node| node.is_ready());
     joined.chain(strays).map(|node| &node.name).collect()
 }
 

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, fmt::Display};
 
-use kops_model::{Group, GroupName, NodeName, Skipped, spec::GroupSpec, taints::SPEC_TAINTS};
+use kops_model::{GroupName, NodeName, Skipped, snapshot::Group, spec::GroupSpec, taints::SPEC_TAINTS};
 use serde::Serialize;
 
 /// What one look at a cluster found. Empty lists are left out of its JSON, as in kOps.

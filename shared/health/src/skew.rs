@@ -4,8 +4,8 @@
 
 use std::{collections::BTreeSet, fmt, sync::Arc};
 
-use kops_etcd::member::API_SERVER;
-use kops_model::{Role, Snapshot, node::Node, pod::Pod, version::Version};
+use kops_etcd::member_health::API_SERVER;
+use kops_model::{Role, node::Node, pod::Pod, snapshot::Snapshot, version::Version};
 
 use crate::Report;
 
@@ -129,7 +129,7 @@ pub(crate) fn check(snapshot: &Snapshot, report: &mut Report) -> Option<Span> {
     if span.is_too_wide() {
         report.warn("Skew", API_SERVER, format!("API servers run {span}, more than one minor apart"));
     }
-    let mut agents = kubelets(&snapshot.strays);
+    let mut agents = kubelets(&snapshot.unmatched_nodes);
     for (group, instance) in snapshot.instances() {
         // The snapshot knows the group of a Node that has no label for it.
         let found = kubelets(instance.node.as_slice()).into_iter();
@@ -147,7 +147,7 @@ pub(crate) fn check(snapshot: &Snapshot, report: &mut Report) -> Option<Span> {
 mod tests {
     use kops_model::{
         KubeView,
-        example::{node, static_pod},
+        fixture::{node, static_pod},
     };
 
     use super::*;
@@ -162,7 +162,7 @@ mod tests {
             });
         let mut report = Report::default();
         let kube = KubeView { nodes: nodes.collect(), ..KubeView::default() };
-        check(&Snapshot::join(Arc::default(), None, Some(kube), Default::default()), &mut report);
+        check(&Snapshot::new(Arc::default(), None, Some(kube), Default::default()), &mut report);
         report.warnings.iter().map(|it| format!("{}: {}", it.name, it.message)).collect()
     }
 

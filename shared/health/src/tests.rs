@@ -4,14 +4,19 @@ mod usable;
 use std::sync::Arc;
 
 use kops_model::{
-    Probe, Role, Snapshot,
-    example::{self, Example},
-    fleet::Power,
+    Probe, Role, Standing,
+    cloud::Power,
+    fixture::{self, Example},
     node::Condition,
     pod::{Critical, Phase, Workload},
+    snapshot::Snapshot,
 };
 
 use super::*;
+
+fn check(snapshot: &Snapshot, max_unready: usize) -> Report {
+    check_with(snapshot, &FollowUp::default(), max_unready)
+}
 
 fn cluster() -> Example {
     Example::default().control_plane(1).group("nodes", Role::Node, 3)
@@ -26,7 +31,7 @@ fn failures(cluster: &Example) -> Vec<String> {
 }
 
 fn add_pending_agent(cluster: &mut Example, node: &str) {
-    let mut pod = example::pod("agent", "agent-1", node);
+    let mut pod = fixture::pod("agent", "agent-1", node);
     let traits = Arc::make_mut(&mut pod.traits);
     traits.critical = Some(Critical::Node);
     traits.owner = Some(Workload { kind: "DaemonSet".into(), ..Workload::default() });
@@ -45,8 +50,8 @@ fn a_healthy_cluster_has_only_nodes() {
 #[test]
 fn a_short_group_shows_the_launch_error_while_the_api_is_down() {
     let mut cluster = cluster();
-    cluster.pool("nodes").target = 5;
-    let mut snapshot = Snapshot::join(cluster.specs.into(), Some(&cluster.fleet), None, Example::now());
+    cluster.pool("nodes").desired = 5;
+    let mut snapshot = Snapshot::new(cluster.specs.into(), Some(&cluster.fleet), None, Example::now());
     snapshot.launch_errors.insert("nodes".into(), "no spot capacity".into());
     let summaries: Vec<_> = check(&snapshot, 0).failures.iter().map(Failure::summary).collect();
     let short = r#"InstanceGroup "nodes" did not have enough nodes 3 vs 5"#;
@@ -55,11 +60,11 @@ fn a_short_group_shows_the_launch_error_while_the_api_is_down() {
 
 #[test]
 fn warm_standby_and_leaving_instances_are_not_capacity() {
-    for lifecycle in ["Warmed:Running", "Terminating:Wait", "Standby", "SomethingNew"] {
+    for standing in [Standing::Warm, Standing::Leaving, Standing::Standby] {
         let mut cluster = cluster();
-        cluster.member("nodes-0").lifecycle = lifecycle.into();
+        cluster.machine("nodes-0").standing = standing;
         let short = r#"InstanceGroup nodes: InstanceGroup "nodes" did not have enough nodes 2 vs 3"#;
-        assert_eq!(failures(&cluster), [short], "{lifecycle}");
+        assert_eq!(failures(&cluster), [short], "{standing:?}");
     }
 }
 
@@ -67,7 +72,7 @@ fn warm_standby_and_leaving_instances_are_not_capacity() {
 fn the_node_of_a_stopped_warm_instance_is_shown_as_warm_and_fails_nothing() {
     let mut cluster = cluster();
     cluster.add_instance("nodes", "warm");
-    cluster.member("warm").lifecycle = "Warmed:Stopped".into();
+    cluster.machine("warm").standing = Standing::Warm;
     cluster.machine("warm").power = Power::Stopped;
     cluster.set_ready("warm", "Unknown");
     add_pending_agent(&mut cluster, "warm");
@@ -118,8 +123,8 @@ fn unready_workers_are_tolerated_up_to_the_limit_and_not_at_all_above_it() {
 fn etcd_fails_when_its_api_server_says_so_or_its_group_is_scaled_to_zero() {
     let mut cluster = Example::default().control_plane(3);
     cluster.kube.probes.insert("cp0-0".into(), Probe::Failed("[-]etcd failed".into()));
-    cluster.pool("cp1").target = 0;
-    cluster.pool("cp1").members.clear();
+    cluster.pool("cp1").desired = 0;
+    cluster.in_cloud("cp1").machines.clear();
     let report = check(&cluster.snapshot(), 0);
     let found: Vec<_> = report.failures.iter().map(|failure| (failure.kind, failure.name.as_str())).collect();
     assert_eq!(found, [("Etcd", "cp0-0"), ("Etcd", "cp1")]);
@@ -133,7 +138,7 @@ fn warnings_leave_the_verdict_alone() {
     cluster.node("nodes-1").conditions.push(pressure);
     cluster.add_instance("nodes", "old");
     cluster.detach("old");
-    cluster.kube.nodes.push(example::node("ghost", "nodes", Role::Node).into());
+    cluster.kube.nodes.push(fixture::node("ghost", "nodes", Role::Node).into());
     let report = check(&cluster.snapshot(), 0);
     assert_eq!(report.failures, []);
     let kinds: Vec<_> = report.warnings.iter().map(|warning| warning.kind).collect();
@@ -142,7 +147,7 @@ fn warnings_leave_the_verdict_alone() {
 
 #[test]
 fn an_api_with_no_nodes_is_not_healthy_without_the_cloud() {
-    let snapshot = Snapshot::join(Arc::default(), None, Some(Default::default()), Example::now());
+    let snapshot = Snapshot::new(Arc::default(), None, Some(Default::default()), Example::now());
     assert_eq!(check(&snapshot, 0).failures.len(), 1);
 }
 
@@ -159,7 +164,7 @@ fn the_dns_failure_names_the_placeholder_and_who_should_replace_it() {
 }
 
 fn without_cloud(cluster: &Example) -> Snapshot {
-    Snapshot::join(cluster.specs.clone().into(), None, Some(cluster.kube.clone()), Example::now())
+    Snapshot::new(cluster.specs.clone().into(), None, Some(cluster.kube.clone()), Example::now())
 }
 
 #[test]

@@ -3,10 +3,11 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use kops_model::{
-    Group, Instance, InstanceId, NodeName, Role, Snapshot,
+    InstanceId, NodeName, Role,
     marks::Mark,
     node::{GROUP_LABEL, Node, Taint},
     pod::{Phase, Pod},
+    snapshot::{Group, Instance, Snapshot},
 };
 
 use crate::{Failure, FollowUp, Report};
@@ -47,7 +48,7 @@ pub(crate) fn check<'a>(snapshot: &'a Snapshot, follow_up: &FollowUp, report: &m
             })
             .collect();
         let usable = ready_nodes(group).count() - blocked.len();
-        let wanted = if group.pool.is_some() { group.target() } else { group.attached().count() };
+        let wanted = if group.pool.is_some() { group.desired() } else { group.attached().count() };
         let is_worker = group.role() == Role::Node;
         if !is_worker || usable < wanted {
             for (instance, node, obstacle) in blocked {
@@ -114,7 +115,7 @@ fn telling_taints<'a>(snapshot: &'a Snapshot, group: &'a Group, node: &'a Node) 
 fn spec_is_known(snapshot: &Snapshot, group: &Group, node: &Node) -> bool {
     let stored = &snapshot.specs.groups;
     // Without the cloud or a label, the choice among several groups was only the likeliest one.
-    let is_sure_of_group = snapshot.cloud_seen
+    let is_sure_of_group = snapshot.cloud.is_some()
         || node.labels.contains_key(GROUP_LABEL)
         || stored.iter().filter(|spec| spec.spec.role == group.role()).count() == 1;
     is_sure_of_group && stored.iter().any(|spec| spec.name == *group.name())

@@ -1,6 +1,11 @@
 //! What deserves a look and leaves the verdict alone.
 
-use kops_model::{Reason, Snapshot, Standing, marks::Mark, node::Node};
+use kops_model::{
+    Standing,
+    marks::Mark,
+    node::Node,
+    snapshot::{Reason, Snapshot},
+};
 
 use crate::Report;
 
@@ -8,7 +13,7 @@ const PRESSURES: [&str; 3] = ["DiskPressure", "MemoryPressure", "PIDPressure"];
 
 pub(crate) fn check(snapshot: &Snapshot, report: &mut Report) {
     for group in &snapshot.groups {
-        let outdated = |reason: &Reason| matches!(reason, Reason::Outdated { .. } | Reason::Annotated);
+        let outdated = |reason: &Reason| matches!(reason, Reason::Outdated(_) | Reason::Annotated);
         let count = group.instances.iter().filter(|instance| instance.reasons.iter().any(outdated)).count();
         if count > 0 {
             let message = format!("{count} of {} instances need a rolling update", group.instances.len());
@@ -27,7 +32,7 @@ pub(crate) fn check(snapshot: &Snapshot, report: &mut Report) {
             }
         }
     }
-    for node in &snapshot.strays {
+    for node in &snapshot.unmatched_nodes {
         report.warn("NoInstance", &node.name, "no instance of any instance group has this Node".into());
     }
 }

@@ -103,7 +103,7 @@ mod tests {
     fn covers(selector: &str) -> bool {
         let selector = serde_json::from_str(selector).unwrap();
         Budget { namespace: "default".into(), selector, ..Budget::default() }
-            .covers(&crate::example::pod("web", "web-1", "n"))
+            .covers(&crate::fixture::pod("web", "web-1", "n"))
     }
 
     #[test]

@@ -1,17 +1,19 @@
-//! The cluster model: specs, groups, instances, nodes and the [`Snapshot`] that joins them. No I/O.
+//! The cluster model: specs, groups, instances, Nodes and the [`snapshot`] that joins them. No I/O.
 
 pub mod budget;
+pub mod cloud;
+mod compat;
 pub mod duration;
-pub mod example;
 mod fault;
-pub mod fleet;
-mod join;
+pub mod fixture;
+mod kube_view;
 pub mod lease;
 pub mod marks;
 mod names;
 pub mod node;
 pub mod pod;
-mod snapshot;
+mod skipped;
+pub mod snapshot;
 pub mod spec;
 pub mod taints;
 pub mod url;
@@ -19,7 +21,11 @@ pub mod variable;
 pub mod version;
 pub mod yaml;
 
+pub use cloud::Standing;
+#[allow(deprecated, reason = "their released paths")]
+pub use compat::{Group, Instance, Reason, Snapshot, example, fleet};
 pub use fault::{Fault, FaultKind};
+pub use kube_view::{KubeView, Probe};
 pub use names::{GroupName, InstanceId, NodeName, closest};
-pub use snapshot::{Group, Instance, KubeView, Probe, Reason, Skipped, Snapshot, Standing, Unseen};
+pub use skipped::{Skipped, Unseen};
 pub use spec::Role;

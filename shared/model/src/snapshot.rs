@@ -1,5 +1,7 @@
 //! Everything known about a cluster at one moment.
 
+mod join;
+
 use std::{
     collections::{BTreeMap, BTreeSet},
     fmt,
@@ -7,99 +9,71 @@ use std::{
 };
 
 use jiff::Timestamp;
-use serde::Serialize;
 
 use crate::{
-    Fault, FaultKind, GroupName, InstanceId, NodeName, Role,
+    Fault, FaultKind, GroupName, InstanceId, KubeView, NodeName, Role, Skipped, Standing, Unseen,
     budget::Budget,
-    fleet::{Balancer, Launch, Pool, Power, Target},
+    cloud::{Backend, Balancer, Capabilities, Membership, Pool, Power},
     node::Node,
-    pod::{EmptyWorkload, Pod, SystemImage},
+    pod::Pod,
     spec::{InstanceGroup, Specs},
 };
 
-/// Store, cloud and Kubernetes, joined. Whatever was not read is absent, and absent is never healthy.
+/// The state store, the cloud and Kubernetes, joined into groups of instances with their Nodes.
+///
+/// Checks and decisions are plain functions of a snapshot. Whatever was not read is absent from it, and
+/// what is absent never counts as healthy.
 #[derive(Debug, Clone)]
+#[non_exhaustive]
 pub struct Snapshot {
-    /// When it was taken.
+    /// The time of day of the reading. Ages of instances and pods are measured against it.
     pub taken: Timestamp,
-    /// The stored specs.
+    /// The stored specs. Without a state store, only the cluster's name.
     pub specs: Arc<Specs>,
     /// The groups, sorted by name.
     pub groups: Vec<Group>,
-    /// Whether the cloud was read. If not, groups hold one instance for each of their Nodes.
-    pub cloud_seen: bool,
-    /// What Kubernetes said, if it was read.
+    /// What the cloud can do. Absent if the cloud was not read: groups then have one instance for each Node.
+    pub cloud: Option<Capabilities>,
+    /// Absent if Kubernetes was not read.
     pub kube: Option<KubeView>,
     /// Nodes that belong to no instance of any group.
-    pub strays: Vec<Arc<Node>>,
-    /// The targets of each load balancer that was read.
-    pub targets: BTreeMap<Balancer, Vec<Target>>,
+    pub unmatched_nodes: Vec<Arc<Node>>,
+    /// The backends of each load balancer that was read.
+    pub backends: BTreeMap<Balancer, Vec<Backend>>,
     /// The instances that have all their etcd volumes attached, if volumes were read.
     pub etcd_volumes: Option<BTreeSet<InstanceId>>,
     /// Why the latest launch failed, for groups that are short of instances.
     pub launch_errors: BTreeMap<GroupName, String>,
 }
 
-/// Something was not read. It stands in place of an empty list, which would say that there is nothing.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Unseen;
-
-/// One reading of the Kubernetes API.
-#[derive(Debug, Clone, Default)]
-pub struct KubeView {
-    /// Every Node.
-    pub nodes: Vec<Arc<Node>>,
-    /// The pods that the reader needs, which may be fewer than all.
-    pub pods: Vec<Arc<Pod>>,
-    /// Every disruption budget, if they were read.
-    pub budgets: Option<Vec<Arc<Budget>>>,
-    /// Critical workloads that have no pods.
-    pub empty_workloads: Vec<EmptyWorkload>,
-    /// The images of the workloads in `kube-system`, if they were read.
-    pub system_images: Vec<SystemImage>,
-    /// What each control-plane Node's own API server answered.
-    pub probes: BTreeMap<NodeName, Probe>,
-    /// When each silent Node last renewed its Lease, where that could be read.
-    pub heartbeats: BTreeMap<NodeName, String>,
-}
-
-/// The answer of one API server's `/readyz`, asked through the pod proxy.
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub enum Probe {
-    /// It is ready, so it can read from its etcd member.
-    Passed,
-    /// It is not ready or did not answer, for this reason.
-    Failed(String),
-    /// The proxy is not open to us, for this reason.
-    Closed(String),
-}
-
 /// An instance group and what runs in it.
 #[derive(Debug, Clone)]
+#[non_exhaustive]
 pub struct Group {
-    /// Its stored spec, or what tags and labels tell of it.
+    /// The stored spec, or what tags and labels tell of it.
     pub spec: InstanceGroup,
-    /// Its scaling group, without the members, which are in `instances`.
+    /// The name under which the provider looked for the pool. Empty if the cloud was not read.
+    pub pool_name: String,
+    /// Absent if the pool is missing, the cloud was not read, or Karpenter launches the group's instances.
     pub pool: Option<Pool>,
-    /// Its instances, sorted by id.
+    /// Sorted by id.
     pub instances: Vec<Instance>,
 }
 
 impl Group {
-    /// Its name.
+    /// The name of the InstanceGroup.
     pub fn name(&self) -> &GroupName {
         &self.spec.name
     }
 
-    /// Its role.
+    /// The role that the InstanceGroup's spec gives.
     pub fn role(&self) -> Role {
         self.spec.spec.role
     }
 
-    /// How many instances the cloud wants it to have. Zero without a scaling group.
-    pub fn target(&self) -> usize {
-        self.pool.as_ref().map_or(0, |pool| pool.target)
+    /// How many instances the cloud wants it to have. Zero without a pool.
+    pub fn desired(&self) -> usize {
+        self.pool.as_ref().map_or(0, |pool| pool.desired)
     }
 
     /// The load balancers that its instances are registered with.
@@ -107,84 +81,73 @@ impl Group {
         self.pool.as_ref().map_or(&[], |pool| &pool.balancers)
     }
 
-    /// Whether a process of its scaling group, such as `Launch`, is suspended.
-    pub fn suspends(&self, process: &str) -> bool {
-        self.pool.as_ref().is_some_and(|pool| pool.suspended.contains(process))
+    /// What someone has suspended, if its pool launches nothing for that reason.
+    pub fn suspended_launcher(&self) -> Option<&str> {
+        self.pool.as_ref()?.suspended_launcher.as_deref()
     }
 
-    /// Its instances that count towards its target.
+    /// The instances that count towards its desired size.
     pub fn attached(&self) -> impl Iterator<Item = &Instance> {
         self.instances.iter().filter(|instance| instance.standing.is_attached())
     }
 }
 
-/// One machine of a group.
+/// One machine of a group, with its Node.
 #[derive(Debug, Clone)]
+#[non_exhaustive]
 pub struct Instance {
-    /// Its id.
+    /// The cloud never gives this id to another machine, though the Node's name may come back.
     pub id: InstanceId,
     /// Its place in the group.
     pub standing: Standing,
-    /// Its lifecycle state as the cloud spells it. Empty outside a scaling group.
-    pub lifecycle: String,
-    /// Its power state.
+    /// The cloud's own word for that place, for messages only.
+    pub state: String,
+    /// Whether its pool still lists it.
+    pub membership: Membership,
+    /// Whether it is running.
     pub power: Power,
     /// When it was last started, if the cloud was read.
     pub launched: Option<Timestamp>,
-    /// Whether it is protected from scale-in.
-    pub protected: bool,
-    /// Why it needs replacing. Empty if it is up to date.
+    /// Whether an autoscaler may not remove it.
+    pub protected_from_scale_in: bool,
+    /// Set while something delays its termination. It names that thing.
+    pub termination_held_by: Option<String>,
+    /// Why it needs replacing. Empty if nothing says that it does.
     pub reasons: Vec<Reason>,
-    /// Its Node.
+    /// Set if the provider cannot tell whether it is outdated. It says why not.
+    pub outdated_is_unknown: Option<String>,
+    /// Absent until it has joined, and for a bastion.
     pub node: Option<Arc<Node>>,
 }
 
 impl Instance {
-    /// Whether it should be replaced.
+    /// Whether a roll without flags would replace it.
     pub fn needs_update(&self) -> bool {
         !self.reasons.is_empty()
     }
 
-    /// Whether it was launched from something else than its group launches now.
+    /// Whether it differs from what its group would launch today.
     pub fn is_outdated(&self) -> bool {
-        self.reasons.iter().any(|reason| matches!(reason, Reason::Outdated { .. }))
+        self.reasons.iter().any(|reason| matches!(reason, Reason::Outdated(_)))
     }
-}
 
-/// An instance's place in its group.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Standing {
-    /// Launched, and not yet in service.
-    Starting,
-    /// In service.
-    InService,
-    /// In the warm pool.
-    Warm,
-    /// Set aside: in standby, or in a state that we do not know.
-    Standby,
-    /// Taken out of its scaling group by a roll, and still running.
-    Detached,
-    /// On its way out.
-    Leaving,
-}
+    /// Whether the cloud shows that a roll has begun a surge for it.
+    pub fn is_marked_for_surge(&self) -> bool {
+        self.reasons.contains(&Reason::Detached)
+    }
 
-impl Standing {
-    /// Whether it counts towards its group's target.
-    pub fn is_attached(self) -> bool {
-        matches!(self, Self::Starting | Self::InService)
+    /// The name of its Node, if it has one.
+    pub fn node_name(&self) -> Option<&NodeName> {
+        self.node.as_ref().map(|node| &node.name)
     }
 }
 
 /// Why an instance needs replacing.
 #[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Reason {
-    /// It was launched from something else than its group now uses.
-    Outdated {
-        /// What it was launched from, unless that has been deleted.
-        has: Option<Launch>,
-        /// What its group uses.
-        wants: Launch,
-    },
+    /// It differs in this way from what its group would launch today.
+    Outdated(String),
     /// Its Node has the `needs-update` annotation.
     Annotated,
     /// A roll detached it, or was about to.
@@ -196,32 +159,11 @@ pub enum Reason {
 impl fmt::Display for Reason {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Outdated {
-                has: Some(Launch::Template { id, version: old }),
-                wants: Launch::Template { id: wanted, version: new },
-            } if id == wanted => write!(f, "launch template version {old}, now {new}"),
-            Self::Outdated { has: Some(has), wants } => write!(f, "launched from {has}, now {wants}"),
-            Self::Outdated { has: None, wants } => write!(f, "launched from something deleted, now {wants}"),
+            Self::Outdated(difference) => f.write_str(difference),
             Self::Annotated => write!(f, "annotated {}", crate::node::NEEDS_UPDATE),
             Self::Detached => f.write_str("detached by an earlier roll"),
             Self::HalfDrained => f.write_str("half drained by an earlier roll"),
         }
-    }
-}
-
-/// A check that was not made.
-#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize)]
-pub struct Skipped {
-    /// The check.
-    pub check: String,
-    /// Why not.
-    pub reason: String,
-}
-
-impl Skipped {
-    /// Says that `check` was not made, and why.
-    pub fn new(check: &str, reason: impl fmt::Display) -> Self {
-        Self { check: check.to_owned(), reason: reason.to_string() }
     }
 }
 
@@ -234,6 +176,16 @@ impl Snapshot {
     /// Every instance, with its group.
     pub fn instances(&self) -> impl Iterator<Item = (&Group, &Instance)> {
         self.groups.iter().flat_map(|group| group.instances.iter().map(move |instance| (group, instance)))
+    }
+
+    /// The instance with this id, and its group.
+    pub fn instance(&self, id: &InstanceId) -> Option<(&Group, &Instance)> {
+        self.instances().find(|(_, instance)| instance.id == *id)
+    }
+
+    /// The Nodes that were read.
+    pub fn nodes(&self) -> impl Iterator<Item = &Arc<Node>> {
+        self.kube.iter().flat_map(|kube| &kube.nodes)
     }
 
     /// The pods that were read.
@@ -252,40 +204,43 @@ impl Snapshot {
         by_node
     }
 
-    /// The budgets that cover `pod`.
+    /// The budgets that cover `pod`. Fails if budgets were not read.
     pub fn budgets_covering(&self, pod: &Pod) -> Result<Vec<&Budget>, Unseen> {
         let budgets = self.kube.as_ref().and_then(|kube| kube.budgets.as_ref()).ok_or(Unseen)?;
         Ok(budgets.iter().map(|budget| &**budget).filter(|budget| budget.covers(pod)).collect())
     }
 
-    /// What is registered with a load balancer.
-    pub fn targets_of(&self, balancer: &Balancer) -> Result<&[Target], Unseen> {
-        self.targets.get(balancer).map(Vec::as_slice).ok_or(Unseen)
+    /// What is registered with a load balancer. Fails if that was not read.
+    pub fn backends_of(&self, balancer: &Balancer) -> Result<&[Backend], Unseen> {
+        self.backends.get(balancer).map(Vec::as_slice).ok_or(Unseen)
     }
 
-    /// The budgets that cover `pod`. There are none if budgets were not read.
-    #[deprecated(note = "use `budgets_covering`, which tells no budgets from unread budgets")]
-    pub fn budgets_of<'a>(&'a self, pod: &'a Pod) -> impl Iterator<Item = &'a Arc<Budget>> {
-        self.kube.iter().flat_map(|kube| kube.budgets.iter().flatten()).filter(|budget| budget.covers(pod))
+    /// Says so if the provider cannot tell of some instance whether it is outdated.
+    pub fn skipped_outdated_check(&self) -> Option<Skipped> {
+        let reason = self.instances().find_map(|(_, instance)| instance.outdated_is_unknown.as_ref())?;
+        Some(Skipped::new("outdated instances", reason))
     }
 
     /// Whether the API has Nodes and none of them is an instance of this cluster in the cloud.
     pub fn is_of_two_clusters(&self) -> bool {
-        self.cloud_seen
-            && !self.strays.is_empty()
+        self.cloud.is_some()
+            && !self.unmatched_nodes.is_empty()
             && self.instances().all(|(_, instance)| instance.node.is_none())
     }
 
     /// Fails if the cloud has nothing of this cluster, or the API belongs to another.
     pub fn check_identity(&self) -> Result<(), Fault> {
-        let finds_nothing = self.cloud_seen && self.groups.is_empty();
-        if !finds_nothing && !self.is_of_two_clusters() {
+        let Some(Capabilities { pool_noun, account_noun, .. }) = self.cloud else { return Ok(()) };
+        if !self.groups.is_empty() && !self.is_of_two_clusters() {
             return Ok(());
         }
         let cause = if self.groups.iter().all(|group| group.pool.is_none()) {
-            "no Auto Scaling group has its tag; check the name, the region and the AWS account"
+            format!("no {pool_noun} has its tag; check the name, the region and {account_noun}")
         } else {
-            "the Kubernetes API belongs to another cluster, since none of its Nodes is one of these instances; check --context and the AWS account"
+            format!(
+                "the Kubernetes API belongs to another cluster, since none of its Nodes is one of these \
+                 instances; check --context and {account_noun}"
+            )
         };
         Err(Fault::new(FaultKind::Rejected, format!("find the cluster {}", self.specs.cluster.name), cause))
     }

@@ -4,6 +4,8 @@ use std::{collections::BTreeMap, fmt, str::FromStr};
 
 use serde::{Deserialize, Deserializer, Serialize, de};
 
+#[allow(deprecated, reason = "its released path")]
+pub use crate::compat::region_of_zone;
 use crate::{GroupName, taints::TaintFields, yaml, yaml::or_default};
 
 /// Why a stored object cannot be used.
@@ -109,30 +111,11 @@ impl Cluster {
     pub fn cloud(&self) -> Option<&str> {
         self.labels.get("alpha.kops.k8s.io/cloud").or(self.spec.cloud_provider.as_ref()).map(String::as_str)
     }
-
-    /// The AWS region of its subnets, if any has a zone. Fails if they are in several.
-    pub fn region(&self) -> Result<Option<String>, SpecError> {
-        let zones = self.spec.subnets.iter().filter_map(|subnet| subnet.zone.as_deref());
-        let mut regions: Vec<_> = zones.filter(|zone| !zone.is_empty()).map(region_of_zone).collect();
-        regions.sort();
-        regions.dedup();
-        match regions.len() {
-            0 | 1 => Ok(regions.pop()),
-            _ => Err(SpecError::Content(format!("its subnets span regions: {}", regions.join(", ")))),
-        }
-    }
 }
 
 /// Whether `address` is one that kOps puts in DNS until the API has a real one.
 pub fn is_dns_placeholder(address: &std::net::IpAddr) -> bool {
     matches!(address.to_string().as_str(), "203.0.113.123" | "fd00:dead:add::")
-}
-
-/// The region of an AWS zone: `us-west-2` for `us-west-2a`, and for the Local Zone `us-west-2-lax-1a`.
-pub fn region_of_zone(zone: &str) -> String {
-    let number = zone.find(|c: char| c.is_ascii_digit()).unwrap_or(zone.len());
-    let end = zone[number..].find(|c: char| !c.is_ascii_digit()).map_or(zone.len(), |at| number + at);
-    zone[..end].to_owned()
 }
 
 /// The fields of a cluster's spec that we act on.
@@ -295,15 +278,6 @@ impl InstanceGroup {
     /// Whether Karpenter launches its instances, in place of a scaling group.
     pub fn is_karpenter(&self) -> bool {
         self.spec.manager.as_deref() == Some("Karpenter")
-    }
-
-    /// The name that kOps gives its Auto Scaling group.
-    pub fn pool_name(&self, cluster: &str) -> String {
-        match self.spec.role {
-            Role::ControlPlane => format!("{}.masters.{cluster}", self.name),
-            Role::ApiServer => format!("{}.apiservers.{cluster}", self.name),
-            _ => format!("{}.{cluster}", self.name),
-        }
     }
 }
 

@@ -5,8 +5,8 @@ use std::fmt;
 use serde::Deserialize;
 
 use crate::{
-    Group, Snapshot,
     node::{Node, Taint},
+    snapshot::{Group, Snapshot},
     yaml::or_default,
 };
 
@@ -106,7 +106,7 @@ impl Snapshot {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{Role, example::Example, spec::InstanceGroup};
+    use crate::{Role, fixture::Example, spec::InstanceGroup};
 
     fn is_unexpected(spec: &str, taint: &str) -> bool {
         let text =

@@ -4,6 +4,8 @@
 //! function [`decide::next`] what to do, and acts through the traits in [`world`]. All progress is on
 //! the cluster and in the cloud, so running the command again is the whole recovery.
 
+#![allow(deprecated, reason = "the roll still reads the released snapshot")]
+
 pub mod blocker;
 mod compat;
 mod critical;

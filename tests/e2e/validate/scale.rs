@@ -5,7 +5,7 @@ use std::{sync::Arc, thread};
 use jiff::Timestamp;
 use kops_kube::{Client, Kubeconfig, Overrides};
 use kops_lab::Lab;
-use kops_model::{KubeView, Snapshot};
+use kops_model::{KubeView, snapshot::Snapshot};
 use serde_json::{Value, json};
 
 use super::{column, validate};
@@ -154,8 +154,11 @@ fn assert_found(lab: &Lab, expected: &[(String, &str)]) -> Vec<String> {
     assert_eq!(cheap, full);
 
     let kube = KubeView { pods: cheap, ..KubeView::default() };
-    let snapshot = Snapshot::join(Arc::default(), None, Some(kube), Timestamp::now());
-    let failures = kops_health::check(&snapshot, 0).failures.into_iter().filter(|it| it.kind == "Pod");
+    let snapshot = Snapshot::new(Arc::default(), None, Some(kube), Timestamp::now());
+    let failures = kops_health::check_with(&snapshot, &Default::default(), 0)
+        .failures
+        .into_iter()
+        .filter(|it| it.kind == "Pod");
     let found: Vec<_> = failures.map(|failure| (failure.name, failure.message)).collect();
     let expected = expected.iter().map(|(id, problem)| {
         (id.clone(), format!("{CRITICAL} pod \"{}\" {problem}", id.split_once('/').unwrap().1))

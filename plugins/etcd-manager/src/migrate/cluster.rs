@@ -1,7 +1,7 @@
 //! The requests that a migration makes. A live cluster answers them, and so does the simulator.
 
 use futures::future::{join_all, try_join_all};
-use kops_model::{Fault, FaultKind, Group, InstanceId, fleet::TargetState};
+use kops_model::{Fault, FaultKind, InstanceId, cloud::BackendState, snapshot::Group};
 use kops_store::UnreadableAcl;
 
 use super::{changes::WritePermit, roll::Leases, saved::SavedManifest};
@@ -51,16 +51,14 @@ impl Cluster for Sources {
     }
 
     async fn user_data(&self, group: &Group) -> Result<Option<String>, Fault> {
-        let Some(launch) = group.pool.as_ref().and_then(|pool| pool.launch.as_ref()) else { return Ok(None) };
-        self.connection.aws().await?.user_data(launch).await.map(Some)
+        self.connection.cloud().await?.user_data(group).await
     }
 
     async fn fails_health_checks(&self, group: &Group, instance: &InstanceId) -> Result<bool, Fault> {
-        let aws = self.connection.aws().await?;
-        let Some(pool) = &group.pool else { return Ok(false) };
-        let backends = try_join_all(pool.balancers.iter().map(|balancer| aws.targets(balancer))).await?;
+        let Some(balancers) = self.connection.cloud().await?.load_balancers() else { return Ok(false) };
+        let backends = try_join_all(group.balancers().iter().map(|it| balancers.backends(it))).await?;
         let own: Vec<_> = backends.iter().flatten().filter(|backend| backend.id == *instance).collect();
-        Ok(!own.is_empty() && own.iter().all(|backend| backend.state == TargetState::Unhealthy))
+        Ok(!own.is_empty() && own.iter().all(|backend| backend.state == BackendState::Unhealthy))
     }
 
     async fn read_manifest(&self, url: &str) -> Result<Option<Vec<u8>>, Fault> {

@@ -6,8 +6,11 @@
 use std::time::Duration;
 
 use jiff::Timestamp;
-use kops_etcd::member::{self, Down};
-use kops_model::{FaultKind, Group, GroupName, Instance, InstanceId, duration};
+use kops_etcd::member_health::{self, Down};
+use kops_model::{
+    FaultKind, GroupName, InstanceId, duration,
+    snapshot::{Group, Instance},
+};
 
 use super::{
     cluster::Cluster,
@@ -64,7 +67,7 @@ impl MemberStatus {
         let snapshot = &reading.snapshot;
         let incomplete =
             || Self::Unknown(reading.errors.first().map_or("a pod is missing".into(), ToString::to_string));
-        if !snapshot.cloud_seen || snapshot.kube.is_none() {
+        if snapshot.cloud.is_none() || snapshot.kube.is_none() {
             return incomplete();
         }
         let (group, instance) = match new_instance(reading, plan) {
@@ -74,13 +77,13 @@ impl MemberStatus {
         if reading.runs_old_layout(&plan.name) {
             return Self::OldLayout;
         }
-        let Some(down) = member::why_down(snapshot, group, instance) else {
+        let Some(down) = member_health::why_down(snapshot, group, instance) else {
             let has_all_pods =
-                reading.pods_of(&plan.name).count() == member::clusters_of(snapshot, group).len();
+                reading.pods_of(&plan.name).count() == member_health::clusters_of(snapshot, group).len();
             return if reading.errors.is_empty() && has_all_pods { Self::Serving } else { incomplete() };
         };
-        let other_down =
-            other_groups(reading, plan).find(|other| member::why_group_down(snapshot, other).is_some());
+        let other_down = other_groups(reading, plan)
+            .find(|other| member_health::why_group_down(snapshot, other).is_some());
         if let Some(other) = other_down {
             return Self::Unknown(format!(
                 "{down}, and the member of {} does not serve either",
@@ -131,9 +134,10 @@ impl MemberStatus {
 
 /// Whether the instance that the plan replaces is seen to run still, with the original manifests.
 pub(super) fn old_instance_runs(reading: &Reading, plan: &GroupPlan) -> bool {
-    let is_old_and_live =
-        |instance: &Instance| plan.instance.as_ref() == Some(&instance.id) && member::is_live(instance);
-    reading.snapshot.cloud_seen
+    let is_old_and_live = |instance: &Instance| {
+        plan.instance.as_ref() == Some(&instance.id) && member_health::is_live(instance)
+    };
+    reading.snapshot.cloud.is_some()
         && reading.instances_of(&plan.name).any(is_old_and_live)
         && reading.runs_old_layout(&plan.name)
 }
@@ -148,11 +152,11 @@ fn predates_the_manifests(launched: Timestamp, plan: &GroupPlan) -> bool {
 }
 
 fn other_groups<'a>(reading: &'a Reading, plan: &GroupPlan) -> impl Iterator<Item = &'a Group> {
-    member::groups(&reading.snapshot).filter(|group| *group.name() != plan.name)
+    member_health::groups(&reading.snapshot).filter(|group| *group.name() != plan.name)
 }
 
 fn live_instances(group: &Group) -> Vec<&Instance> {
-    group.instances.iter().filter(|instance| member::is_live(instance)).collect()
+    group.instances.iter().filter(|instance| member_health::is_live(instance)).collect()
 }
 
 /// The instance that has taken the old one's place, or why there is none.
@@ -179,7 +183,7 @@ async fn down_by_load_balancers(
     plan: &GroupPlan,
 ) -> Option<DownMember> {
     let api_is_silent = reading.snapshot.kube.is_none()
-        && reading.snapshot.cloud_seen
+        && reading.snapshot.cloud.is_some()
         && reading.errors.iter().all(|fault| fault.kind == FaultKind::Transient);
     let others: Vec<_> = other_groups(reading, plan).collect();
     if !api_is_silent || others.len() >= 2 || others.iter().any(|other| live_instances(other).is_empty()) {
@@ -199,7 +203,7 @@ async fn down_by_load_balancers(
 #[cfg(test)]
 mod tests {
     use kops_etcd::manifest::Layout;
-    use kops_model::{Fault, Probe, example::Example, fleet::Power};
+    use kops_model::{Fault, Probe, cloud::Power, fixture::Example};
 
     use super::{
         super::{plan::Change, saved::SavedManifest},
@@ -232,7 +236,7 @@ mod tests {
             manager_image: String::new(),
             images: Vec::new(),
         };
-        let clusters = member::clusters_of(&snapshot, &snapshot.groups[0]);
+        let clusters = member_health::clusters_of(&snapshot, &snapshot.groups[0]);
         let pods = clusters.into_iter().map(|etcd| (("cp0".into(), etcd.into()), pod.clone())).collect();
         Reading { stored: Default::default(), snapshot, errors: Vec::new(), skipped: Vec::new(), pods }
     }
@@ -260,7 +264,7 @@ mod tests {
             &replaced
         ));
         let (mut no_api, mut no_cloud, mut no_events) = (failing(), failing(), reading(|_| {}));
-        (no_api.snapshot.kube, no_cloud.snapshot.cloud_seen) = (None, false);
+        (no_api.snapshot.kube, no_cloud.snapshot.cloud) = (None, None);
         no_events.errors.push(Fault::new(FaultKind::Transient, "list events", "it timed out"));
         assert!([no_api, no_cloud, no_events].into_iter().all(|reading| is_unknown(reading, &replaced)));
     }

@@ -3,12 +3,13 @@
 use futures::future::try_join_all;
 use kops_etcd::{
     manifest::{Layout, Manifest, Refusal},
-    member,
+    member_health,
     needs::{self, Check, Host, Status},
     stored::{StoredGroup, StoredManifest},
 };
 use kops_model::{
-    Fault, FaultKind, Group, GroupName, Instance, InstanceId,
+    Fault, FaultKind, GroupName, InstanceId,
+    snapshot::{Group, Instance},
     spec::EtcdCluster,
     version::{CONTAINERD_FOR_IMAGE_VOLUMES, Version},
 };
@@ -214,7 +215,7 @@ async fn plan_group(
         return Ok(plan);
     };
     let mut stages = Vec::new();
-    for etcd in member::clusters_of(&reading.snapshot, group) {
+    for etcd in member_health::clusters_of(&reading.snapshot, group) {
         stages.push(add_manifest(&mut plan, reading, stored, etcd, saved));
     }
     let needs_new_node = stages.contains(&ManifestStage::Unwritten) || reading.runs_old_layout(name);
@@ -235,7 +236,7 @@ async fn plan_group(
             plan.checks.extend(live_node_checks(instance, stored));
         }
     }
-    plan.checks.extend(Host::next(group, stored.config.as_ref()).checks(&format!("next in {name}")));
+    plan.checks.extend(Host::next_in(group, stored.config.as_ref()).checks(&format!("next in {name}")));
     if plan.stage != Stage::Done {
         plan.checks.push(pending_update_check(cluster, group, stored, instance).await?);
     }

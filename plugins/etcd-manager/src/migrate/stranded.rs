@@ -2,7 +2,7 @@
 //!
 //! A node loads its manifests only when it boots, so that member stays down although the store is right.
 
-use kops_etcd::member;
+use kops_etcd::member_health;
 use kops_model::GroupName;
 
 use crate::reading::{MemberHealth, Reading};
@@ -14,7 +14,7 @@ pub(super) fn is_stranded(reading: &Reading, group: &GroupName) -> Option<bool> 
         MemberHealth::Unknown => None,
         MemberHealth::Serving => Some(false),
         MemberHealth::Down(_) => {
-            Some(reading.instances_of(group).any(member::is_live) && !reading.runs_old_layout(group))
+            Some(reading.instances_of(group).any(member_health::is_live) && !reading.runs_old_layout(group))
         }
     }
 }

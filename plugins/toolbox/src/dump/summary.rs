@@ -48,7 +48,7 @@ pub(super) async fn collect(dump: &Dump<'_>) {
 }
 
 async fn validate(dump: &Dump<'_>) -> Result<Vec<String>, Fault> {
-    let mut inspection = dump.connection.inspect().await?;
+    let mut inspection = dump.connection.read().await?;
     let follow_up = dump.connection.follow_up(&mut inspection).await;
     let snapshot = &inspection.snapshot;
     let mut counts = BTreeMap::<_, usize>::new();

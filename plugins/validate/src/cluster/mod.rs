@@ -76,7 +76,7 @@ impl Verdict {
 }
 
 async fn look(connection: &Connection, flags: &Flags) -> Verdict {
-    let mut inspection = match connection.inspect().await {
+    let mut inspection = match connection.read().await {
         Ok(inspection) => inspection,
         Err(fault) => return Verdict::Unknown(fault.to_string()),
     };

@@ -10,8 +10,9 @@ use std::{
 
 use kops_health::skew::Agent;
 use kops_model::{
-    Fault, FaultKind, GroupName, NodeName, Snapshot,
+    Fault, FaultKind, GroupName, NodeName,
     node::{GROUP_LABEL, Node},
+    snapshot::Snapshot,
     version::Version,
 };
 use serde_json::Value;
@@ -120,7 +121,7 @@ impl LiveData {
     /// label that many clusters lack, so this sets the label on our copy of the Node.
     pub(super) fn assign_node_groups(&mut self, snapshot: &Snapshot) {
         let mut in_cloud = BTreeMap::new();
-        if snapshot.cloud_seen {
+        if snapshot.cloud.is_some() {
             let joined = snapshot.instances().filter_map(|(group, it)| Some((it.node.as_ref()?, group)));
             in_cloud.extend(joined.map(|(node, group)| (&node.name, &group.spec)));
         }
@@ -168,7 +169,7 @@ impl LiveData {
 
 #[cfg(test)]
 mod tests {
-    use kops_model::{Role, example::Example};
+    use kops_model::{Role, fixture::Example};
 
     use super::*;
 
@@ -182,7 +183,7 @@ mod tests {
         let members = |fleet| {
             let mut live = LiveData { nodes: cluster.kube.nodes.clone(), ..LiveData::default() };
             let (specs, kube) = (cluster.specs.clone().into(), Some(cluster.kube.clone()));
-            live.assign_node_groups(&Snapshot::join(specs, fleet, kube, Example::now()));
+            live.assign_node_groups(&Snapshot::new(specs, fleet, kube, Example::now()));
             ["cp0", "cp1", "nodes"].map(|group| {
                 live.nodes_of(group).map(|node| node.name.as_str()).collect::<Vec<_>>().join(" ")
             })

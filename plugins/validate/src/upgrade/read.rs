@@ -8,7 +8,8 @@ use std::collections::BTreeMap;
 use futures::join;
 use kops_cluster::Connection;
 use kops_health::skew::Agent;
-use kops_model::{Fault, KubeView, Snapshot, fleet::Fleet};
+use kops_model::{Fault, KubeView, cloud::Fleet, snapshot::Snapshot};
+use kops_provider::Reading;
 use serde_json::Value;
 
 use self::api::ApiData;
@@ -53,7 +54,7 @@ async fn assign_groups(
     let ApiData { mut live, kube_proxies } = data;
     if let Ok(specs) = connection.specs().await {
         let kube = KubeView { nodes: live.nodes.clone(), ..KubeView::default() };
-        let snapshot = Snapshot::join(specs, fleet, Some(kube), Default::default());
+        let snapshot = Snapshot::new(specs, fleet, Some(kube), Default::default());
         snapshot.check_identity()?;
         live.assign_node_groups(&snapshot);
     }
@@ -79,5 +80,5 @@ async fn read_cloud(
         }
         connection.aws().await?.balancers_without_security_group().await
     };
-    join!(async { connection.aws().await?.fleet().await.map(Some) }, balancers)
+    join!(async { connection.cloud().await?.fleet(Reading::Fresh).await.map(Some) }, balancers)
 }

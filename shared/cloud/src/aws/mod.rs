@@ -13,6 +13,7 @@ mod karpenter;
 mod machines;
 mod own_groups;
 mod pools;
+mod provider;
 mod templates;
 #[cfg(test)]
 mod tests;

@@ -6,13 +6,13 @@ use super::*;
 
 /// Whether validation fails for a critical pod on `node` while its workload is not whole, and once it is.
 fn fails(node: &str, change: impl FnOnce(&mut Pod)) -> [bool; 2] {
-    let mut pod = example::pod("dns", "dns-1", node);
+    let mut pod = fixture::pod("dns", "dns-1", node);
     Arc::make_mut(&mut pod.traits).critical = Some(Critical::Cluster);
     pod.unready_containers = vec!["main".into()];
     change(&mut pod);
     let mut cluster = cluster();
     cluster.kube.pods.push(pod.into());
-    cluster.kube.nodes.push(example::node("ghost", "nodes", Role::Node).into());
+    cluster.kube.nodes.push(fixture::node("ghost", "nodes", Role::Node).into());
     cluster.set_ready("ghost", "Unknown");
     let snapshot = cluster.snapshot();
     let whole = FollowUp { whole_workloads: owners_of_dead_pods(&snapshot), ..FollowUp::default() };
@@ -41,7 +41,7 @@ fn a_pod_that_is_alive_or_has_no_owner_fails_regardless() {
 
 #[test]
 fn a_static_pod_is_not_missed_once_its_node_is_gone() {
-    let mirror = |pod: &mut Pod| pod.traits = example::static_pod("kube-proxy", "").traits;
+    let mirror = |pod: &mut Pod| pod.traits = fixture::static_pod("kube-proxy", "").traits;
     assert_eq!(fails("deleted", mirror), [false, false]);
     assert_eq!(fails("nodes-0", mirror), [true, true]);
 }

@@ -72,7 +72,7 @@ fn a_taint_that_marks_a_fault_fails_any_node_whatever_runs_there() {
     taint(&mut cluster, "cp0-0", "node.cloudprovider.kubernetes.io/uninitialized");
     taint(&mut cluster, "nodes-0", "node.kubernetes.io/disk-pressure");
     taint(&mut cluster, "nodes-1", "node.kubernetes.io/memory-pressure");
-    cluster.kube.pods.push(example::pod("web", "web-1", "nodes-0").into());
+    cluster.kube.pods.push(fixture::pod("web", "web-1", "nodes-0").into());
     assert_eq!(failing(&cluster.snapshot()), ["cp0-0", "nodes-0"]);
     assert!(failures(&cluster)[1].contains("it has the taint node.kubernetes.io/disk-pressure:NoSchedule"));
     assert_eq!(check(&cluster.snapshot(), 5).failures.len(), 1, "the control plane is never tolerated");
@@ -85,7 +85,7 @@ fn a_hand_set_taint_fails_a_worker_that_runs_no_workload() {
     let mut cluster = cluster();
     taint(&mut cluster, "nodes-0", "team");
     taint(&mut cluster, "cp0-0", "team");
-    let mut daemon = example::pod("agent", "agent-1", "nodes-0");
+    let mut daemon = fixture::pod("agent", "agent-1", "nodes-0");
     Arc::make_mut(&mut daemon.traits).owner =
         Some(Workload { kind: "DaemonSet".into(), ..Workload::default() });
     cluster.kube.pods.push(daemon.into());
@@ -96,7 +96,7 @@ fn a_hand_set_taint_fails_a_worker_that_runs_no_workload() {
     let unread = FollowUp { unread_nodes: suspects, ..FollowUp::default() };
     assert_eq!(check_with(&cluster.snapshot(), &unread, 0).failures, [], "nothing is proven");
 
-    cluster.kube.pods.push(example::pod("web", "web-1", "nodes-0").into());
+    cluster.kube.pods.push(fixture::pod("web", "web-1", "nodes-0").into());
     assert_eq!(failures(&cluster), NONE);
     assert_eq!(warnings(&cluster), ["Tainted", "Tainted"]);
 }

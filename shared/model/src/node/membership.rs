@@ -74,7 +74,7 @@ pub(crate) fn assign<'a>(specs: &Specs, nodes: &'a [Arc<Node>]) -> Vec<(GroupNam
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{Snapshot, example::Example, spec::Subnet};
+    use crate::{fixture::Example, snapshot::Snapshot, spec::Subnet};
 
     fn unlabelled() -> Example {
         let mut cluster =
@@ -89,7 +89,7 @@ mod tests {
 
     /// Each group that has Nodes, with their names.
     fn without_cloud(cluster: Example) -> Vec<String> {
-        let snapshot = Snapshot::join(cluster.specs.into(), None, Some(cluster.kube), Example::now());
+        let snapshot = Snapshot::new(cluster.specs.into(), None, Some(cluster.kube), Example::now());
         let placed = snapshot.instances().filter_map(|(group, it)| Some((group.name(), it.node.as_ref()?)));
         placed.map(|(group, node)| format!("{group} {}", node.name)).collect()
     }
@@ -115,7 +115,7 @@ mod tests {
         let mut cluster = unlabelled();
         cluster.node("i-0").provider_id = "other://rack-1/0".into();
         cluster.node("i-4").provider_id = "other://rack-2/0".into();
-        let snapshot = Snapshot::join(cluster.specs.into(), None, Some(cluster.kube), Example::now());
+        let snapshot = Snapshot::new(cluster.specs.into(), None, Some(cluster.kube), Example::now());
         let ids: Vec<_> = snapshot.instances().map(|(_, instance)| instance.id.as_str()).collect();
         assert_eq!(ids, ["i-0", "cp1-0", "cp2-0", "a-0", "i-4"]);
     }

@@ -24,7 +24,6 @@ fn a_stored_group_loads_and_unknown_fields_are_ignored() {
     assert_eq!(group.spec.role, Role::ControlPlane);
     assert_eq!(group.spec.rolling_update.max_surge, Some(Amount::Percent(25)));
     assert_eq!(group.spec.rolling_update.max_unavailable, Some(Amount::Count(2)));
-    assert_eq!(group.pool_name("a.io"), "cp.masters.a.io");
 }
 
 #[test]
@@ -53,16 +52,4 @@ fn a_broken_group_names_its_cause() {
     assert!(problem(&GROUP.replace("v1alpha2", "v1alpha3")).contains("apiVersion"));
     assert!(problem(&format!("{GROUP}---\n{GROUP}")).contains("2 documents"));
     assert!(problem("").contains("no kind"));
-}
-
-#[test]
-fn the_region_comes_from_the_zones_which_must_agree() {
-    let region = |subnets: &str| {
-        let text = format!("apiVersion: kops/v1alpha2\nkind: Cluster\nspec:\n  subnets: {subnets}\n");
-        Cluster::parse(text.as_bytes(), "a.io").unwrap().region()
-    };
-    let one = region("[{zone: us-west-2a}, {zone: us-west-2-lax-1a}, {id: subnet-1}]");
-    assert_eq!(one.unwrap().as_deref(), Some("us-west-2"));
-    assert!(region("[{zone: us-west-2a}, {zone: eu-west-1a}]").is_err());
-    assert_eq!(region("[]").unwrap(), None);
 }

@@ -6,6 +6,7 @@
 //! `SIM_SEED=7 cargo test -p kops-roll --test sim random -- --nocapture` replays one random roll,
 //! and `SIM_ROLLS` sets how many there are.
 
+#![allow(deprecated, reason = "the roll still reads the released snapshot")]
 #![allow(clippy::unwrap_used, reason = "a panic is how the simulator fails")]
 
 mod client;

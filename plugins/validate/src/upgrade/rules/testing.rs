@@ -1,6 +1,6 @@
 //! Builds small upgrades for the rules' tests.
 
-use kops_model::{example, node::Node, version::Version, yaml};
+use kops_model::{fixture, node::Node, version::Version, yaml};
 use serde_json::{Value, json};
 
 use crate::upgrade::{
@@ -114,7 +114,7 @@ impl Case {
         let group = self.documents.groups.last().unwrap();
         let role = group["spec"]["role"].as_str().unwrap().parse().unwrap();
         let name = format!("n{}", self.live.nodes.len());
-        let mut node = example::node(&name, group["metadata"]["name"].as_str().unwrap(), role);
+        let mut node = fixture::node(&name, group["metadata"]["name"].as_str().unwrap(), role);
         edit(&mut node);
         self.live.nodes.push(node.into());
         self.with_live(Need::Nodes, &[])

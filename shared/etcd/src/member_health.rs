@@ -6,11 +6,16 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     fmt,
+    sync::Arc,
 };
 
 use futures::future::join_all;
 use kops_model::{
-    Group, Instance, NodeName, Probe, Role, Skipped, Snapshot, Standing, fleet::Power, pod::Pod,
+    GroupName, KubeView, NodeName, Probe, Role, Skipped, Standing,
+    cloud::Power,
+    pod::Pod,
+    snapshot::{Group, Instance, Snapshot},
+    spec::Specs,
 };
 
 /// The `k8s-app` label of an API server's pod.
@@ -60,18 +65,26 @@ pub fn groups(snapshot: &Snapshot) -> impl Iterator<Item = &Group> {
     let clusters = &snapshot.specs.cluster.spec.etcd_clusters;
     snapshot.groups.iter().filter(move |group| {
         let listed = clusters.iter().flat_map(|c| &c.etcd_members).any(|m| &m.instance_group == group.name());
-        listed || group.role() == Role::ControlPlane && (group.target() > 0 || !group.instances.is_empty())
+        listed || group.role() == Role::ControlPlane && (group.desired() > 0 || !group.instances.is_empty())
     })
 }
 
 /// The etcd clusters that `group` has a member of: those in the spec, or without one, those seen anywhere.
 pub fn clusters_of<'a>(snapshot: &'a Snapshot, group: &Group) -> BTreeSet<&'a str> {
-    let clusters = &snapshot.specs.cluster.spec.etcd_clusters;
+    clusters_with_member_in(group.name(), &snapshot.specs, snapshot.pods())
+}
+
+pub(crate) fn clusters_with_member_in<'a>(
+    group: &GroupName,
+    specs: &'a Specs,
+    pods: impl Iterator<Item = &'a Arc<Pod>>,
+) -> BTreeSet<&'a str> {
+    let clusters = &specs.cluster.spec.etcd_clusters;
     if clusters.is_empty() {
-        let seen = snapshot.pods().filter_map(|pod| pod.system_app()?.strip_prefix(MANAGER_PREFIX));
+        let seen = pods.filter_map(|pod| pod.system_app()?.strip_prefix(MANAGER_PREFIX));
         return seen.chain(["main"]).collect();
     }
-    let hosted = clusters.iter().filter(|c| c.etcd_members.iter().any(|m| &m.instance_group == group.name()));
+    let hosted = clusters.iter().filter(|c| c.etcd_members.iter().any(|m| m.instance_group == *group));
     hosted.map(|cluster| cluster.name.as_str()).collect()
 }
 
@@ -82,8 +95,15 @@ pub fn is_live(instance: &Instance) -> bool {
 
 /// The pod with the label `k8s-app=<app>` on `node`. Of several, a ready one.
 pub fn static_pod<'a>(snapshot: &'a Snapshot, node: &NodeName, app: &str) -> Option<&'a Pod> {
-    let found =
-        snapshot.pods().filter(|pod| pod.node.as_ref() == Some(node) && pod.system_app() == Some(app));
+    static_pod_among(snapshot.pods(), node, app)
+}
+
+pub(crate) fn static_pod_among<'a>(
+    pods: impl Iterator<Item = &'a Arc<Pod>>,
+    node: &NodeName,
+    app: &str,
+) -> Option<&'a Pod> {
+    let found = pods.filter(|pod| pod.node.as_ref() == Some(node) && pod.system_app() == Some(app));
     found.max_by_key(|pod| pod.ready).map(|pod| &**pod)
 }
 
@@ -142,22 +162,22 @@ pub fn why_group_down(snapshot: &Snapshot, group: &Group) -> Option<Down> {
 }
 
 /// Why API servers could not be asked one by one, if the pod proxy was closed for any of them.
-pub fn closed_proxy(snapshot: &Snapshot) -> Option<&str> {
-    snapshot.kube.iter().flat_map(|kube| kube.probes.values()).find_map(|probe| match probe {
+pub(crate) fn closed_proxy(kube: &KubeView) -> Option<&str> {
+    kube.probes.values().find_map(|probe| match probe {
         Probe::Closed(reason) => Some(reason.as_str()),
         Probe::Passed | Probe::Failed(_) => None,
     })
 }
 
-/// The check that [`closed_proxy`] costs.
+/// The check that is skipped if the pod proxy was closed.
 pub fn closed_proxy_note(snapshot: &Snapshot) -> Option<Skipped> {
-    let reason = format!("{}; the readiness of its pods decides", closed_proxy(snapshot)?);
+    let reason = format!("{}; the readiness of its pods decides", closed_proxy(snapshot.kube.as_ref()?)?);
     Some(Skipped::new("etcd through each API server", reason))
 }
 
 #[cfg(test)]
 mod tests {
-    use kops_model::example::Example;
+    use kops_model::fixture::Example;
 
     use super::*;
 

@@ -1,10 +1,11 @@
-//! What a cloud says about a cluster's machines, in terms that no one cloud owns.
+//! The lists that AWS gives, as they were released. [`crate::cloud`] replaces this module.
 
 use std::{collections::BTreeSet, fmt};
 
 use jiff::Timestamp;
 
-use crate::{GroupName, InstanceId, Role};
+pub use crate::cloud::{Backend as Target, BackendState as TargetState, Power};
+use crate::{GroupName, InstanceId, Role, cloud};
 
 /// The tag that kOps puts on an instance before it detaches it. The value is the pool's name.
 pub const DETACHED_TAG: &str = "kops.k8s.io/detached-from-asg";
@@ -115,19 +116,6 @@ pub struct Machine {
     pub karpenter: bool,
 }
 
-/// A machine's power state.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Power {
-    /// Starting.
-    Pending,
-    /// Running.
-    Running,
-    /// Stopping or stopped.
-    Stopped,
-    /// Being terminated.
-    ShuttingDown,
-}
-
 /// Something that sends traffic to instances.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Balancer {
@@ -139,33 +127,24 @@ pub enum Balancer {
 
 impl fmt::Display for Balancer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::TargetGroup(arn) => write!(f, "target group {}", arn.split('/').nth(1).unwrap_or(arn)),
-            Self::Classic(name) => write!(f, "load balancer {name}"),
+        cloud::Balancer::from(self).fmt(f)
+    }
+}
+
+const TARGET_GROUP: &str = "target group";
+
+impl From<&Balancer> for cloud::Balancer {
+    fn from(balancer: &Balancer) -> Self {
+        match balancer {
+            Balancer::TargetGroup(arn) => Self::new(TARGET_GROUP, arn.split('/').nth(1).unwrap_or(arn), arn),
+            Balancer::Classic(name) => Self::new("load balancer", name, name),
         }
     }
 }
 
-/// One registration with a [`Balancer`].
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Target {
-    /// The instance.
-    pub id: InstanceId,
-    /// The port it is registered on, where the balancer has ports.
-    pub port: Option<u16>,
-    /// Whether it gets traffic.
-    pub state: TargetState,
-}
-
-/// Whether a [`Target`] gets traffic.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum TargetState {
-    /// It passes its health checks.
-    Healthy,
-    /// It is registered and does not pass them, or not yet.
-    Unhealthy,
-    /// It is deregistered, and its open connections are being served to their end.
-    Draining,
-    /// It gets no traffic, whatever its health.
-    Unused,
+impl From<&cloud::Balancer> for Balancer {
+    fn from(balancer: &cloud::Balancer) -> Self {
+        let id = balancer.id.clone();
+        if balancer.kind == TARGET_GROUP { Self::TargetGroup(id) } else { Self::Classic(id) }
+    }
 }

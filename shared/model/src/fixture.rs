@@ -1,14 +1,15 @@
-//! Builds healthy clusters by hand, for the tests of the crates that judge and plan.
+//! Builds healthy clusters by hand, for the tests of the crates that check and plan.
 
 use std::sync::Arc;
 
 use jiff::{SignedDuration, Timestamp};
 
 use crate::{
-    KubeView, Probe, Role, Snapshot,
-    fleet::{Fleet, Launch, Machine, Member, Pool, Power},
+    KubeView, Probe, Role, Standing,
+    cloud::{Capabilities, Fleet, FleetGroup, Machine, Membership, Outdated, Pool, Surge},
     node::{Condition, GROUP_LABEL, Node},
     pod::{Critical, Phase, Pod, Traits, Workload},
+    snapshot::Snapshot,
     spec::{Cluster, EtcdCluster, EtcdMember, InstanceGroup, Specs},
 };
 
@@ -16,14 +17,16 @@ use crate::{
 pub const STATIC_PODS: [&str; 4] =
     ["kube-apiserver", "kube-controller-manager", "kube-scheduler", "etcd-manager-main"];
 
-/// The three sources of a [`Snapshot`], open to change. Instances and their Nodes are named `<group>-<n>`.
+/// The three sources of a [`Snapshot`], for a test to change. Instances and their Nodes are named
+/// `<group>-<n>`. Methods that look something up panic if it is missing.
 #[derive(Debug, Clone)]
+#[non_exhaustive]
 pub struct Example {
-    /// The store.
+    /// What the state store has.
     pub specs: Specs,
-    /// The cloud.
+    /// What the cloud has. By default that cloud surges by detaching.
     pub fleet: Fleet,
-    /// Kubernetes.
+    /// What Kubernetes has.
     pub kube: KubeView,
 }
 
@@ -31,24 +34,24 @@ impl Default for Example {
     fn default() -> Self {
         let mut cluster = Cluster::named("example.k8s.local");
         cluster.spec.etcd_clusters.push(EtcdCluster { name: "main".into(), ..EtcdCluster::default() });
+        let capabilities = Capabilities {
+            surge: Surge::Detach,
+            default_max_surge: 1,
+            ..Capabilities::new("scaling group", "the account")
+        };
         Self {
             specs: Specs { cluster, groups: Vec::new() },
-            fleet: Fleet::default(),
+            fleet: Fleet::new(capabilities, Vec::new()),
             kube: KubeView::default(),
         }
     }
-}
-
-/// One version of the launch template that every example group uses. They start at 1.
-pub fn launch(version: u32) -> Option<Launch> {
-    Some(Launch::Template { id: "lt-1".into(), version: version.to_string() })
 }
 
 /// A ready Node of the instance with the same name.
 pub fn node(name: &str, group: &str, role: Role) -> Node {
     Node {
         name: name.into(),
-        provider_id: format!("aws:///eu-west-1a/{name}"),
+        provider_id: format!("cloud:///zone-a/{name}"),
         labels: [
             (GROUP_LABEL.into(), group.into()),
             (format!("node-role.kubernetes.io/{}", role.lower()), "".into()),
@@ -96,39 +99,25 @@ impl Example {
     /// Adds a group with `size` healthy instances.
     pub fn group(mut self, name: &str, role: Role, size: usize) -> Self {
         let spec = InstanceGroup::named(name.into(), role);
-        self.fleet.pools.push(Pool {
-            name: spec.pool_name(&self.specs.cluster.name),
-            group: Some(name.into()),
-            role: Some(role),
-            min: size,
-            max: size,
-            target: size,
-            launch: launch(1),
-            ..Pool::default()
-        });
+        let mut group = FleetGroup::new(spec.clone(), format!("{name}.{}", self.specs.cluster.name));
+        group.pool = Some(Pool { min: size, max: size, desired: size, ..Pool::default() });
+        self.fleet.groups.push(group);
         self.specs.groups.push(spec);
         if role == Role::ControlPlane {
             let member = EtcdMember { name: name.into(), instance_group: name.into() };
             self.specs.cluster.spec.etcd_clusters[0].etcd_members.push(member);
         }
-        (0..size).for_each(|n| self.add_instance(name, &format!("{name}-{n}")));
+        for n in 0..size {
+            self.add_instance(name, &format!("{name}-{n}"));
+        }
         self
     }
 
-    /// Adds a healthy, current instance to a group, launched an hour before the snapshot.
+    /// Adds a healthy, up-to-date instance to a group, launched an hour before the snapshot.
     pub fn add_instance(&mut self, group: &str, id: &str) {
-        let pool = self.pool(group);
-        let role = pool.role.unwrap_or(Role::Node);
-        let launch = pool.launch.clone();
-        pool.members.push(Member { id: id.into(), lifecycle: "InService".into(), launch, protected: false });
-        self.fleet.machines.push(Machine {
-            id: id.into(),
-            power: Power::Running,
-            launched: Timestamp::UNIX_EPOCH,
-            group: Some(group.into()),
-            detached_from: None,
-            karpenter: false,
-        });
+        let in_cloud = self.in_cloud(group);
+        in_cloud.machines.push(Machine::new(id.into(), Timestamp::UNIX_EPOCH));
+        let role = in_cloud.spec.spec.role;
         if role != Role::Bastion {
             self.kube.nodes.push(node(id, group, role).into());
         }
@@ -138,36 +127,38 @@ impl Example {
         }
     }
 
-    /// Moves every group to version 2 of its template.
+    /// Makes every instance that has been added so far outdated.
     pub fn outdated(mut self) -> Self {
-        self.fleet.pools.iter_mut().for_each(|pool| pool.launch = launch(2));
+        for machine in self.fleet.groups.iter_mut().flat_map(|group| &mut group.machines) {
+            machine.outdated = Outdated::Yes("version 1, now 2".into());
+        }
         self
     }
 
-    /// A group's pool. Panics if there is none, as do the other accessors.
+    /// What the cloud has of a group.
+    pub fn in_cloud(&mut self, group: &str) -> &mut FleetGroup {
+        self.fleet.groups.iter_mut().find(|it| it.spec.name.as_str() == group).expect("an example group")
+    }
+
+    /// The pool of a group.
     pub fn pool(&mut self, group: &str) -> &mut Pool {
-        self.fleet.pools.iter_mut().find(|pool| pool.group == Some(group.into())).expect("an example pool")
+        self.in_cloud(group).pool.as_mut().expect("an example pool")
     }
 
-    /// A pool's record of an instance.
-    pub fn member(&mut self, id: &str) -> &mut Member {
-        let mut members = self.fleet.pools.iter_mut().flat_map(|pool| &mut pool.members);
-        members.find(|member| member.id.as_str() == id).expect("an example member")
-    }
-
-    /// A machine.
+    /// The machine with this id.
     pub fn machine(&mut self, id: &str) -> &mut Machine {
-        self.fleet.machines.iter_mut().find(|machine| machine.id.as_str() == id).expect("an example machine")
+        let mut machines = self.fleet.groups.iter_mut().flat_map(|group| &mut group.machines);
+        machines.find(|machine| machine.id.as_str() == id).expect("an example machine")
     }
 
-    /// A Node.
+    /// The Node with this name.
     pub fn node(&mut self, name: &str) -> &mut Node {
         Arc::make_mut(
             self.kube.nodes.iter_mut().find(|node| node.name.as_str() == name).expect("an example Node"),
         )
     }
 
-    /// A pod.
+    /// The pod with this name.
     pub fn pod(&mut self, name: &str) -> &mut Pod {
         Arc::make_mut(self.kube.pods.iter_mut().find(|pod| pod.name == name).expect("an example pod"))
     }
@@ -183,10 +174,12 @@ impl Example {
         self.kube.pods.retain(|pod| pod.node != Some(name.into()));
     }
 
-    /// Tags an instance and takes it out of its pool, as a surge does.
+    /// Takes an instance out of its pool, as a surge does.
     pub fn detach(&mut self, id: &str) {
-        self.machine(id).detached_from = Some("pool".into());
-        self.fleet.pools.iter_mut().for_each(|pool| pool.members.retain(|member| member.id.as_str() != id));
+        let machine = self.machine(id);
+        machine.standing = Standing::Detached;
+        machine.membership = Membership::Unlisted;
+        machine.marked_for_surge = true;
     }
 
     /// The time of [`Self::snapshot`].
@@ -194,8 +187,14 @@ impl Example {
         Timestamp::UNIX_EPOCH + SignedDuration::from_hours(1)
     }
 
-    /// Joins all three sources.
+    /// Joins all three sources. As with a real provider, each group gets its spec from the store.
     pub fn snapshot(&self) -> Snapshot {
-        Snapshot::join(self.specs.clone().into(), Some(&self.fleet), Some(self.kube.clone()), Self::now())
+        let mut fleet = self.fleet.clone();
+        for group in &mut fleet.groups {
+            if let Some(stored) = self.specs.groups.iter().find(|spec| spec.name == group.spec.name) {
+                group.spec = stored.clone();
+            }
+        }
+        Snapshot::new(self.specs.clone().into(), Some(&fleet), Some(self.kube.clone()), Self::now())
     }
 }

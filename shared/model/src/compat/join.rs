@@ -1,4 +1,4 @@
-//! Joins specs, the cloud's lists and Nodes into a [`Snapshot`].
+//! The released join, which interprets AWS' lists itself.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -7,11 +7,14 @@ use std::{
 
 use jiff::Timestamp;
 
-use crate::{
-    Group, Instance, InstanceId, KubeView, Reason, Role, Snapshot, Standing,
+use super::{
+    Group, Instance, Reason, Snapshot,
     fleet::{Fleet, Machine, Member, Pool, Power},
-    marks::Mark,
-    node::{NEEDS_UPDATE, Node, instance_behind, membership},
+};
+use crate::{
+    KubeView, Role, Standing,
+    cloud::{self, Capabilities, FleetGroup},
+    snapshot,
     spec::{InstanceGroup, Specs},
 };
 
@@ -19,27 +22,25 @@ impl Snapshot {
     /// Joins what was read. With no stored groups they come from the cloud's tags, and with no cloud
     /// from the Nodes' labels.
     pub fn join(specs: Arc<Specs>, fleet: Option<&Fleet>, kube: Option<KubeView>, taken: Timestamp) -> Self {
-        let nodes = kube.as_ref().map_or(&[][..], |kube| &kube.nodes);
-        let mut groups = match fleet {
-            Some(fleet) => groups_in_cloud(&specs, fleet, nodes),
-            None => groups_of_nodes(&specs, nodes),
-        };
+        let in_cloud = fleet.map(|fleet| groups_in_cloud(&specs, fleet));
+        // The current join matches instances with Nodes, for which it needs only their ids.
+        let ids = in_cloud.as_deref().map(only_ids);
+        let joined = snapshot::Snapshot::new(specs, ids.as_ref(), kube, taken);
+        let mut groups = in_cloud.unwrap_or_else(|| joined.groups.iter().map(without_cloud).collect());
         groups.sort_by(|a, b| a.name().cmp(b.name()));
-        groups.iter_mut().for_each(|group| group.instances.sort_by(|a, b| a.id.cmp(&b.id)));
-        let joined: BTreeSet<_> = groups
-            .iter()
-            .flat_map(|group| &group.instances)
-            .filter_map(|i| Some(&i.node.as_ref()?.name))
-            .collect();
-        let strays = nodes.iter().filter(|node| !joined.contains(&node.name)).cloned().collect();
-        let cloud_seen = fleet.is_some();
+        for (group, joined) in groups.iter_mut().zip(&joined.groups) {
+            group.instances.sort_by(|a, b| a.id.cmp(&b.id));
+            for (instance, joined) in group.instances.iter_mut().zip(&joined.instances) {
+                add_node(instance, joined);
+            }
+        }
         Self {
             taken,
-            specs,
+            specs: joined.specs,
             groups,
-            cloud_seen,
-            kube,
-            strays,
+            cloud_seen: fleet.is_some(),
+            kube: joined.kube,
+            strays: joined.unmatched_nodes,
             targets: BTreeMap::new(),
             etcd_volumes: None,
             launch_errors: BTreeMap::new(),
@@ -47,7 +48,44 @@ impl Snapshot {
     }
 }
 
-fn groups_in_cloud(specs: &Specs, fleet: &Fleet, nodes: &[Arc<Node>]) -> Vec<Group> {
+fn only_ids(groups: &[Group]) -> cloud::Fleet {
+    let machine = |instance: &Instance| cloud::Machine::new(instance.id.clone(), Timestamp::UNIX_EPOCH);
+    let groups = groups.iter().map(|group| FleetGroup {
+        machines: group.instances.iter().map(machine).collect(),
+        ..FleetGroup::new(group.spec.clone(), String::new())
+    });
+    cloud::Fleet::new(Capabilities::new("", ""), groups.collect())
+}
+
+fn without_cloud(group: &snapshot::Group) -> Group {
+    let instances = group.instances.iter().map(|instance| Instance {
+        id: instance.id.clone(),
+        standing: instance.standing,
+        lifecycle: String::new(),
+        power: instance.power,
+        launched: None,
+        protected: false,
+        reasons: Vec::new(),
+        node: None,
+    });
+    Group { spec: group.spec.clone(), pool: None, instances: instances.collect() }
+}
+
+fn add_node(instance: &mut Instance, joined: &snapshot::Instance) {
+    instance.node.clone_from(&joined.node);
+    let on_node = joined.reasons.iter().filter_map(|reason| match reason {
+        snapshot::Reason::Annotated => Some(Reason::Annotated),
+        snapshot::Reason::HalfDrained => Some(Reason::HalfDrained),
+        _ => None,
+    });
+    let at = usize::from(instance.is_outdated());
+    instance.reasons.splice(at..at, on_node);
+    if instance.standing == Standing::Leaving {
+        instance.reasons.clear();
+    }
+}
+
+fn groups_in_cloud(specs: &Specs, fleet: &Fleet) -> Vec<Group> {
     let machines: BTreeMap<_, _> = fleet.machines.iter().map(|machine| (&machine.id, machine)).collect();
     let (karpenter, scaling): (Vec<_>, Vec<_>) = fleet.pools.iter().partition(|pool| pool.is_karpenter());
     let pooled: BTreeSet<_> =
@@ -56,7 +94,6 @@ fn groups_in_cloud(specs: &Specs, fleet: &Fleet, nodes: &[Arc<Node>]) -> Vec<Gro
         .into_iter()
         .flat_map(|pool| pool.members.iter().map(move |member| (&member.id, (pool, member))))
         .collect();
-    let nodes = nodes_by_instance(nodes);
     let group = |spec: InstanceGroup| {
         let pool_name = spec.pool_name(&specs.cluster.name);
         let findable = !spec.is_karpenter() && !spec.spec.role.is_experimental();
@@ -77,24 +114,12 @@ fn groups_in_cloud(specs: &Specs, fleet: &Fleet, nodes: &[Arc<Node>]) -> Vec<Gro
             |machine: &Machine| if spec.is_karpenter() { templated.get(&machine.id).copied() } else { None };
         let instances = members
             .chain(outside.map(|machine| (machine, template_of(machine))))
-            .map(|(machine, member)| instance(machine, member, nodes.get(&machine.id).cloned()))
+            .map(|(machine, member)| instance(machine, member))
             .collect();
         Group { pool: pool.map(|pool| Pool { members: Vec::new(), ..pool.clone() }), spec, instances }
     };
     let listed = if specs.groups.is_empty() { groups_in_tags(fleet) } else { specs.groups.clone() };
     listed.into_iter().map(group).collect()
-}
-
-/// Each instance's Node. One that we miss would be terminated undrained. Of two, the ready one counts.
-fn nodes_by_instance(nodes: &[Arc<Node>]) -> BTreeMap<InstanceId, Arc<Node>> {
-    let mut found = BTreeMap::<InstanceId, Arc<Node>>::new();
-    for node in nodes {
-        let id = instance_behind(&node.provider_id, node.name.as_str());
-        if found.get(&id).is_none_or(|other| node.is_ready() || !other.is_ready()) {
-            found.insert(id, node.clone());
-        }
-    }
-    found
 }
 
 fn groups_in_tags(fleet: &Fleet) -> Vec<InstanceGroup> {
@@ -117,7 +142,7 @@ fn groups_in_tags(fleet: &Fleet) -> Vec<InstanceGroup> {
     groups.into_values().collect()
 }
 
-fn instance(machine: &Machine, member: Option<(&Pool, &Member)>, node: Option<Arc<Node>>) -> Instance {
+fn instance(machine: &Machine, member: Option<(&Pool, &Member)>) -> Instance {
     let tagged = machine.detached_from.is_some();
     let lifecycle = member.map_or("", |(_, member)| &member.lifecycle);
     let standing = match lifecycle {
@@ -136,11 +161,7 @@ fn instance(machine: &Machine, member: Option<(&Pool, &Member)>, node: Option<Ar
     {
         reasons.push(Reason::Outdated { has: member.launch.clone(), wants: wants.clone() });
     }
-    reasons.extend(node.iter().flat_map(|node| node_reasons(node)));
     reasons.extend(tagged.then_some(Reason::Detached));
-    if standing == Standing::Leaving {
-        reasons.clear();
-    }
     Instance {
         id: machine.id.clone(),
         standing,
@@ -149,38 +170,6 @@ fn instance(machine: &Machine, member: Option<(&Pool, &Member)>, node: Option<Ar
         launched: Some(machine.launched),
         protected: member.is_some_and(|(_, member)| member.protected),
         reasons,
-        node,
+        node: None,
     }
-}
-
-fn node_reasons(node: &Node) -> impl Iterator<Item = Reason> {
-    let annotated = node.annotations.contains_key(NEEDS_UPDATE).then_some(Reason::Annotated);
-    annotated.into_iter().chain(node.bears(Mark::Drain).then_some(Reason::HalfDrained))
-}
-
-fn groups_of_nodes(specs: &Specs, nodes: &[Arc<Node>]) -> Vec<Group> {
-    let empty = |spec| Group { spec, pool: None, instances: Vec::new() };
-    let mut groups: BTreeMap<_, _> =
-        specs.groups.iter().map(|g| (g.name.clone(), empty(g.clone()))).collect();
-    let mut uses = BTreeMap::<InstanceId, usize>::new();
-    for id in nodes.iter().filter_map(|node| node.instance()) {
-        *uses.entry(id).or_default() += 1;
-    }
-    for (name, node) in membership::assign(specs, nodes) {
-        // Findings are tied to an instance by its id, so no two Nodes may share one.
-        let own_id = node.instance().filter(|id| uses.get(id) == Some(&1));
-        let group =
-            groups.entry(name.clone()).or_insert_with(|| empty(InstanceGroup::named(name, node.role())));
-        group.instances.push(Instance {
-            id: own_id.unwrap_or_else(|| node.name.as_str().into()),
-            standing: Standing::InService,
-            lifecycle: String::new(),
-            power: Power::Running,
-            launched: None,
-            protected: false,
-            reasons: node_reasons(node).collect(),
-            node: Some(node.clone()),
-        });
-    }
-    groups.into_values().collect()
 }

@@ -1,0 +1,97 @@
+//! Gives the AWS provider its calls.
+
+use std::{collections::BTreeSet, sync::Arc};
+
+use kops_model::{Fault, InstanceId, cloud::Backend, spec::Specs};
+use kops_provider::{
+    Provider,
+    aws::{Api, AwsProvider, Launch, Listing, LoadBalancer},
+};
+
+use crate::Aws;
+
+impl Aws {
+    /// The provider for the cluster of `specs`.
+    pub fn provider(&self, specs: Arc<Specs>) -> Arc<dyn Provider + Send + Sync> {
+        Arc::new(AwsProvider::new(Calls(self.clone()), specs))
+    }
+}
+
+struct Calls(Aws);
+
+impl Api for Calls {
+    async fn list(&self) -> Result<Listing, Fault> {
+        Ok(self.0.fleet().await?.into())
+    }
+
+    async fn list_again(&self, watched: Option<&BTreeSet<String>>) -> Result<Listing, Fault> {
+        match watched {
+            Some(watched) => Ok(self.0.fleet_watching(watched).await?.into()),
+            None => Ok(self.0.fleet_reusing_templates().await?.into()),
+        }
+    }
+
+    async fn etcd_volume_holders(&self) -> Result<BTreeSet<InstanceId>, Fault> {
+        self.0.etcd_volume_holders().await
+    }
+
+    async fn user_data(&self, launch: &Launch) -> Result<String, Fault> {
+        self.0.user_data(&launch.clone().into()).await
+    }
+
+    async fn launch_error(&self, group: &str) -> Result<Option<String>, Fault> {
+        self.0.launch_error(group).await
+    }
+
+    async fn active_refresh(&self, group: &str) -> Result<Option<String>, Fault> {
+        self.0.active_refresh(group).await
+    }
+
+    async fn console_tail(&self, id: &InstanceId) -> Result<String, Fault> {
+        self.0.console_tail(id).await
+    }
+
+    async fn is_protected_from_termination(&self, id: &InstanceId) -> Result<bool, Fault> {
+        self.0.is_protected_from_termination(id).await
+    }
+
+    async fn dry_run_terminate(&self, id: &InstanceId) -> Result<(), Fault> {
+        self.0.may_terminate(id).await
+    }
+
+    async fn dry_run_tag(&self, id: &InstanceId) -> Result<(), Fault> {
+        self.0.may_tag(id).await
+    }
+
+    async fn tag_detached(&self, id: &InstanceId, group: &str) -> Result<(), Fault> {
+        self.0.tag_detached(id, group).await
+    }
+
+    async fn untag_detached(&self, id: &InstanceId) -> Result<(), Fault> {
+        self.0.untag_detached(id).await
+    }
+
+    async fn detach(&self, group: &str, id: &InstanceId) -> Result<(), Fault> {
+        self.0.detach(group, id).await
+    }
+
+    async fn terminate(&self, id: &InstanceId) -> Result<(), Fault> {
+        self.0.terminate(id).await
+    }
+
+    async fn terminate_in_group(&self, id: &InstanceId) -> Result<(), Fault> {
+        self.0.terminate_in_pool(id).await
+    }
+
+    async fn targets(&self, balancer: &LoadBalancer) -> Result<Vec<Backend>, Fault> {
+        self.0.targets(&balancer.clone().into()).await
+    }
+
+    async fn deregister(&self, balancer: &LoadBalancer, targets: &[Backend]) -> Result<(), Fault> {
+        self.0.deregister(&balancer.clone().into(), targets).await
+    }
+
+    async fn register(&self, balancer: &LoadBalancer, targets: &[Backend]) -> Result<(), Fault> {
+        self.0.register_targets(&balancer.clone().into(), targets).await
+    }
+}
