@@ -1,12 +1,23 @@
 //! Chooses the cloud that a cluster runs on. This is the only file that lists the clouds.
+//!
+//! A function that boxes a cloud's calls is never inlined. Inlined into another crate, it would have that
+//! crate compile the clients again.
 
 use std::sync::Arc;
 
 use futures::future::BoxFuture;
-use kops_model::{Fault, spec::Specs};
+use kops_model::{
+    Fault,
+    spec::{Cluster, Specs},
+};
 use kops_provider::Provider;
 
-use crate::{aws::Aws, inventory::Inventory, options::ConnectOptions};
+use crate::{
+    api_access::ApiAccess,
+    aws::{self, Aws},
+    inventory::Inventory,
+    options::ConnectOptions,
+};
 
 /// The clients for one cluster's cloud. Clones share them.
 #[derive(Debug, Clone)]
@@ -22,7 +33,6 @@ const DEFAULT_CLOUD: &str = "aws";
 type Connect = for<'a> fn(ConnectOptions<'a>) -> BoxFuture<'a, Result<Cloud, Fault>>;
 
 /// How to connect to the cloud that kOps calls `name`, if it is supported.
-// Inlined into another crate, this would have that crate compile the clients again.
 #[inline(never)]
 fn connector(name: &str) -> Option<Connect> {
     match name {
@@ -32,9 +42,15 @@ fn connector(name: &str) -> Option<Connect> {
 }
 
 impl Cloud {
-    /// Whether we have a provider for the cloud that `specs` name.
-    pub fn supports(specs: &Specs) -> bool {
-        connector(specs.cluster.cloud().unwrap_or(DEFAULT_CLOUD)).is_some()
+    /// Whether the cloud that kOps calls `name` has a provider.
+    pub fn supports(name: &str) -> bool {
+        connector(name).is_some()
+    }
+
+    /// What the spec says about the way to the cluster's API. It needs no connection.
+    pub fn api_access(cluster: &Cluster) -> ApiAccess {
+        // kOps accepts the settings that this reads only on AWS.
+        aws::api_access(cluster)
     }
 
     /// Makes clients for the cluster's cloud. Fails if that is not supported, or its settings cannot be used.
@@ -56,11 +72,19 @@ impl Cloud {
         }
     }
 
+    /// The host name or address of the load balancer in front of the cluster's API, if it has one.
+    #[inline(never)]
+    pub fn api_host<'a>(&'a self, cluster: &'a Cluster) -> BoxFuture<'a, Result<Option<String>, Fault>> {
+        match self {
+            Self::Aws(aws) => Box::pin(aws.0.api_host(cluster)),
+        }
+    }
+
     /// What a dump needs of this cloud, if it has that part.
     // This is not a part of the provider, because every plugin links all that its provider can do.
     pub fn inventory(&self) -> Option<&dyn Inventory> {
         match self {
-            Self::Aws(aws) => Some(aws),
+            Self::Aws(aws) => Some(&*aws.0),
         }
     }
 }

@@ -1,7 +1,7 @@
 //! The list of all that a cluster has in its cloud, for a dump.
 
 use futures::future::LocalBoxFuture;
-use kops_model::Fault;
+use kops_model::{Fault, InstanceId};
 use serde_json::Value;
 
 use crate::hosts::{Host, Hosts};
@@ -17,6 +17,12 @@ pub trait Inventory {
     /// Lists what kOps lists, and if `detailed` all else that helps to debug a cluster. Results and
     /// failures go to `report` as they arrive.
     fn list_resources<'a>(&'a self, detailed: bool, report: &'a dyn Fn(Progress)) -> LocalBoxFuture<'a, ()>;
+
+    /// The key and value that kOps' listing has for this kind besides its `resources`, such as `subnets`.
+    fn listing_section(&self, kind: Kind, found: &[Resource]) -> Option<(&'static str, Value)>;
+
+    /// All that the cloud keeps of an instance's console output.
+    fn console<'a>(&'a self, id: &'a InstanceId) -> LocalBoxFuture<'a, Result<String, Fault>>;
 }
 
 /// One resource in the cloud.
@@ -38,13 +44,6 @@ pub struct Kind {
 }
 
 impl Kind {
-    /// The cluster's network.
-    pub const VPCS: Self = Self::listed("vpcs", "vpc");
-    /// The cluster's subnets.
-    pub const SUBNETS: Self = Self::listed("subnets", "subnet");
-    /// The cluster's load balancers, except for classic ones.
-    pub const BALANCERS: Self = Self::listed("load-balancers", "load-balancer");
-
     pub(crate) const fn listed(name: &'static str, listed_as: &'static str) -> Self {
         Self { name, listed_as: Some(listed_as) }
     }

@@ -4,7 +4,8 @@
 
 use std::{net::IpAddr, sync::OnceLock};
 
-use kops_model::{Fault, Skipped, Snapshot};
+use kops_cloud::{Aws, Cloud};
+use kops_model::{Fault, FaultKind, Skipped, Snapshot};
 use kops_provider::aws;
 
 use crate::{ClusterReading, Connection};
@@ -24,6 +25,15 @@ pub struct Inspection {
 }
 
 impl Connection {
+    /// The cluster's cloud. Fails for one that is not AWS.
+    #[deprecated(note = "use `Connection::cloud`")]
+    pub async fn aws(&self) -> Result<&Aws, Fault> {
+        match self.cloud_clients().await? {
+            Cloud::Aws(aws) => Ok(aws),
+            _ => Err(Fault::new(FaultKind::Rejected, "reach AWS", "the cluster runs on another cloud")),
+        }
+    }
+
     /// Reads a cluster on AWS. Fails where no verdict could be trusted.
     #[deprecated(note = "use `Connection::read`")]
     pub async fn inspect(&self) -> Result<Inspection, Fault> {

@@ -9,7 +9,7 @@ use std::{
 };
 
 use futures::future::BoxFuture;
-use kops_cloud::{Aws, Cloud, ConnectOptions, Inventory, Sessions};
+use kops_cloud::{Cloud, ConnectOptions, Inventory, Sessions};
 use kops_kube::Client;
 use kops_model::{
     Fault, FaultKind, Skipped,
@@ -104,14 +104,6 @@ impl Connection {
         once(&self.provider, async { Ok(self.cloud_clients().await?.provider(self.specs().await?)) }).await
     }
 
-    /// The cluster's cloud. Fails for one that is not AWS.
-    pub async fn aws(&self) -> Result<&Aws, Fault> {
-        match self.cloud_clients().await? {
-            Cloud::Aws(aws) => Ok(aws),
-            _ => Err(Fault::new(FaultKind::Rejected, "reach AWS", "the cluster runs on another cloud")),
-        }
-    }
-
     /// What a dump needs of the cluster's cloud. Fails if the cloud does not have that part.
     pub async fn inventory(&self) -> Result<&dyn Inventory, Fault> {
         self.cloud_clients().await?.inventory().ok_or_else(|| {
@@ -120,7 +112,8 @@ impl Connection {
         })
     }
 
-    pub(crate) async fn cloud_clients(&self) -> Result<&Cloud, Fault> {
+    /// The clients behind [`Connection::cloud`], for a question that only one cloud can answer.
+    pub async fn cloud_clients(&self) -> Result<&Cloud, Fault> {
         once(&self.cloud, self.connect_to_cloud()).await
     }
 

@@ -12,6 +12,7 @@
 
 use std::{net::IpAddr, time::Duration};
 
+use kops_cloud::{ApiTls, Cloud};
 use kops_kube::{Client, Kubeconfig, Minting, Overrides};
 use kops_model::{
     Fault, FaultKind,
@@ -167,30 +168,26 @@ impl Connection {
     /// The address of `--api-server`, else of the API's load balancer, else the API's public name.
     async fn api_endpoint(&self, specs: &Specs) -> Result<ApiEndpoint, Fault> {
         let (name, request) = (&self.located.name, &self.located.request);
-        let spec = &specs.cluster.spec;
-        let balancer = spec.api.load_balancer.as_ref();
-        let class = balancer.and_then(|balancer| balancer.class.as_deref());
+        let access = Cloud::api_access(&specs.cluster);
         let mut url = match &request.api_server {
             Some(server) if server.contains("://") => server.clone(),
             Some(server) => format!("https://{server}"),
             None => {
                 let mut host = None;
-                if !request.no_cloud && matches!(class, Some("Network" | "Classic")) {
-                    host = self.aws().await?.api_load_balancer(class == Some("Classic")).await?;
+                if !request.no_cloud && access.cloud_knows_host {
+                    host = self.cloud_clients().await?.api_host(&specs.cluster).await?;
                 }
-                let public_name = spec.master_public_name.clone().filter(|name| !name.is_empty());
+                let public_name =
+                    specs.cluster.spec.master_public_name.clone().filter(|name| !name.is_empty());
                 format!("https://{}", host.or(public_name).unwrap_or_else(|| format!("api.{name}")))
             }
         };
-        let terminates_tls =
-            balancer.and_then(|balancer| balancer.ssl_certificate.as_ref()).is_some_and(|id| !id.is_empty());
-        // A load balancer that terminates TLS on 443 drops client certificates. Only one of the class
-        // Network has a second port, 8443, that passes TLS through.
-        let has_passthrough_port = terminates_tls && class == Some("Network");
-        if has_passthrough_port && host_and_port(&url).is_some_and(|(_, port)| port.is_none()) {
-            url = format!("{}:8443", url.trim_end_matches('/'));
+        if let ApiTls::PassedThroughOn(port) = access.tls
+            && host_and_port(&url).is_some_and(|(_, port)| port.is_none())
+        {
+            url = format!("{}:{port}", url.trim_end_matches('/'));
         }
-        Ok(ApiEndpoint { url, is_signed_by_cluster_ca: !terminates_tls || has_passthrough_port })
+        Ok(ApiEndpoint { url, is_signed_by_cluster_ca: access.tls != ApiTls::Terminated })
     }
 
     /// Until a new cluster is up, its API's name resolves to a placeholder address on which nothing

@@ -1,6 +1,6 @@
 //! The cloud's resources: kOps' listing, and a file for each kind.
 
-use kops_cloud::{Host, Kind, Progress, Resource};
+use kops_cloud::{Host, Inventory, Kind, Progress, Resource};
 use serde_json::{Value, json};
 
 use super::Dump;
@@ -8,21 +8,17 @@ use crate::bundle::{Name, Status};
 
 pub(super) async fn collect(dump: &Dump<'_>) {
     match dump.connection.inventory().await {
-        Ok(cloud) => {
-            cloud
-                .list_resources(dump.flags.saves(), &|progress| note(dump, cloud.cloud_name(), progress))
-                .await
-        }
+        Ok(cloud) => cloud.list_resources(dump.flags.saves(), &|progress| note(dump, cloud, progress)).await,
         Err(fault) => dump.bundle.fail(&Name::new(["cloud"]), fault),
     }
 }
 
-fn note(dump: &Dump<'_>, cloud: &str, progress: Progress) {
+fn note(dump: &Dump<'_>, cloud: &dyn Inventory, progress: Progress) {
     let (bundle, syntax) = (dump.bundle, dump.flags.output);
     let file = |kind: Kind| Name::new(["cloud", &format!("{}.{}", kind.name, syntax.extension())]);
     match progress {
         Progress::Asked(kind) => {
-            bundle.fail(&file(kind), format!("{cloud} had not answered when the dump ended"))
+            bundle.fail(&file(kind), format!("{} had not answered when the dump ended", cloud.cloud_name()))
         }
         Progress::Blocked(kind, by) => bundle.skip(&file(kind), format!("it needs {}", file(by).as_str())),
         Progress::Running(hosts) => set(dump, "instances", hosts.into_iter().map(instance).collect()),
@@ -33,6 +29,9 @@ fn note(dump: &Dump<'_>, cloud: &str, progress: Progress) {
             } else {
                 bundle.record(&file(kind), Status::Ok, None);
             }
+            if let Some((key, section)) = cloud.listing_section(kind, &found) {
+                set(dump, key, section);
+            }
             list(dump, kind, found);
         }
     }
@@ -40,20 +39,6 @@ fn note(dump: &Dump<'_>, cloud: &str, progress: Progress) {
 
 fn list(dump: &Dump<'_>, kind: Kind, found: Vec<Resource>) {
     let Some(listed_as) = kind.listed_as else { return };
-    let each = |show: fn(&Resource) -> Value| found.iter().map(show).collect::<Vec<_>>();
-    match kind {
-        Kind::VPCS => set(dump, "vpc", found.first().map(|it| json!({"id": it.id})).into()),
-        Kind::SUBNETS => {
-            set(dump, "subnets", each(|it| json!({"id": it.id, "zone": it.raw["AvailabilityZone"]})).into())
-        }
-        Kind::BALANCERS => {
-            let mut balancers =
-                each(|it| json!({"name": it.raw["LoadBalancerName"], "dnsName": it.raw["DNSName"]}));
-            balancers.sort_by(|a, b| a["name"].as_str().cmp(&b["name"].as_str()));
-            set(dump, "loadBalancers", balancers.into());
-        }
-        _ => {}
-    }
     let earlier = dump.listing.borrow_mut().remove("resources");
     let mut all = if let Some(Value::Array(earlier)) = earlier { earlier } else { Vec::new() };
     all.extend(found.into_iter().map(|it| json!({"id": it.id, "type": listed_as, "raw": it.raw})));

@@ -5,10 +5,10 @@ use std::collections::BTreeMap;
 
 use aws_sdk_elasticloadbalancing::types::LoadBalancerDescription;
 use aws_sdk_elasticloadbalancingv2::types::{LoadBalancer, LoadBalancerTypeEnum};
-use futures::{StreamExt, TryStreamExt, stream};
+use futures::{StreamExt, TryStreamExt, future::BoxFuture, stream};
 use kops_model::{Fault, FaultKind};
 
-use super::{Aws, CLUSTER_TAG, MAX_CONCURRENT_CALLS, client::Failure};
+use super::{Aws, CLUSTER_TAG, Clients, MAX_CONCURRENT_CALLS, client::Failure};
 
 /// How many balancers one `DescribeTags` takes.
 const TAG_BATCH: usize = 20;
@@ -42,17 +42,25 @@ fn is_network(balancer: &LoadBalancer) -> bool {
 }
 
 impl Aws {
+    /// The names of the cluster's network load balancers, for the API or the bastion, that have no
+    /// security group. An upgrade rule for AWS asks this.
+    // Inlined into another crate, this would have that crate compile the clients again.
+    #[inline(never)]
+    pub fn nlbs_without_security_group(&self) -> BoxFuture<'_, Result<Vec<String>, Fault>> {
+        Box::pin(self.0.nlbs_without_security_group())
+    }
+}
+
+impl Clients {
     /// The DNS name of the load balancer, classic or network, in front of the cluster's API.
-    pub async fn api_load_balancer(&self, classic: bool) -> Result<Option<String>, Fault> {
+    pub(crate) async fn api_load_balancer(&self, classic: bool) -> Result<Option<String>, Fault> {
         if classic {
             return Ok(for_api(self.own_classic_balancers().await?).and_then(|it| it.dns_name));
         }
         Ok(for_api(self.own_balancers(is_network).await?).and_then(|it| it.dns_name))
     }
 
-    /// The names of the cluster's network load balancers, for the API or the bastion, that have no
-    /// security group.
-    pub async fn balancers_without_security_group(&self) -> Result<Vec<String>, Fault> {
+    pub(crate) async fn nlbs_without_security_group(&self) -> Result<Vec<String>, Fault> {
         let mut found = self.own_balancers(|it| is_network(it) && it.security_groups().is_empty()).await?;
         found.retain(|(_, tags)| matches!(purpose(tags), Some("api" | "bastion")));
         Ok(found.into_iter().filter_map(|(it, _)| it.load_balancer_name).collect())
@@ -60,7 +68,7 @@ impl Aws {
 
     /// The `step` of the fault of a call that lists `what`.
     pub(super) fn elb_step(&self, what: &str, action: &str) -> String {
-        format!("list the {what} of {} (elasticloadbalancing:{action})", self.0.cluster)
+        format!("list the {what} of {} (elasticloadbalancing:{action})", self.cluster)
     }
 
     pub(super) async fn own_classic_balancers(
@@ -71,7 +79,7 @@ impl Aws {
             Ok::<_, Failure>((page.load_balancer_descriptions.unwrap_or_default(), page.next_marker))
         };
         let what = "classic load balancers";
-        let all = self.0.session.read_pages(&self.elb_step(what, "DescribeLoadBalancers"), page).await?;
+        let all = self.session.read_pages(&self.elb_step(what, "DescribeLoadBalancers"), page).await?;
         self.keep_own(what, ElbApi::Classic, all, |it| it.load_balancer_name.clone()).await
     }
 
@@ -89,7 +97,7 @@ impl Aws {
             ))
         };
         let what = "load balancers";
-        let all = self.0.session.read_pages(&self.elb_step(what, "DescribeLoadBalancers"), page).await?;
+        let all = self.session.read_pages(&self.elb_step(what, "DescribeLoadBalancers"), page).await?;
         self.keep_own(what, ElbApi::V2, all, |it| it.load_balancer_arn.clone()).await
     }
 
@@ -107,7 +115,7 @@ impl Aws {
         );
         let tags: Vec<_> = stream::iter(batches).buffer_unordered(MAX_CONCURRENT_CALLS).try_concat().await?;
         let mut tags = BTreeMap::from_iter(tags);
-        tags.retain(|_, tags| tags.get(CLUSTER_TAG) == Some(&self.0.cluster));
+        tags.retain(|_, tags| tags.get(CLUSTER_TAG) == Some(&self.cluster));
         Ok(all.into_iter().filter_map(|it| tags.remove(&key(&it)?).map(|tags| (it, tags))).collect())
     }
 
@@ -136,7 +144,7 @@ impl Aws {
     async fn tags(&self, step: &str, api: ElbApi, keys: Vec<String>) -> Result<Vec<(String, Tags)>, Failure> {
         if let ElbApi::Classic = api {
             let request = self.elb().describe_tags().set_load_balancer_names(Some(keys));
-            let answer = self.0.session.read(step, || request.clone().send()).await?;
+            let answer = self.session.read(step, || request.clone().send()).await?;
             let found = answer.tag_descriptions.into_iter().flatten().filter_map(|entry| {
                 let tags =
                     entry.tags.into_iter().flatten().map(|tag| (tag.key, tag.value.unwrap_or_default()));
@@ -145,7 +153,7 @@ impl Aws {
             Ok(found.collect())
         } else {
             let request = self.elbv2().describe_tags().set_resource_arns(Some(keys));
-            let answer = self.0.session.read(step, || request.clone().send()).await?;
+            let answer = self.session.read(step, || request.clone().send()).await?;
             let found = answer.tag_descriptions.into_iter().flatten().filter_map(|entry| {
                 let tags = entry.tags.into_iter().flatten();
                 Some((

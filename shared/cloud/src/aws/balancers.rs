@@ -4,11 +4,12 @@ use aws_sdk_elasticloadbalancing::types::Instance;
 use aws_sdk_elasticloadbalancingv2::types::TargetDescription;
 use kops_model::{
     Fault, InstanceId,
-    fleet::{Balancer, Target, TargetState},
+    cloud::{Backend, BackendState},
 };
+use kops_provider::aws::LoadBalancer;
 
 use super::{
-    Aws,
+    Clients,
     client::{Failure, failure::succeed_if},
 };
 
@@ -18,22 +19,22 @@ fn is_deleted(failure: &Failure) -> bool {
 
 /// `unhealthy.draining` is not a deregistration. It is a registered target that has failed its health
 /// checks, whose open connections a network load balancer keeps for up to 100 hours.
-fn target_state(state: Option<&str>) -> TargetState {
+fn target_state(state: Option<&str>) -> BackendState {
     match state {
-        Some("healthy") => TargetState::Healthy,
-        Some("draining") => TargetState::Draining,
-        Some("unused") => TargetState::Unused,
-        _ => TargetState::Unhealthy,
+        Some("healthy") => BackendState::Healthy,
+        Some("draining") => BackendState::Draining,
+        Some("unused") => BackendState::Unused,
+        _ => BackendState::Unhealthy,
     }
 }
 
 /// A classic balancer calls an instance `InService` while it drains. Only the description tells.
-fn classic_state(state: Option<&str>, description: &str) -> TargetState {
+fn classic_state(state: Option<&str>, description: &str) -> BackendState {
     match state {
-        _ if description.contains("deregistration currently in progress") => TargetState::Draining,
-        _ if description.contains("not currently registered") => TargetState::Unused,
-        Some("InService") => TargetState::Healthy,
-        _ => TargetState::Unhealthy,
+        _ if description.contains("deregistration currently in progress") => BackendState::Draining,
+        _ if description.contains("not currently registered") => BackendState::Unused,
+        Some("InService") => BackendState::Healthy,
+        _ => BackendState::Unhealthy,
     }
 }
 
@@ -45,33 +46,33 @@ fn description(id: &InstanceId, port: Option<u16>) -> TargetDescription {
     TargetDescription::builder().id(id.as_str()).set_port(port.map(i32::from)).build()
 }
 
-impl Aws {
+impl Clients {
     /// What is registered with `balancer`. Nothing, if it has been deleted.
-    pub async fn targets(&self, balancer: &Balancer) -> Result<Vec<Target>, Fault> {
+    pub(crate) async fn targets(&self, balancer: &LoadBalancer) -> Result<Vec<Backend>, Fault> {
         let step = |action| format!("read the targets of {balancer} (elasticloadbalancing:{action})");
         let found = match balancer {
-            Balancer::TargetGroup(arn) => {
+            LoadBalancer::TargetGroup(arn) => {
                 let request = self.elbv2().describe_target_health().target_group_arn(arn);
-                self.0.session.read(&step("DescribeTargetHealth"), || request.clone().send()).await.map(
+                self.session.read(&step("DescribeTargetHealth"), || request.clone().send()).await.map(
                     |answer| {
                         let targets = answer.target_health_descriptions().iter().filter_map(|entry| {
                             let (target, health) = (entry.target()?, entry.target_health());
                             let state =
                                 target_state(health.and_then(|health| Some(health.state()?.as_str())));
                             let port = target.port().and_then(|port| port.try_into().ok());
-                            Some(Target { id: target.id()?.into(), port, state })
+                            Some(Backend { id: target.id()?.into(), port, state })
                         });
                         targets.collect()
                     },
                 )
             }
-            Balancer::Classic(name) => {
+            LoadBalancer::Classic(name) => {
                 let request = self.elb().describe_instance_health().load_balancer_name(name);
-                self.0.session.read(&step("DescribeInstanceHealth"), || request.clone().send()).await.map(
+                self.session.read(&step("DescribeInstanceHealth"), || request.clone().send()).await.map(
                     |answer| {
                         let targets = answer.instance_states().iter().filter_map(|entry| {
                             let state = classic_state(entry.state(), entry.description().unwrap_or_default());
-                            Some(Target { id: entry.instance_id()?.into(), port: None, state })
+                            Some(Backend { id: entry.instance_id()?.into(), port: None, state })
                         });
                         targets.collect()
                     },
@@ -82,56 +83,50 @@ impl Aws {
     }
 
     /// Stops `balancer` from sending new traffic to `targets`. One that has been deleted is no error.
-    pub async fn deregister(&self, balancer: &Balancer, targets: &[Target]) -> Result<(), Fault> {
+    pub(crate) async fn deregister(&self, balancer: &LoadBalancer, targets: &[Backend]) -> Result<(), Fault> {
         if targets.is_empty() {
             return Ok(());
         }
         let ids = targets.iter().map(|target| target.id.as_str()).collect::<Vec<_>>().join(", ");
         let step = |action| format!("deregister {ids} from {balancer} (elasticloadbalancing:{action})");
         match balancer {
-            Balancer::TargetGroup(arn) => {
+            LoadBalancer::TargetGroup(arn) => {
                 let targets = targets.iter().map(|target| description(&target.id, target.port)).collect();
                 let request =
                     self.elbv2().deregister_targets().target_group_arn(arn).set_targets(Some(targets));
-                succeed_if(self.0.session.write(&step("DeregisterTargets"), request.send()).await, is_deleted)
+                succeed_if(self.session.write(&step("DeregisterTargets"), request.send()).await, is_deleted)
             }
-            Balancer::Classic(name) => {
+            LoadBalancer::Classic(name) => {
                 let instances = targets.iter().map(|target| classic_instance(&target.id)).collect();
                 let request = self.elb().deregister_instances_from_load_balancer().load_balancer_name(name);
                 let request = request.set_instances(Some(instances)).send();
                 succeed_if(
-                    self.0.session.write(&step("DeregisterInstancesFromLoadBalancer"), request).await,
+                    self.session.write(&step("DeregisterInstancesFromLoadBalancer"), request).await,
                     is_deleted,
                 )
             }
         }
     }
 
-    /// Registers an instance with `balancer`, on its default port.
-    pub async fn register(&self, balancer: &Balancer, id: &InstanceId) -> Result<(), Fault> {
-        self.register_targets(balancer, &[Target { id: id.clone(), port: None, state: TargetState::Unused }])
-            .await
-    }
-
     /// Registers `targets` with `balancer`, each on its own port. Their states are ignored.
-    pub async fn register_targets(&self, balancer: &Balancer, targets: &[Target]) -> Result<(), Fault> {
+    pub(crate) async fn register(&self, balancer: &LoadBalancer, targets: &[Backend]) -> Result<(), Fault> {
         if targets.is_empty() {
             return Ok(());
         }
         let ids = targets.iter().map(|target| target.id.as_str()).collect::<Vec<_>>().join(", ");
         let step = |action| format!("register {ids} with {balancer} (elasticloadbalancing:{action})");
         match balancer {
-            Balancer::TargetGroup(arn) => {
+            LoadBalancer::TargetGroup(arn) => {
                 let targets = targets.iter().map(|target| description(&target.id, target.port)).collect();
                 let request =
                     self.elbv2().register_targets().target_group_arn(arn).set_targets(Some(targets));
-                self.0.session.write(&step("RegisterTargets"), request.send()).await?;
+                self.session.write(&step("RegisterTargets"), request.send()).await?;
             }
-            Balancer::Classic(name) => {
+            LoadBalancer::Classic(name) => {
                 let instances = targets.iter().map(|target| classic_instance(&target.id)).collect();
                 let request = self.elb().register_instances_with_load_balancer().load_balancer_name(name);
                 let request = request.set_instances(Some(instances)).send();
-                self.0.session.write(&step("RegisterInstancesWithLoadBalancer"), request).await?;
+                self.session.write(&step("RegisterInstancesWithLoadBalancer"), request).await?;
             }
         }
         Ok(())
@@ -144,16 +139,16 @@ mod tests {
 
     #[test]
     fn an_unknown_state_is_unhealthy() {
-        assert_eq!(target_state(Some("new")), TargetState::Unhealthy);
-        assert_eq!(target_state(None), TargetState::Unhealthy);
-        assert_eq!(classic_state(Some("Unknown"), "N/A"), TargetState::Unhealthy);
+        assert_eq!(target_state(Some("new")), BackendState::Unhealthy);
+        assert_eq!(target_state(None), BackendState::Unhealthy);
+        assert_eq!(classic_state(Some("Unknown"), "N/A"), BackendState::Unhealthy);
     }
 
     #[test]
     fn only_a_deregistered_target_is_draining() {
-        assert_eq!(target_state(Some("draining")), TargetState::Draining);
-        assert_eq!(target_state(Some("unhealthy.draining")), TargetState::Unhealthy);
+        assert_eq!(target_state(Some("draining")), BackendState::Draining);
+        assert_eq!(target_state(Some("unhealthy.draining")), BackendState::Unhealthy);
         let description = "Instance deregistration currently in progress.";
-        assert_eq!(classic_state(Some("InService"), description), TargetState::Draining);
+        assert_eq!(classic_state(Some("InService"), description), BackendState::Draining);
     }
 }

@@ -2,14 +2,15 @@
 
 use std::collections::BTreeMap;
 
-use kops_model::{GroupName, fleet::Member};
+use kops_model::GroupName;
+use kops_provider::aws::Member;
 
 use super::templates::Template;
 
 #[derive(Debug, Default)]
 pub(super) struct Cache {
     pub(super) templates: Vec<Template>,
-    pub(super) karpenter_templates: KarpenterTemplates,
+    pub(super) karpenter_templates: TemplatesByGroup,
     /// By the name of the scaling group.
     pub(super) hooks: BTreeMap<String, Hooks>,
     /// By the name of the scaling group.
@@ -17,7 +18,7 @@ pub(super) struct Cache {
 }
 
 /// Each Karpenter group's launch template, or `None` if kOps has not made one for it.
-pub(super) type KarpenterTemplates = BTreeMap<GroupName, Option<Template>>;
+pub(super) type TemplatesByGroup = BTreeMap<GroupName, Option<Template>>;
 
 /// The names of a scaling group's termination hooks.
 #[derive(Debug, Clone)]

@@ -1,4 +1,4 @@
-//! Reads a cluster's scaling groups and machines in a number of calls that does not grow with them.
+//! Reads a cluster's scaling groups and instances in a number of calls that does not grow with them.
 
 use std::{
     collections::BTreeSet,
@@ -7,16 +7,14 @@ use std::{
 
 use aws_sdk_autoscaling::types::{AutoScalingGroup, Filter, Instance, LaunchTemplateSpecification};
 use futures::{StreamExt, TryStreamExt, stream, try_join};
-use kops_model::{
-    Fault, FaultKind,
-    fleet::{Balancer, Fleet, Launch, Member, Pool},
-};
+use kops_model::{Fault, FaultKind};
+use kops_provider::aws::{Launch, Listing, LoadBalancer, Member, ScalingGroup};
 
 use super::{
-    Aws, CLUSTER_TAG, GROUP_TAG, MAX_CONCURRENT_CALLS,
+    CLUSTER_TAG, Clients, GROUP_TAG, MAX_CONCURRENT_CALLS,
     cache::{Cache, Hooks},
     client::{Failure, ec2::Query},
-    machines::Unreadable,
+    instance_list::Unreadable,
     templates::{Template, find_template},
     weights,
 };
@@ -36,10 +34,10 @@ enum Watched<'a> {
 }
 
 impl Watched<'_> {
-    fn includes(self, pool: &str) -> bool {
+    fn includes(self, name: &str) -> bool {
         match self {
             Self::All => true,
-            Self::Only(pools) => pools.contains(pool),
+            Self::Only(names) => names.contains(name),
         }
     }
 }
@@ -66,7 +64,7 @@ fn member(instance: &Instance) -> Option<Member> {
 
 /// A scaling group as it is listed, without its warm pool, hooks and template version.
 struct ListedGroup {
-    pool: Pool,
+    scaling: ScalingGroup,
     has_warm_pool: bool,
     template_by_name: bool,
 }
@@ -83,36 +81,36 @@ impl ListedGroup {
         let size = |size: Option<i32>| usize::try_from(size.unwrap_or_default()).unwrap_or_default();
         let roles =
             group.tags().iter().filter_map(|tag| tag.key()?.strip_prefix("k8s.io/role/")?.parse().ok());
-        let classic = group.load_balancer_names().iter().cloned().map(Balancer::Classic);
-        let pool = Pool {
+        let classic = group.load_balancer_names().iter().cloned().map(LoadBalancer::Classic);
+        let scaling = ScalingGroup {
             name: group.auto_scaling_group_name()?.to_owned(),
             group: tag(GROUP_TAG).map(Into::into),
             role: roles.min(),
             min: size(group.min_size()),
             max: size(group.max_size()),
-            target: weights::desired_instances(group),
+            desired: weights::desired_instances(group),
             launch: launch(group.launch_configuration_name(), template),
             suspended: group.suspended_processes().iter().filter_map(|it| it.process_name.clone()).collect(),
             balancers: group
                 .target_group_arns()
                 .iter()
                 .cloned()
-                .map(Balancer::TargetGroup)
+                .map(LoadBalancer::TargetGroup)
                 .chain(classic)
                 .collect(),
             members: group.instances().iter().filter_map(member).collect(),
             termination_hooks: Vec::new(),
         };
         let template_by_name = template.is_some_and(|it| it.launch_template_id().is_none_or(str::is_empty));
-        Some(Self { pool, has_warm_pool: group.warm_pool_configuration().is_some(), template_by_name })
+        Some(Self { scaling, has_warm_pool: group.warm_pool_configuration().is_some(), template_by_name })
     }
 
     /// This group's template, if it must be looked up because it is missing from `known` or outdated there.
     fn template_to_look_up(&self, known: &[Template]) -> Option<&str> {
-        let Some(Launch::Template { id, version }) = &self.pool.launch else { return None };
+        let Some(Launch::Template { id, version }) = &self.scaling.launch else { return None };
         // A member with a later version than the latest that we know shows that the cache is outdated.
         let is_current = |template: &Template| {
-            !self.pool.members.iter().any(|member| {
+            !self.scaling.members.iter().any(|member| {
                 matches!(&member.launch, Some(Launch::Template { id, version })
                     if *id == template.launch_template_id
                         && version.parse().is_ok_and(|number: u64| number > template.latest_version_number))
@@ -123,8 +121,8 @@ impl ListedGroup {
     }
 }
 
-fn resolve_templates(pool: &mut Pool, templates: &[Template]) {
-    if let Some(Launch::Template { id, version }) = &mut pool.launch
+fn resolve_templates(scaling: &mut ScalingGroup, templates: &[Template]) {
+    if let Some(Launch::Template { id, version }) = &mut scaling.launch
         && let Some(template) = find_template(templates, id)
     {
         match version.as_str() {
@@ -133,7 +131,7 @@ fn resolve_templates(pool: &mut Pool, templates: &[Template]) {
             _ => {}
         }
     }
-    for launch in pool.members.iter_mut().map(|member| &mut member.launch).chain([&mut pool.launch]) {
+    for launch in scaling.members.iter_mut().map(|member| &mut member.launch).chain([&mut scaling.launch]) {
         if let Some(Launch::Template { id, .. }) = launch
             && let Some(template) = find_template(templates, id)
         {
@@ -142,51 +140,46 @@ fn resolve_templates(pool: &mut Pool, templates: &[Template]) {
     }
 }
 
-impl Aws {
-    /// Reads the cluster's scaling groups and machines.
-    pub async fn fleet(&self) -> Result<Fleet, Fault> {
-        self.read_fleet(TemplateSource::Ec2, Watched::All).await
+impl Clients {
+    /// Reads the cluster's scaling groups and instances.
+    pub(crate) async fn list(&self) -> Result<Listing, Fault> {
+        self.read_listing(TemplateSource::Ec2, Watched::All).await
     }
 
-    /// Like [`Aws::fleet`], with the template versions that were last resolved. For polling.
-    pub async fn fleet_reusing_templates(&self) -> Result<Fleet, Fault> {
-        self.read_fleet(TemplateSource::Cache, Watched::All).await
-    }
-
-    /// Like [`Aws::fleet_reusing_templates`], but reads warm pools and hooks only for the scaling groups
-    /// named in `pools`. The other groups keep those of the last reading.
-    pub async fn fleet_watching(&self, pools: &BTreeSet<String>) -> Result<Fleet, Fault> {
-        self.read_fleet(TemplateSource::Cache, Watched::Only(pools)).await
+    /// Like [`Self::list`], with the template versions that were last resolved. If `watched` is given, warm
+    /// pools and hooks are read only for the scaling groups with those names.
+    pub(crate) async fn list_again(&self, watched: Option<&BTreeSet<String>>) -> Result<Listing, Fault> {
+        self.read_listing(TemplateSource::Cache, watched.map_or(Watched::All, Watched::Only)).await
     }
 
     fn cache(&self) -> MutexGuard<'_, Cache> {
-        self.0.cache.lock().unwrap_or_else(PoisonError::into_inner)
+        self.cache.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    async fn read_fleet(&self, source: TemplateSource, watched: Watched<'_>) -> Result<Fleet, Fault> {
-        let (known, mut karpenter_templates) = match source {
+    async fn read_listing(&self, source: TemplateSource, watched: Watched<'_>) -> Result<Listing, Fault> {
+        let (known, mut known_by_group) = match source {
             TemplateSource::Ec2 => Default::default(),
             TemplateSource::Cache => {
                 let cache = self.cache();
                 (cache.templates.clone(), cache.karpenter_templates.clone())
             }
         };
-        let (mut pools, listing) = try_join!(self.pools(known, watched), self.machines())?;
+        let (groups, list) = try_join!(self.read_scaling_groups(known, watched), self.list_instances())?;
         // An instance of ours that is left out of the fleet would be taken for terminated.
-        if let Some(instance) = listing.unreadable.iter().find(|instance| self.is_ours(instance, &pools)) {
-            let step = format!("list the instances of {} (ec2:DescribeInstances)", self.0.cluster);
+        if let Some(instance) = list.unreadable.iter().find(|instance| self.is_ours(instance, &groups)) {
+            let step = format!("list the instances of {} (ec2:DescribeInstances)", self.cluster);
             let cause = format!("the instance {:?} lacks its id, state or launch time", instance.id.as_str());
             return Err(Fault::new(FaultKind::Transient, step, cause));
         }
-        pools.extend(self.karpenter_pools(listing.karpenter, &mut karpenter_templates).await?);
-        self.cache().karpenter_templates = karpenter_templates;
-        Ok(Fleet { pools, machines: listing.machines })
+        let karpenter_templates = self.karpenter_templates(list.karpenter, &mut known_by_group).await?;
+        self.cache().karpenter_templates = known_by_group;
+        Ok(Listing { groups, instances: list.instances, karpenter_templates })
     }
 
-    fn is_ours(&self, instance: &Unreadable, pools: &[Pool]) -> bool {
-        match pools.iter().find(|pool| pool.members.iter().any(|member| member.id == instance.id)) {
-            Some(pool) => self.0.own_groups.has_pool(&pool.name),
-            None => instance.group.as_ref().is_some_and(|group| self.0.own_groups.has_group(group)),
+    fn is_ours(&self, instance: &Unreadable, groups: &[ScalingGroup]) -> bool {
+        match groups.iter().find(|scaling| scaling.members.iter().any(|member| member.id == instance.id)) {
+            Some(scaling) => self.own_groups.has_scaling_group(&scaling.name),
+            None => instance.group.as_ref().is_some_and(|group| self.own_groups.has_group(group)),
         }
     }
 
@@ -195,30 +188,34 @@ impl Aws {
         &self,
         keep: impl Fn(&AutoScalingGroup) -> Option<T>,
     ) -> Result<Vec<T>, Failure> {
-        let (cluster, keep) = (&self.0.cluster, &keep);
+        let (cluster, keep) = (&self.cluster, &keep);
         let filter = Filter::builder().name(format!("tag:{CLUSTER_TAG}")).values(cluster).build();
-        let request = &self.0.scaling.describe_auto_scaling_groups().filters(filter).max_records(100);
+        let request = &self.scaling.describe_auto_scaling_groups().filters(filter).max_records(100);
         let page = |token| async move {
             let page = request.clone().set_next_token(token).send().await?;
             Ok::<_, Failure>((page.auto_scaling_groups().iter().filter_map(keep).collect(), page.next_token))
         };
         let step = format!("list the scaling groups of {cluster} (autoscaling:DescribeAutoScalingGroups)");
-        self.0.session.read_pages(&step, page).await
+        self.session.read_pages(&step, page).await
     }
 
-    async fn pools(&self, known: Vec<Template>, watched: Watched<'_>) -> Result<Vec<Pool>, Fault> {
-        let groups = self.list_scaling_groups(|group| ListedGroup::new(group, &self.0.cluster)).await?;
+    async fn read_scaling_groups(
+        &self,
+        known: Vec<Template>,
+        watched: Watched<'_>,
+    ) -> Result<Vec<ScalingGroup>, Fault> {
+        let groups = self.list_scaling_groups(|group| ListedGroup::new(group, &self.cluster)).await?;
         let (groups, others): (Vec<_>, Vec<_>) =
-            groups.into_iter().partition(|listed| self.0.own_groups.has_pool(&listed.pool.name));
+            groups.into_iter().partition(|listed| self.own_groups.has_scaling_group(&listed.scaling.name));
         let each = Vec::from_iter(groups.iter().map(|listed| self.add_warm_pool_and_hooks(listed, watched)));
         let completed = stream::iter(each).buffer_unordered(MAX_CONCURRENT_CALLS).try_collect::<Vec<_>>();
-        let (templates, mut pools) = try_join!(self.templates(&groups, known), completed)?;
-        pools.iter_mut().for_each(|pool| resolve_templates(pool, &templates));
+        let (templates, mut scaling_groups) = try_join!(self.templates(&groups, known), completed)?;
+        scaling_groups.iter_mut().for_each(|scaling| resolve_templates(scaling, &templates));
         // The others stay as they were listed, so that their members are not taken for detached ones of ours.
-        pools.extend(others.into_iter().map(|listed| listed.pool));
-        pools.sort_by(|a, b| a.name.cmp(&b.name));
+        scaling_groups.extend(others.into_iter().map(|listed| listed.scaling));
+        scaling_groups.sort_by(|a, b| a.name.cmp(&b.name));
         self.cache().templates = templates;
-        Ok(pools)
+        Ok(scaling_groups)
     }
 
     async fn templates(
@@ -226,14 +223,14 @@ impl Aws {
         groups: &[ListedGroup],
         mut known: Vec<Template>,
     ) -> Result<Vec<Template>, Fault> {
-        let purpose = format!("read the launch templates of {}", self.0.cluster);
+        let purpose = format!("read the launch templates of {}", self.cluster);
         // EC2 takes ids or names in one call, not both.
         for (field, by_name) in [("LaunchTemplateId", false), ("LaunchTemplateName", true)] {
             let groups = groups.iter().filter(|listed| listed.template_by_name == by_name);
             let keys: BTreeSet<_> = groups.filter_map(|listed| listed.template_to_look_up(&known)).collect();
             for keys in Vec::from_iter(keys).chunks(200) {
                 let query = Query::new("DescribeLaunchTemplates").list(field, keys);
-                let found: Vec<Template> = self.0.ec2.list(&purpose, &query).await?;
+                let found: Vec<Template> = self.ec2.list(&purpose, &query).await?;
                 if let Some(key) = keys.iter().find(|key| find_template(&found, key).is_none()) {
                     let cause = format!("the launch template {key} does not exist");
                     return Err(Fault::new(FaultKind::NotFound, query.step(&purpose), cause));
@@ -250,44 +247,44 @@ impl Aws {
         &self,
         listed: &ListedGroup,
         watched: Watched<'_>,
-    ) -> Result<Pool, Fault> {
-        let mut pool = listed.pool.clone();
+    ) -> Result<ScalingGroup, Fault> {
+        let mut scaling = listed.scaling.clone();
         if listed.has_warm_pool {
-            let cached = self.cache().warm_pools.get(&pool.name).cloned();
+            let cached = self.cache().warm_pools.get(&scaling.name).cloned();
             let mut warm = match cached {
-                Some(warm) if !watched.includes(&pool.name) => warm,
-                _ => self.warm_pool(&pool.name).await?,
+                Some(warm) if !watched.includes(&scaling.name) => warm,
+                _ => self.warm_pool(&scaling.name).await?,
             };
-            warm.retain(|warm| pool.members.iter().all(|member| member.id != warm.id));
-            self.cache().warm_pools.insert(pool.name.clone(), warm.clone());
-            pool.members.extend(warm);
+            warm.retain(|warm| scaling.members.iter().all(|member| member.id != warm.id));
+            self.cache().warm_pools.insert(scaling.name.clone(), warm.clone());
+            scaling.members.extend(warm);
         }
-        if pool.members.iter().any(|member| member.lifecycle == "Terminating:Wait") {
-            pool.termination_hooks = self.termination_hooks(&pool.name, watched).await;
+        if scaling.members.iter().any(|member| member.lifecycle == "Terminating:Wait") {
+            scaling.termination_hooks = self.termination_hooks(&scaling.name, watched).await;
         }
-        Ok(pool)
+        Ok(scaling)
     }
 
-    async fn warm_pool(&self, pool: &str) -> Result<Vec<Member>, Failure> {
-        let request = &self.0.scaling.describe_warm_pool().auto_scaling_group_name(pool);
+    async fn warm_pool(&self, name: &str) -> Result<Vec<Member>, Failure> {
+        let request = &self.scaling.describe_warm_pool().auto_scaling_group_name(name);
         let page = |token| async move {
             let page = request.clone().set_next_token(token).send().await?;
             Ok::<_, Failure>((page.instances().iter().filter_map(member).collect(), page.next_token))
         };
-        let step = format!("list the warm pool of {pool} (autoscaling:DescribeWarmPool)");
-        self.0.session.read_pages(&step, page).await
+        let step = format!("list the warm pool of {name} (autoscaling:DescribeWarmPool)");
+        self.session.read_pages(&step, page).await
     }
 
     /// The names only explain a wait, so a failure to read them is no failure to read the fleet.
-    async fn termination_hooks(&self, pool: &str, watched: Watched<'_>) -> Vec<String> {
-        match self.cache().hooks.get(pool) {
+    async fn termination_hooks(&self, name: &str, watched: Watched<'_>) -> Vec<String> {
+        match self.cache().hooks.get(name) {
             Some(Hooks::Known(names)) => return names.clone(),
-            Some(Hooks::Unreadable) if !watched.includes(pool) => return Vec::new(),
+            Some(Hooks::Unreadable) if !watched.includes(name) => return Vec::new(),
             _ => {}
         }
-        let request = self.0.scaling.describe_lifecycle_hooks().auto_scaling_group_name(pool);
-        let step = format!("list the hooks of {pool} (autoscaling:DescribeLifecycleHooks)");
-        let hooks = match self.0.session.read_optional(&step, || request.clone().send()).await {
+        let request = self.scaling.describe_lifecycle_hooks().auto_scaling_group_name(name);
+        let step = format!("list the hooks of {name} (autoscaling:DescribeLifecycleHooks)");
+        let hooks = match self.session.read_optional(&step, || request.clone().send()).await {
             Ok(answer) => {
                 let hooks = answer.lifecycle_hooks().iter();
                 let on_termination = hooks.filter(|hook| {
@@ -298,7 +295,7 @@ impl Aws {
             Err(failure) if failure.kind == FaultKind::Denied => Hooks::Known(Vec::new()),
             Err(_) => Hooks::Unreadable,
         };
-        self.cache().hooks.insert(pool.to_owned(), hooks.clone());
+        self.cache().hooks.insert(name.to_owned(), hooks.clone());
         match hooks {
             Hooks::Known(names) => names,
             Hooks::Unreadable => Vec::new(),
@@ -334,10 +331,10 @@ mod tests {
         }]
     }
 
-    fn resolved(group: AutoScalingGroupBuilder) -> Pool {
-        let mut pool = ListedGroup::new(&group.build(), "c").unwrap().pool;
-        resolve_templates(&mut pool, &known());
-        pool
+    fn resolved(group: AutoScalingGroupBuilder) -> ScalingGroup {
+        let mut scaling = ListedGroup::new(&group.build(), "c").unwrap().scaling;
+        resolve_templates(&mut scaling, &known());
+        scaling
     }
 
     #[test]
@@ -348,7 +345,7 @@ mod tests {
     }
 
     #[test]
-    fn a_pool_s_launch_is_resolved_to_an_id_and_a_number() {
+    fn a_group_s_launch_is_resolved_to_an_id_and_a_number() {
         let by_name = LaunchTemplateSpecification::builder().launch_template_name("name").build();
         let mixed = LaunchTemplate::builder().launch_template_specification(version("$Latest")).build();
         for (group, expected) in [
@@ -369,8 +366,8 @@ mod tests {
     #[test]
     fn a_member_s_alias_is_not_resolved() {
         let instance = Instance::builder().instance_id("i-1").launch_template(version("$Latest")).build();
-        let pool = resolved(group().launch_template(version("$Latest")).instances(instance));
-        assert_ne!(pool.members[0].launch, pool.launch);
+        let scaling = resolved(group().launch_template(version("$Latest")).instances(instance));
+        assert_ne!(scaling.members[0].launch, scaling.launch);
     }
 
     #[test]

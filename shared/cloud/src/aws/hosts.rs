@@ -6,7 +6,7 @@ use futures::{join, try_join};
 use kops_model::Fault;
 
 use super::{
-    Aws,
+    Clients,
     balancer_lookup::purpose,
     client::{Failure, ec2::Query, element::Element},
 };
@@ -48,9 +48,9 @@ fn usual_user(image: &Element) -> Option<&'static str> {
     }
 }
 
-impl Aws {
+impl Clients {
     /// The cluster's instances and its bastion's load balancer. Fails only if the instances cannot be listed.
-    pub async fn hosts(&self) -> Result<Hosts, Fault> {
+    pub(crate) async fn hosts(&self) -> Result<Hosts, Fault> {
         let machines = async {
             let instances = self.instance_elements().await?;
             let images = self.images_of(&instances).await.unwrap_or_default();
@@ -62,8 +62,8 @@ impl Aws {
 
     /// The instances that have not terminated, by id.
     pub(super) async fn instance_elements(&self) -> Result<Vec<Element>, Failure> {
-        let purpose = format!("list the instances of {}", self.0.cluster);
-        let found = self.0.ec2.list_elements(&purpose, &self.live_instances(), "reservationSet").await?;
+        let purpose = format!("list the instances of {}", self.cluster);
+        let found = self.ec2.list_elements(&purpose, &self.live_instances(), "reservationSet").await?;
         let mut all: Vec<_> =
             found.into_iter().filter_map(|it| it.into_items("instancesSet")).flatten().collect();
         all.sort_by(|a, b| a.text("instanceId").cmp(&b.text("instanceId")));
@@ -72,13 +72,13 @@ impl Aws {
 
     /// The images that `instances` were launched from, by id.
     pub(super) async fn images_of(&self, instances: &[Element]) -> Result<Vec<Element>, Failure> {
-        let (purpose, mut images) = (format!("read the images of {}", self.0.cluster), Vec::new());
+        let (purpose, mut images) = (format!("read the images of {}", self.cluster), Vec::new());
         let ids: BTreeSet<_> = instances.iter().filter_map(|it| it.text("imageId")).collect();
         for ids in Vec::from_iter(ids).chunks(200) {
             // A filter, since one deregistered image in a list of ids fails the call.
             let query =
                 Query::new("DescribeImages").filter("image-id", ids).with("IncludeDeprecated", "true");
-            images.extend(self.0.ec2.list_elements(&purpose, &query, "imagesSet").await?);
+            images.extend(self.ec2.list_elements(&purpose, &query, "imagesSet").await?);
         }
         images.sort_by(|a, b| a.text("imageId").cmp(&b.text("imageId")));
         Ok(images)

@@ -3,11 +3,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use base64::{Engine, prelude::BASE64_STANDARD};
-use kops_model::{Fault, FaultKind, InstanceId, fleet::DETACHED_TAG};
+use kops_model::{Fault, FaultKind, InstanceId};
+use kops_provider::aws::DETACHED_TAG;
 use serde::Deserialize;
 
 use super::{
-    Aws,
+    Clients,
     client::{
         Failure,
         ec2::{Query, Set, Tag},
@@ -77,20 +78,20 @@ fn detached_tag_query(action: &'static str, id: &InstanceId) -> Query {
     Query::new(action).with("ResourceId.1", id.as_str()).with("Tag.1.Key", DETACHED_TAG)
 }
 
-impl Aws {
+impl Clients {
     /// The instances that have attached a volume of each of the cluster's etcd clusters.
-    pub async fn etcd_volume_holders(&self) -> Result<BTreeSet<InstanceId>, Fault> {
+    pub(crate) async fn etcd_volume_holders(&self) -> Result<BTreeSet<InstanceId>, Fault> {
         let query = self.cluster_query("DescribeVolumes").with("MaxResults", "500");
-        Ok(holders(&self.0.ec2.list(&format!("list the etcd volumes of {}", self.0.cluster), &query).await?))
+        Ok(holders(&self.ec2.list(&format!("list the etcd volumes of {}", self.cluster), &query).await?))
     }
 
     /// The last lines on an instance's console. Empty until EC2 has captured some.
-    pub async fn console_tail(&self, id: &InstanceId) -> Result<String, Fault> {
+    pub(crate) async fn console_tail(&self, id: &InstanceId) -> Result<String, Fault> {
         Ok(tail(&self.console(id).await?))
     }
 
     /// All that EC2 keeps of an instance's console, as it was written.
-    pub async fn console(&self, id: &InstanceId) -> Result<String, Fault> {
+    pub(crate) async fn console(&self, id: &InstanceId) -> Result<String, Fault> {
         #[derive(Deserialize)]
         struct Console {
             #[serde(default)]
@@ -100,9 +101,9 @@ impl Aws {
         let query = Query::new("GetConsoleOutput").with("InstanceId", id.as_str());
         // Only Nitro instances can give their latest output. Others have what was captured at boot.
         let console: Console =
-            match self.0.ec2.read_optional(&purpose, &query.clone().with("Latest", "true")).await {
+            match self.ec2.read_optional(&purpose, &query.clone().with("Latest", "true")).await {
                 Err(failure) if failure.code() == "UnsupportedOperation" => {
-                    self.0.ec2.read_optional(&purpose, &query).await?
+                    self.ec2.read_optional(&purpose, &query).await?
                 }
                 latest => latest?,
             };
@@ -112,24 +113,24 @@ impl Aws {
         Ok(String::from_utf8_lossy(&bytes).into_owned())
     }
 
-    /// Fails if [`Aws::terminate`] would be denied. Changes nothing.
-    pub async fn may_terminate(&self, id: &InstanceId) -> Result<(), Fault> {
+    /// Fails if [`Self::terminate`] would be denied. Changes nothing.
+    pub(crate) async fn dry_run_terminate(&self, id: &InstanceId) -> Result<(), Fault> {
         self.dry_run(&format!("confirm the right to terminate {id}"), terminate_query(id)).await
     }
 
-    /// Fails if [`Aws::tag_detached`] would be denied. Changes nothing.
-    pub async fn may_tag(&self, id: &InstanceId) -> Result<(), Fault> {
-        let query = detached_tag_query("CreateTags", id).with("Tag.1.Value", &self.0.cluster);
+    /// Fails if [`Self::tag_detached`] would be denied. Changes nothing.
+    pub(crate) async fn dry_run_tag(&self, id: &InstanceId) -> Result<(), Fault> {
+        let query = detached_tag_query("CreateTags", id).with("Tag.1.Value", &self.cluster);
         self.dry_run(&format!("confirm the right to tag {id}"), query).await
     }
 
     /// Whether an instance has termination protection. One that is gone has none.
-    pub async fn is_protected_from_termination(&self, id: &InstanceId) -> Result<bool, Fault> {
+    pub(crate) async fn is_protected_from_termination(&self, id: &InstanceId) -> Result<bool, Fault> {
         let query = Query::new("DescribeInstanceAttribute")
             .with("InstanceId", id.as_str())
             .with("Attribute", "disableApiTermination");
         let purpose = format!("read the termination protection of {id}");
-        match self.0.ec2.read_optional::<Protection>(&purpose, &query).await {
+        match self.ec2.read_optional::<Protection>(&purpose, &query).await {
             Ok(answer) => Ok(answer.disable_api_termination.value),
             Err(failure) if is_gone(&failure) => Ok(false),
             Err(failure) => Err(failure.into()),
@@ -137,21 +138,20 @@ impl Aws {
     }
 
     async fn dry_run(&self, purpose: &str, query: Query) -> Result<(), Fault> {
-        let result = self.0.ec2.read::<()>(purpose, &query.with("DryRun", "true")).await;
+        let result = self.ec2.read::<()>(purpose, &query.with("DryRun", "true")).await;
         succeed_if(result, |failure| failure.code() == "DryRunOperation" || is_gone(failure))
     }
 
-    /// Marks an instance as detached from `pool`, as kOps does. One that is gone is no error.
-    pub async fn tag_detached(&self, id: &InstanceId, pool: &str) -> Result<(), Fault> {
-        let query = detached_tag_query("CreateTags", id).with("Tag.1.Value", pool);
-        succeed_if(self.0.ec2.write(&format!("tag {id} as detached"), &query).await, is_gone)
+    /// Marks an instance as detached from `group`, as kOps does. One that is gone is no error.
+    pub(crate) async fn tag_detached(&self, id: &InstanceId, group: &str) -> Result<(), Fault> {
+        let query = detached_tag_query("CreateTags", id).with("Tag.1.Value", group);
+        succeed_if(self.ec2.write(&format!("tag {id} as detached"), &query).await, is_gone)
     }
 
     /// Removes that mark. An instance that is gone is no error.
-    pub async fn untag_detached(&self, id: &InstanceId) -> Result<(), Fault> {
+    pub(crate) async fn untag_detached(&self, id: &InstanceId) -> Result<(), Fault> {
         succeed_if(
-            self.0
-                .ec2
+            self.ec2
                 .write(&format!("remove the detached tag of {id}"), &detached_tag_query("DeleteTags", id))
                 .await,
             is_gone,
@@ -159,8 +159,8 @@ impl Aws {
     }
 
     /// Terminates an instance through EC2, which runs no lifecycle hook. One that is gone is no error.
-    pub async fn terminate(&self, id: &InstanceId) -> Result<(), Fault> {
-        succeed_if(self.0.ec2.write(&format!("terminate {id}"), &terminate_query(id)).await, is_gone)
+    pub(crate) async fn terminate(&self, id: &InstanceId) -> Result<(), Fault> {
+        succeed_if(self.ec2.write(&format!("terminate {id}"), &terminate_query(id)).await, is_gone)
     }
 }
 

@@ -1,5 +1,6 @@
 //! AWS: the clients for one cluster. Each module adds the calls about one kind of resource.
 
+mod api_access;
 mod balancer_lookup;
 mod balancers;
 mod cache;
@@ -7,13 +8,13 @@ pub(crate) mod client;
 mod connect;
 mod fleet;
 mod hosts;
+mod instance_list;
 mod instances;
 mod inventory;
 mod karpenter;
-mod machines;
 mod own_groups;
-mod pools;
 mod provider;
+mod scaling_groups;
 mod templates;
 #[cfg(test)]
 mod tests;
@@ -25,6 +26,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 use aws_config::SdkConfig;
 use kops_model::{Fault, spec::Specs, variable};
 
+pub(crate) use self::api_access::api_access;
 use self::{
     cache::Cache,
     client::{
@@ -43,10 +45,11 @@ const MAX_CONCURRENT_CALLS: usize = 8;
 
 /// One cluster's resources on AWS. Clones share clients and caches.
 #[derive(Debug, Clone)]
-pub struct Aws(Arc<Clients>);
+pub struct Aws(pub(crate) Arc<Clients>);
 
+/// The clients for one cluster, and what they have cached.
 #[derive(Debug)]
-struct Clients {
+pub(crate) struct Clients {
     cluster: String,
     own_groups: OwnGroups,
     session: Session,
@@ -60,11 +63,11 @@ struct Clients {
 
 impl Aws {
     /// Clients for `cluster` in `region`, which act as `KOPS_AWS_ROLE_ARN` if that is set. Makes no call.
-    pub async fn new(session: &Session, cluster: &str, region: &str) -> Result<Self, Fault> {
+    pub(crate) async fn for_name(session: &Session, cluster: &str, region: &str) -> Result<Self, Fault> {
         Self::open(session, cluster, region, OwnGroups::by_name(cluster)).await
     }
 
-    /// Like [`Aws::new`]. The specs say which scaling groups are the cluster's, so that an unrelated group
+    /// Like [`Aws::for_name`]. The specs say which scaling groups are the cluster's, so that an unrelated group
     /// with its tag cannot fail a read.
     async fn for_specs(session: &Session, specs: &Specs, region: &str) -> Result<Self, Fault> {
         Self::open(session, &specs.cluster.name, region, OwnGroups::by_specs(specs)).await
@@ -93,17 +96,19 @@ impl Aws {
             config,
         })))
     }
+}
 
+impl Clients {
     /// A query for only those resources that have the cluster's tag.
     fn cluster_query(&self, action: &'static str) -> Query {
-        Query::new(action).filter(&format!("tag:{CLUSTER_TAG}"), &[&self.0.cluster])
+        Query::new(action).filter(&format!("tag:{CLUSTER_TAG}"), &[&self.cluster])
     }
 
     fn elb(&self) -> &aws_sdk_elasticloadbalancing::Client {
-        self.0.elb.get_or_init(|| aws_sdk_elasticloadbalancing::Client::new(&self.0.config))
+        self.elb.get_or_init(|| aws_sdk_elasticloadbalancing::Client::new(&self.config))
     }
 
     fn elbv2(&self) -> &aws_sdk_elasticloadbalancingv2::Client {
-        self.0.elbv2.get_or_init(|| aws_sdk_elasticloadbalancingv2::Client::new(&self.0.config))
+        self.elbv2.get_or_init(|| aws_sdk_elasticloadbalancingv2::Client::new(&self.config))
     }
 }

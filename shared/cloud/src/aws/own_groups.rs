@@ -6,12 +6,13 @@
 use std::collections::BTreeSet;
 
 use kops_model::{GroupName, spec::Specs};
+use kops_provider::aws::scaling_group_name;
 
 /// What is known of the cluster's instance groups.
 #[derive(Debug)]
 pub(super) enum OwnGroups {
     /// The groups in the state store, and the names of their scaling groups.
-    Stored { groups: BTreeSet<GroupName>, pools: BTreeSet<String> },
+    Stored { groups: BTreeSet<GroupName>, scaling_groups: BTreeSet<String> },
     /// Without a store, we know only that kOps ends each scaling group's name with this.
     Suffix(String),
 }
@@ -28,13 +29,15 @@ impl OwnGroups {
         let with_scaling_group = specs.groups.iter().filter(|group| !group.is_karpenter());
         Self::Stored {
             groups: specs.groups.iter().map(|group| group.name.clone()).collect(),
-            pools: with_scaling_group.map(|group| group.pool_name(&specs.cluster.name)).collect(),
+            scaling_groups: with_scaling_group
+                .map(|group| scaling_group_name(group.name.as_str(), group.spec.role, &specs.cluster.name))
+                .collect(),
         }
     }
 
-    pub(super) fn has_pool(&self, name: &str) -> bool {
+    pub(super) fn has_scaling_group(&self, name: &str) -> bool {
         match self {
-            Self::Stored { pools, .. } => pools.contains(name),
+            Self::Stored { scaling_groups, .. } => scaling_groups.contains(name),
             Self::Suffix(suffix) => name.ends_with(suffix),
         }
     }

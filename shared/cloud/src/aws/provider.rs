@@ -8,27 +8,25 @@ use kops_provider::{
     aws::{Api, AwsProvider, Launch, Listing, LoadBalancer},
 };
 
-use crate::Aws;
+use super::{Aws, Clients};
 
 impl Aws {
     /// The provider for the cluster of `specs`.
     pub fn provider(&self, specs: Arc<Specs>) -> Arc<dyn Provider + Send + Sync> {
-        Arc::new(AwsProvider::new(Calls(self.clone()), specs))
+        Arc::new(AwsProvider::new(Calls(self.0.clone()), specs))
     }
 }
 
-struct Calls(Aws);
+/// A trait is implemented in one block, so this forwards to the modules that make the calls.
+struct Calls(Arc<Clients>);
 
 impl Api for Calls {
     async fn list(&self) -> Result<Listing, Fault> {
-        Ok(self.0.fleet().await?.into())
+        self.0.list().await
     }
 
     async fn list_again(&self, watched: Option<&BTreeSet<String>>) -> Result<Listing, Fault> {
-        match watched {
-            Some(watched) => Ok(self.0.fleet_watching(watched).await?.into()),
-            None => Ok(self.0.fleet_reusing_templates().await?.into()),
-        }
+        self.0.list_again(watched).await
     }
 
     async fn etcd_volume_holders(&self) -> Result<BTreeSet<InstanceId>, Fault> {
@@ -36,7 +34,7 @@ impl Api for Calls {
     }
 
     async fn user_data(&self, launch: &Launch) -> Result<String, Fault> {
-        self.0.user_data(&launch.clone().into()).await
+        self.0.user_data(launch).await
     }
 
     async fn launch_error(&self, group: &str) -> Result<Option<String>, Fault> {
@@ -56,11 +54,11 @@ impl Api for Calls {
     }
 
     async fn dry_run_terminate(&self, id: &InstanceId) -> Result<(), Fault> {
-        self.0.may_terminate(id).await
+        self.0.dry_run_terminate(id).await
     }
 
     async fn dry_run_tag(&self, id: &InstanceId) -> Result<(), Fault> {
-        self.0.may_tag(id).await
+        self.0.dry_run_tag(id).await
     }
 
     async fn tag_detached(&self, id: &InstanceId, group: &str) -> Result<(), Fault> {
@@ -80,18 +78,18 @@ impl Api for Calls {
     }
 
     async fn terminate_in_group(&self, id: &InstanceId) -> Result<(), Fault> {
-        self.0.terminate_in_pool(id).await
+        self.0.terminate_in_group(id).await
     }
 
     async fn targets(&self, balancer: &LoadBalancer) -> Result<Vec<Backend>, Fault> {
-        self.0.targets(&balancer.clone().into()).await
+        self.0.targets(balancer).await
     }
 
     async fn deregister(&self, balancer: &LoadBalancer, targets: &[Backend]) -> Result<(), Fault> {
-        self.0.deregister(&balancer.clone().into(), targets).await
+        self.0.deregister(balancer, targets).await
     }
 
     async fn register(&self, balancer: &LoadBalancer, targets: &[Backend]) -> Result<(), Fault> {
-        self.0.register_targets(&balancer.clone().into(), targets).await
+        self.0.register(balancer, targets).await
     }
 }

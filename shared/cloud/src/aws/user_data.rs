@@ -4,10 +4,11 @@ use std::io::Read;
 
 use base64::{Engine, prelude::BASE64_STANDARD};
 use flate2::read::GzDecoder;
-use kops_model::{Fault, FaultKind, fleet::Launch};
+use kops_model::{Fault, FaultKind};
+use kops_provider::aws::Launch;
 use serde::Deserialize;
 
-use super::{Aws, client::ec2::Query};
+use super::{Clients, client::ec2::Query};
 
 /// User data has at most 16 KiB, so only a decompression bomb reaches this.
 const MAX_UNPACKED_BYTES: u64 = 4 << 20;
@@ -25,9 +26,9 @@ struct Data {
     user_data: String,
 }
 
-impl Aws {
+impl Clients {
     /// The user data of `launch` as text, followed by any parts that kOps' `compressUserData` packed.
-    pub async fn user_data(&self, launch: &Launch) -> Result<String, Fault> {
+    pub(crate) async fn user_data(&self, launch: &Launch) -> Result<String, Fault> {
         let purpose = format!("read the user data of {launch}");
         let Launch::Template { id, version } = launch else {
             return Err(Fault::new(
@@ -39,7 +40,7 @@ impl Aws {
         let query = Query::new("DescribeLaunchTemplateVersions")
             .with("LaunchTemplateId", id)
             .list("LaunchTemplateVersion", &[version]);
-        let versions: Vec<Version> = self.0.ec2.list(&purpose, &query).await?;
+        let versions: Vec<Version> = self.ec2.list(&purpose, &query).await?;
         Ok(versions
             .first()
             .map(|version| unpack(&version.launch_template_data.user_data))

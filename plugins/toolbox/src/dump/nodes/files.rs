@@ -26,6 +26,11 @@ pub(super) fn is_log(path: &str) -> bool {
     LOGS.split(' ').any(|log| path.strip_prefix(log).is_some_and(|rest| rest.starts_with(".log")))
 }
 
+/// Whether a path below `/var/log` is a folder, with its closing slash, that has wanted logs.
+pub(super) fn is_log_folder(path: &str) -> bool {
+    path.ends_with('/') && LOGS.split(' ').any(|log| log.starts_with(path))
+}
+
 /// Whether a file starts as those of gzip, xz, zstd, bzip2, lz4 or zip do.
 pub(super) fn is_packed(start: &[u8]) -> bool {
     let marks: [&[u8]; 6] =

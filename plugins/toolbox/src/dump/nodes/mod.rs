@@ -94,7 +94,7 @@ async fn visit(dump: &Dump<'_>, ssh: &Result<Ssh, String>, target: &Target) {
 async fn console(dump: &Dump<'_>, target: &Target) {
     let Some(id) = &target.instance else { return };
     let name = target.folder.join("console.log");
-    match async { dump.connection.aws().await?.console(id).await }.await {
+    match async { dump.connection.inventory().await?.console(id).await }.await {
         Ok(text) => dump.bundle.put_text(&name, text.as_bytes()),
         Err(fault) => dump.bundle.fail(&name, fault),
     }

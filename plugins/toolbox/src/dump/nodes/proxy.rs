@@ -29,7 +29,7 @@ pub(super) async fn collect(dump: &Dump<'_>, target: &Target) {
         let page = String::from_utf8_lossy(&page).into_owned();
         for link in page.split("href=\"").skip(1).filter_map(|rest| rest.split('"').next()) {
             let path = format!("{folder}{link}");
-            if path == "aws-routed-eni/" && folder.is_empty() {
+            if folder.is_empty() && files::is_log_folder(&path) {
                 folders.push(path);
             } else if is_plain(link) && files::is_log(&path) {
                 copy(dump, &format!("{base}/logs/{path}"), &places.of(&format!("/var/log/{path}"))).await;

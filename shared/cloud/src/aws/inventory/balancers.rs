@@ -6,7 +6,7 @@ use super::resource::{Found, for_each_parent, json_list};
 use crate::{
     Resource,
     aws::{
-        Aws,
+        Clients,
         balancer_lookup::{ElbApi, Tags},
         client::Failure,
     },
@@ -16,7 +16,7 @@ fn pairs(tags: &Tags) -> Value {
     json_list(tags, |(key, value)| json!({"Key": key, "Value": value}))
 }
 
-impl Aws {
+impl Clients {
     pub(super) async fn show_balancers(&self) -> Found {
         let found = self.own_balancers(|_| true).await?.into_iter().map(|(it, tags)| {
             let raw = json!({
@@ -52,7 +52,7 @@ impl Aws {
             Ok::<_, Failure>((page.target_groups.unwrap_or_default(), page.next_marker))
         };
         let what = "target groups";
-        let groups = self.0.session.read_pages(&self.elb_step(what, "DescribeTargetGroups"), page).await?;
+        let groups = self.session.read_pages(&self.elb_step(what, "DescribeTargetGroups"), page).await?;
         let own = self.keep_own(what, ElbApi::V2, groups, |it| it.target_group_arn.clone()).await?;
         let found = own.into_iter().map(|(it, tags)| {
             let raw = json!({
@@ -71,7 +71,7 @@ impl Aws {
         for_each_parent(groups, |Resource { id, .. }| async move {
             let request = self.elbv2().describe_target_health().target_group_arn(&id);
             let step = self.elb_step("targets", "DescribeTargetHealth");
-            let answer = self.0.session.read(&step, || request.clone().send()).await?;
+            let answer = self.session.read(&step, || request.clone().send()).await?;
             let targets = json_list(answer.target_health_descriptions(), |it| {
                 let health = it.target_health().map(|health| json!({
                     "State": health.state().map(|state| state.as_str()),
@@ -88,7 +88,7 @@ impl Aws {
         for_each_parent(balancers, |Resource { id, .. }| async move {
             let request = self.elb().describe_instance_health().load_balancer_name(&id);
             let step = self.elb_step("targets", "DescribeInstanceHealth");
-            let answer = self.0.session.read(&step, || request.clone().send()).await?;
+            let answer = self.session.read(&step, || request.clone().send()).await?;
             let states = json_list(answer.instance_states(), |it| {
                 json!({"InstanceId": it.instance_id, "State": it.state, "ReasonCode": it.reason_code, "Description": it.description})
             });

@@ -12,7 +12,7 @@ use super::{
 use crate::{
     Resource,
     aws::{
-        Aws, CLUSTER_TAG,
+        CLUSTER_TAG, Clients,
         client::{ec2::Query, element::Element},
     },
 };
@@ -82,30 +82,30 @@ pub(super) fn image(element: &Element) -> Resource {
     Resource::new("ImageId", show(element, fields::IMAGE))
 }
 
-impl Aws {
+impl Clients {
     /// The key of the tag that says whether the cluster owns a resource or shares it.
     fn sharing_tag(&self) -> String {
-        format!("kubernetes.io/cluster/{}", self.0.cluster)
+        format!("kubernetes.io/cluster/{}", self.cluster)
     }
 
     pub(super) fn owns(&self, resource: &Resource) -> bool {
         match resource.tag(&self.sharing_tag()) {
             Some(sharing) => sharing == "owned",
-            None => resource.tag(CLUSTER_TAG) == Some(&self.0.cluster),
+            None => resource.tag(CLUSTER_TAG) == Some(&self.cluster),
         }
     }
 
     async fn matching(&self, listing: &Listing, queries: Vec<Query>) -> Found {
-        let purpose = format!("list the resources of {}", self.0.cluster);
+        let purpose = format!("list the resources of {}", self.cluster);
         let answers =
-            try_join_all(queries.iter().map(|query| self.0.ec2.list_elements(&purpose, query, listing.set)))
+            try_join_all(queries.iter().map(|query| self.ec2.list_elements(&purpose, query, listing.set)))
                 .await?;
         Ok(answers.iter().flatten().map(|it| Resource::new(listing.id, show(it, listing.fields))).collect())
     }
 
     /// What has either of the cluster's tags. Filters cannot say "or", so it takes two calls.
     async fn tagged_among(&self, listing: &Listing, query: Query) -> Found {
-        let (cluster, sharing) = (&self.0.cluster, self.sharing_tag());
+        let (cluster, sharing) = (&self.cluster, self.sharing_tag());
         let by_name = query.clone().filter(&format!("tag:{CLUSTER_TAG}"), &[cluster]);
         let by_sharing = query.filter(&format!("tag:{sharing}"), &["owned", "shared"]);
         let mut found = self.matching(listing, vec![by_name, by_sharing]).await?;
@@ -162,7 +162,7 @@ impl Aws {
                 .with("LaunchTemplateId", &template.id)
                 .list("LaunchTemplateVersion", &numbers);
             let purpose = format!("read the launch template {}", template.id);
-            let versions = self.0.ec2.list_elements(&purpose, &query, "launchTemplateVersionSet").await?;
+            let versions = self.ec2.list_elements(&purpose, &query, "launchTemplateVersionSet").await?;
             let versions: Value = versions.iter().map(|it| show(it, fields::TEMPLATE_VERSION)).collect();
             Ok(Resource::new(
                 "LaunchTemplateId",

@@ -9,36 +9,68 @@ mod scaling;
 use std::collections::BTreeSet;
 
 use futures::{future::LocalBoxFuture, join};
-use kops_model::Fault;
+use kops_model::{Fault, InstanceId};
+use serde_json::{Value, json};
 
 use self::resource::Found;
-use super::{Aws, client::Failure, hosts::host};
+use super::{Clients, client::Failure, hosts::host};
 use crate::{Hosts, Inventory, Kind, Progress, Resource};
 
+impl Kind {
+    /// The cluster's network.
+    pub const VPCS: Self = Self::listed("vpcs", "vpc");
+    /// The cluster's subnets.
+    pub const SUBNETS: Self = Self::listed("subnets", "subnet");
+    /// The cluster's load balancers, except for classic ones.
+    pub const BALANCERS: Self = Self::listed("load-balancers", "load-balancer");
+}
+
 struct Collector<'a> {
-    aws: &'a Aws,
+    aws: &'a Clients,
     detailed: bool,
     report: &'a dyn Fn(Progress),
 }
 
-impl Inventory for Aws {
+impl Inventory for Clients {
     fn cloud_name(&self) -> &'static str {
         "AWS"
     }
 
     fn hosts(&self) -> LocalBoxFuture<'_, Result<Hosts, Fault>> {
-        Box::pin(Aws::hosts(self))
+        Box::pin(Clients::hosts(self))
     }
 
     fn list_resources<'a>(&'a self, detailed: bool, report: &'a dyn Fn(Progress)) -> LocalBoxFuture<'a, ()> {
         Box::pin(self.inventory(detailed, report))
     }
+
+    fn listing_section(&self, kind: Kind, found: &[Resource]) -> Option<(&'static str, Value)> {
+        match kind {
+            Kind::VPCS => Some(("vpc", json!({"id": found.first()?.id}))),
+            Kind::SUBNETS => {
+                let subnet = |it: &Resource| json!({"id": it.id, "zone": it.raw["AvailabilityZone"]});
+                Some(("subnets", found.iter().map(subnet).collect()))
+            }
+            Kind::BALANCERS => {
+                let balancer =
+                    |it: &Resource| json!({"name": it.raw["LoadBalancerName"], "dnsName": it.raw["DNSName"]});
+                let mut balancers: Vec<_> = found.iter().map(balancer).collect();
+                balancers.sort_by(|a, b| a["name"].as_str().cmp(&b["name"].as_str()));
+                Some(("loadBalancers", balancers.into()))
+            }
+            _ => None,
+        }
+    }
+
+    fn console<'a>(&'a self, id: &'a InstanceId) -> LocalBoxFuture<'a, Result<String, Fault>> {
+        Box::pin(Clients::console(self, id))
+    }
 }
 
-impl Aws {
+impl Clients {
     /// Lists what kOps lists, and if `detailed` also scaling groups, launch templates, volumes, health and
     /// instances that do not run. Results and failures go to `report` as they arrive.
-    pub async fn inventory(&self, detailed: bool, report: &dyn Fn(Progress)) {
+    pub(crate) async fn inventory(&self, detailed: bool, report: &dyn Fn(Progress)) {
         let collector = Collector { aws: self, detailed, report };
         let plain = |name, listed_as, work| collector.collect(Kind::listed(name, listed_as), work);
         join!(

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use super::resource::{Found, for_each_parent, json_list};
 use crate::{
     Resource,
-    aws::{Aws, CLUSTER_TAG},
+    aws::{CLUSTER_TAG, Clients},
 };
 
 /// How many of a group's latest activities are shown.
@@ -44,19 +44,17 @@ fn group(it: &AutoScalingGroup) -> Resource {
     Resource::new("AutoScalingGroupName", raw)
 }
 
-impl Aws {
+impl Clients {
     pub(super) async fn scaling_groups(&self) -> Found {
-        self.list_scaling_groups(|it| {
-            Some(group(it)).filter(|it| it.tag(CLUSTER_TAG) == Some(&self.0.cluster))
-        })
-        .await
+        self.list_scaling_groups(|it| Some(group(it)).filter(|it| it.tag(CLUSTER_TAG) == Some(&self.cluster)))
+            .await
     }
 
     pub(super) async fn scaling_activities(&self, groups: Vec<Resource>) -> Found {
         for_each_parent(groups, |Resource { id, .. }| async move {
-            let request = self.0.scaling.describe_scaling_activities().auto_scaling_group_name(&id).max_records(ACTIVITIES);
+            let request = self.scaling.describe_scaling_activities().auto_scaling_group_name(&id).max_records(ACTIVITIES);
             let step = format!("list the activities of {id} (autoscaling:DescribeScalingActivities)");
-            let answer = self.0.session.read(&step, || request.clone().send()).await?;
+            let answer = self.session.read(&step, || request.clone().send()).await?;
             let activities = json_list(answer.activities(), |it| json!({
                 "Description": it.description, "Cause": it.cause, "StatusMessage": it.status_message,
                 "StatusCode": it.status_code().map(|code| code.as_str()),

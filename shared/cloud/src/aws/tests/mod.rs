@@ -4,7 +4,10 @@ mod network;
 mod readings;
 mod server;
 
-use crate::{Aws, Session};
+use std::sync::Arc;
+
+use super::{Aws, Clients};
+use crate::Session;
 use server::Server;
 
 const REGION: &str = "eu-west-1";
@@ -14,8 +17,8 @@ async fn session(server: &Server) -> Session {
 }
 
 /// Clients for the cluster `c`.
-async fn aws(server: &Server) -> Aws {
-    Aws::new(&session(server).await, "c", REGION).await.unwrap()
+async fn aws(server: &Server) -> Arc<Clients> {
+    Aws::for_name(&session(server).await, "c", REGION).await.unwrap().0
 }
 
 fn action(request: &str) -> &str {

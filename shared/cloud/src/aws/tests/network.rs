@@ -77,7 +77,7 @@ async fn a_name_s_second_address_is_used_when_the_first_drops_packets() {
     let mut session = Session::load().await.unwrap();
     session.transport.resolver = SharedDnsResolver::new(Fixed([dead.ip(), server.address.ip()]));
     let session = session.elsewhere(&format!("http://localhost:{}", dead.port()), "key", "secret");
-    Aws::new(&session, "c", REGION).await.unwrap().etcd_volume_holders().await.unwrap();
+    Aws::for_name(&session, "c", REGION).await.unwrap().0.etcd_volume_holders().await.unwrap();
 }
 
 /// Refuses all that is not signed on the first day of 2040, and all that is if `wrong_key`.
@@ -116,7 +116,7 @@ async fn launch_times_are_given_by_this_machine_s_clock() {
         let head = "HTTP/1.1 200 OK\r\ndate: Wed, 01 Jan 2020 12:00:00 GMT";
         write!(stream, "{head}\r\ncontent-length: {}\r\n\r\n{body}", body.len())
     });
-    let launched = aws(&server).await.machines().await.unwrap().machines[0].launched;
+    let launched = aws(&server).await.list_instances().await.unwrap().instances[0].launched;
     assert!(matches!(jiff::Timestamp::now().duration_since(launched).as_mins(), 59..=61), "{launched}");
 }
 

@@ -4,9 +4,10 @@ use std::collections::BTreeSet;
 
 use kops_model::{
     FaultKind, Role,
-    fleet::{Balancer, Fleet, Target, TargetState},
+    cloud::{Backend, BackendState},
     spec::{Cluster, InstanceGroup, Specs},
 };
+use kops_provider::aws::{Listing, LoadBalancer};
 
 use super::*;
 
@@ -53,18 +54,18 @@ fn account(groups: &'static [&str], instances: &'static str) -> Server {
 }
 
 /// Reads the fleet of a cluster whose store has these groups.
-async fn fleet_of(server: &Server, groups: &[&str]) -> Result<Fleet, kops_model::Fault> {
+async fn fleet_of(server: &Server, groups: &[&str]) -> Result<Listing, kops_model::Fault> {
     let groups = groups.iter().map(|&name| InstanceGroup::named(name.into(), Role::Node)).collect();
     let specs = Specs { cluster: Cluster::named("c"), groups };
-    Aws::for_specs(&session(server).await, &specs, REGION).await?.fleet().await
+    Aws::for_specs(&session(server).await, &specs, REGION).await?.0.list().await
 }
 
 #[tokio::test]
 async fn a_scaling_group_that_cannot_be_read_fails_the_reading_only_if_it_is_ours() {
     let server = account(&["a.c", "broken.c", "broken-by-another-team"], "");
     let fleet = fleet_of(&server, &["a"]).await.unwrap();
-    assert_eq!(fleet.pools[0].launch.as_ref().unwrap().to_string(), "lt-a.c:2");
-    assert_eq!(fleet.pools.iter().map(|pool| pool.members.len()).collect::<Vec<_>>(), [2, 1, 1]);
+    assert_eq!(fleet.groups[0].launch.as_ref().unwrap().to_string(), "lt-a.c:2");
+    assert_eq!(fleet.groups.iter().map(|group| group.members.len()).collect::<Vec<_>>(), [2, 1, 1]);
     assert_eq!(fleet_of(&server, &["a", "broken"]).await.unwrap_err().kind, FaultKind::Rejected);
     assert!(fleet_of(&server, &[]).await.is_err(), "without a store, a name like kOps' is ours");
     fleet_of(&account(&["a.c", "broken-by-another-team"], ""), &[]).await.unwrap();
@@ -77,7 +78,7 @@ async fn an_instance_that_cannot_be_read_fails_the_reading_only_if_it_is_ours() 
         <item><instanceId>i-detached</instanceId><tagSet><item/>\
         <item><key>kops.k8s.io/instancegroup</key><value>d</value></item></tagSet></item><item/>";
     let server = account(&["a.c", "b.c"], instances);
-    assert_eq!(fleet_of(&server, &["a"]).await.unwrap().machines, []);
+    assert_eq!(fleet_of(&server, &["a"]).await.unwrap().instances, []);
     assert!(fleet_of(&server, &["a", "b"]).await.unwrap_err().cause.contains("i-b.c"));
     assert!(fleet_of(&server, &["a", "d"]).await.unwrap_err().cause.contains("i-detached"));
 }
@@ -87,12 +88,12 @@ async fn only_the_warm_pools_of_watched_groups_are_read_again() {
     let server = account(&["a.c", "b.c"], "");
     let (aws, watched) = (aws(&server).await, BTreeSet::from(["a.c".to_owned()]));
     for _ in 0..3 {
-        let fleet = aws.fleet_watching(&watched).await.unwrap();
-        assert!(fleet.pools.iter().all(|pool| pool.members[1].id.as_str() == "i-warm"));
+        let fleet = aws.list_again(Some(&watched)).await.unwrap();
+        assert!(fleet.groups.iter().all(|group| group.members[1].id.as_str() == "i-warm"));
     }
     let reads = || ["a.c", "b.c"].map(|name| server.requests(&format!("AutoScalingGroupName={name}")).len());
     assert_eq!(reads(), [3, 1]);
-    aws.fleet_reusing_templates().await.unwrap();
+    aws.list_again(None).await.unwrap();
     assert_eq!(reads(), [4, 2]);
 }
 
@@ -123,9 +124,9 @@ async fn protection_is_denied_only_by_a_value_or_by_the_instance_being_gone() {
 #[tokio::test]
 async fn targets_are_registered_on_their_own_ports() {
     let server = Server::start(|request| result(request, ""));
-    let target = |port| Target { id: "i-1".into(), port: Some(port), state: TargetState::Healthy };
-    let balancer = Balancer::TargetGroup("arn".into());
-    aws(&server).await.register_targets(&balancer, &[target(80), target(8443)]).await.unwrap();
+    let target = |port| Backend { id: "i-1".into(), port: Some(port), state: BackendState::Healthy };
+    let balancer = LoadBalancer::TargetGroup("arn".into());
+    aws(&server).await.register(&balancer, &[target(80), target(8443)]).await.unwrap();
     let sent = server.requests("RegisterTargets").concat();
     assert!(
         sent.contains("Targets.member.1.Port=80&") && sent.ends_with("Targets.member.2.Port=8443"),

@@ -4,7 +4,7 @@ use aws_sdk_autoscaling::types::{Activity, ScalingActivityStatusCode};
 use kops_model::{Fault, FaultKind, InstanceId};
 
 use super::{
-    Aws,
+    Clients,
     client::{
         Failure,
         failure::{ValidationError, succeed_if},
@@ -30,24 +30,24 @@ fn reclassify(failure: Failure) -> Failure {
     Failure { kind, ..failure }
 }
 
-impl Aws {
-    /// Why the latest attempt of `pool` to launch an instance failed, if it did.
-    pub async fn launch_error(&self, pool: &str) -> Result<Option<String>, Fault> {
+impl Clients {
+    /// Why the latest attempt of `group` to launch an instance failed, if it did.
+    pub(crate) async fn launch_error(&self, group: &str) -> Result<Option<String>, Fault> {
         let request =
-            self.0.scaling.describe_scaling_activities().auto_scaling_group_name(pool).max_records(50);
-        let step = format!("read the activities of {pool} (autoscaling:DescribeScalingActivities)");
+            self.scaling.describe_scaling_activities().auto_scaling_group_name(group).max_records(50);
+        let step = format!("read the activities of {group} (autoscaling:DescribeScalingActivities)");
         Ok(latest_launch_error(
-            self.0.session.read_optional(&step, || request.clone().send()).await?.activities(),
+            self.session.read_optional(&step, || request.clone().send()).await?.activities(),
         ))
     }
 
-    /// The id and status of an instance refresh that is under way in `pool`.
-    pub async fn active_refresh(&self, pool: &str) -> Result<Option<String>, Fault> {
+    /// The id and status of an instance refresh that is under way in `group`.
+    pub(crate) async fn active_refresh(&self, group: &str) -> Result<Option<String>, Fault> {
         // Only one can be active, and the newest come first.
         let request =
-            self.0.scaling.describe_instance_refreshes().auto_scaling_group_name(pool).max_records(10);
-        let step = format!("read the instance refreshes of {pool} (autoscaling:DescribeInstanceRefreshes)");
-        let answer = self.0.session.read_optional(&step, || request.clone().send()).await?;
+            self.scaling.describe_instance_refreshes().auto_scaling_group_name(group).max_records(10);
+        let step = format!("read the instance refreshes of {group} (autoscaling:DescribeInstanceRefreshes)");
+        let answer = self.session.read_optional(&step, || request.clone().send()).await?;
         Ok(answer.instance_refreshes().iter().find_map(|refresh| {
             let status = refresh.status().map_or("status unknown", |status| status.as_str());
             let ended = ["Successful", "Failed", "Cancelled", "RollbackFailed", "RollbackSuccessful"];
@@ -56,24 +56,22 @@ impl Aws {
         }))
     }
 
-    /// Takes an instance out of `pool`, which launches another. One that is not in it is no error.
-    pub async fn detach(&self, pool: &str, id: &InstanceId) -> Result<(), Fault> {
+    /// Takes an instance out of `group`, which launches another. One that is not in it is no error.
+    pub(crate) async fn detach(&self, group: &str, id: &InstanceId) -> Result<(), Fault> {
         let request =
-            self.0.scaling.detach_instances().auto_scaling_group_name(pool).instance_ids(id.as_str());
-        let step = format!("detach {id} from {pool} (autoscaling:DetachInstances)");
-        let result =
-            self.0.session.write(&step, request.should_decrement_desired_capacity(false).send()).await;
+            self.scaling.detach_instances().auto_scaling_group_name(group).instance_ids(id.as_str());
+        let step = format!("detach {id} from {group} (autoscaling:DetachInstances)");
+        let result = self.session.write(&step, request.should_decrement_desired_capacity(false).send()).await;
         succeed_if(result.map_err(reclassify), |failure| {
             failure.validation == Some(ValidationError::NotInGroup)
         })
     }
 
-    /// Has an instance's pool terminate and replace it, running its hooks. `NotFound` if no pool has it.
-    pub async fn terminate_in_pool(&self, id: &InstanceId) -> Result<(), Fault> {
-        let request = self.0.scaling.terminate_instance_in_auto_scaling_group().instance_id(id.as_str());
+    /// Has an instance's group terminate and replace it, running its hooks. `NotFound` if no group has it.
+    pub(crate) async fn terminate_in_group(&self, id: &InstanceId) -> Result<(), Fault> {
+        let request = self.scaling.terminate_instance_in_auto_scaling_group().instance_id(id.as_str());
         let step = format!("terminate {id} (autoscaling:TerminateInstanceInAutoScalingGroup)");
-        self.0
-            .session
+        self.session
             .write(&step, request.should_decrement_desired_capacity(false).send())
             .await
             .map_err(reclassify)?;

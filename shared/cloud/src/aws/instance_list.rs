@@ -1,13 +1,11 @@
 //! Lists a cluster's instances.
 
-use kops_model::{
-    Fault, GroupName, InstanceId,
-    fleet::{DETACHED_TAG, Machine, Power},
-};
+use kops_model::{Fault, GroupName, InstanceId, cloud::Power};
+use kops_provider::aws::{DETACHED_TAG, Ec2Instance};
 use serde::Deserialize;
 
 use super::{
-    Aws, GROUP_TAG,
+    Clients, GROUP_TAG,
     client::ec2::{Query, Set, Tag},
 };
 
@@ -18,9 +16,9 @@ const PAGE_SIZE: &str = "400";
 
 /// The instances that have the cluster's tag and have not terminated.
 #[derive(Default)]
-pub(super) struct Listing {
-    pub(super) machines: Vec<Machine>,
-    /// Those of `machines` that Karpenter may have launched from a template of kOps'.
+pub(super) struct InstanceList {
+    pub(super) instances: Vec<Ec2Instance>,
+    /// Those of `instances` that Karpenter may have launched from a template of kOps'.
     pub(super) karpenter: Vec<KarpenterInstance>,
     pub(super) unreadable: Vec<Unreadable>,
 }
@@ -51,7 +49,7 @@ struct Reservation {
 #[derive(Deserialize)]
 #[serde(from = "Instance")]
 enum Listed {
-    Live(Machine, Option<KarpenterInstance>),
+    Live(Ec2Instance, Option<KarpenterInstance>),
     Terminated,
     Unreadable(Unreadable),
 }
@@ -103,11 +101,11 @@ impl From<Instance> for Listed {
             _ => None,
         };
         let detached_from = tag(DETACHED_TAG).map(Into::into);
-        Self::Live(Machine { id, power, launched, group, detached_from, karpenter }, source)
+        Self::Live(Ec2Instance { id, power, launched, group, detached_from, karpenter }, source)
     }
 }
 
-impl Aws {
+impl Clients {
     /// Asks for the cluster's instances that have not terminated.
     pub(super) fn live_instances(&self) -> Query {
         let states = ["pending", "running", "stopping", "stopped", "shutting-down"];
@@ -116,22 +114,22 @@ impl Aws {
             .with("MaxResults", PAGE_SIZE)
     }
 
-    pub(super) async fn machines(&self) -> Result<Listing, Fault> {
-        let purpose = format!("list the instances of {}", self.0.cluster);
-        let found: Vec<Reservation> = self.0.ec2.list(&purpose, &self.live_instances()).await?;
-        let mut listing = Listing::default();
+    pub(super) async fn list_instances(&self) -> Result<InstanceList, Fault> {
+        let purpose = format!("list the instances of {}", self.cluster);
+        let found: Vec<Reservation> = self.ec2.list(&purpose, &self.live_instances()).await?;
+        let mut list = InstanceList::default();
         for listed in found.into_iter().flat_map(|found| found.instances_set.item) {
             match listed {
-                Listed::Live(machine, source) => {
-                    let launched = self.0.session.transport.clock.to_local(machine.launched);
-                    listing.machines.push(Machine { launched, ..machine });
-                    listing.karpenter.extend(source);
+                Listed::Live(instance, source) => {
+                    let launched = self.session.transport.clock.to_local(instance.launched);
+                    list.instances.push(Ec2Instance { launched, ..instance });
+                    list.karpenter.extend(source);
                 }
                 Listed::Terminated => {}
-                Listed::Unreadable(instance) => listing.unreadable.push(instance),
+                Listed::Unreadable(instance) => list.unreadable.push(instance),
             }
         }
-        Ok(listing)
+        Ok(list)
     }
 }
 
@@ -150,7 +148,7 @@ mod tests {
             <item><key>karpenter.sh/nodepool</key><value/></item></tagSet>
             </item></instancesSet></item></reservationSet></AResponse>";
         let page: Page<Reservation> = parse("A", text).unwrap();
-        let expected = Machine {
+        let expected = Ec2Instance {
             id: "i-1".into(),
             power: Power::Stopped,
             launched: "2026-01-02T03:04:05Z".parse().unwrap(),
@@ -159,6 +157,6 @@ mod tests {
             karpenter: true,
         };
         let listed = &page.list.item[0].instances_set.item[0];
-        assert!(matches!(listed, Listed::Live(machine, _) if *machine == expected));
+        assert!(matches!(listed, Listed::Live(instance, _) if *instance == expected));
     }
 }
