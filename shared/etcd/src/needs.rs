@@ -104,8 +104,8 @@ impl Host {
         }
     }
 
-    /// The group's next instance. Where kOps does not install containerd, a Node that came from the same
-    /// launch template shows which it will be.
+    /// The group's next instance. Where kOps does not install containerd, an up-to-date Node of the group
+    /// shows which it will be.
     pub fn next_in(group: &Group, config: Option<&NodeConfig>) -> Self {
         let Some(config) = config else { return Self::default() };
         let current = group.instances.iter().filter(|i| !i.is_outdated());

@@ -14,4 +14,4 @@ mod provider;
 pub use async_trait::async_trait;
 pub use obstacles::{Depth, Findings, GroupWork, Obstacle, ObstacleKind};
 pub use parts::{Diagnostics, LoadBalancers, Surges};
-pub use provider::{PendingRemoval, Provider, Reading, Removal, unsupported};
+pub use provider::{PendingRemoval, Provider, Reading, Removal, UserDataSource, unsupported};

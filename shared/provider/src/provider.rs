@@ -36,6 +36,11 @@ pub trait Provider {
         Ok(None)
     }
 
+    /// How messages describe where [`Provider::user_data`] comes from.
+    fn user_data_source(&self) -> UserDataSource {
+        UserDataSource::default()
+    }
+
     /// Finds the groups whose instances the cloud is replacing by itself, which a roll would race.
     async fn competing_updates(&self, _work: &[GroupWork<'_>], _depth: Depth) -> Findings {
         Findings::default()
@@ -80,6 +85,22 @@ pub trait Provider {
 /// The fault of asking a provider for something that its cloud does not have.
 pub fn unsupported(step: impl Into<String>) -> Fault {
     Fault::new(FaultKind::Rejected, step, "this cloud does not offer it")
+}
+
+/// Where a cloud keeps the user data of a group's next instance, in that cloud's words.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct UserDataSource {
+    /// What holds the user data, to follow "it has no".
+    pub noun: &'static str,
+    /// What to do if reading it is denied.
+    pub remedy_if_denied: &'static str,
+}
+
+impl Default for UserDataSource {
+    fn default() -> Self {
+        Self { noun: "user data", remedy_if_denied: "allow reading the group's user data" }
+    }
 }
 
 /// How much a provider may reuse from its earlier readings, to save calls.

@@ -2,6 +2,7 @@
 
 use futures::future::{join_all, try_join_all};
 use kops_model::{Fault, FaultKind, InstanceId, cloud::BackendState, snapshot::Group};
+use kops_provider::UserDataSource;
 use kops_store::UnreadableAcl;
 
 use super::{changes::WritePermit, roll::Leases, saved::SavedManifest};
@@ -17,6 +18,8 @@ pub(super) trait Cluster: Leases {
     async fn read(&self) -> Result<Reading, Fault>;
     /// The user data that the group's next instance gets, if the cloud has any for it.
     async fn user_data(&self, group: &Group) -> Result<Option<String>, Fault>;
+    /// How messages describe where the user data comes from.
+    async fn user_data_source(&self) -> Result<UserDataSource, Fault>;
     /// Whether `instance` is a backend of the group's load balancers, and unhealthy in each of them.
     async fn fails_health_checks(&self, group: &Group, instance: &InstanceId) -> Result<bool, Fault>;
     async fn read_manifest(&self, url: &str) -> Result<Option<Vec<u8>>, Fault>;
@@ -52,6 +55,10 @@ impl Cluster for Sources {
 
     async fn user_data(&self, group: &Group) -> Result<Option<String>, Fault> {
         self.connection.cloud().await?.user_data(group).await
+    }
+
+    async fn user_data_source(&self) -> Result<UserDataSource, Fault> {
+        Ok(self.connection.cloud().await?.user_data_source())
     }
 
     async fn fails_health_checks(&self, group: &Group, instance: &InstanceId) -> Result<bool, Fault> {

@@ -343,22 +343,23 @@ async fn pending_update_check(
     stored: &StoredGroup,
     instance: Option<&Instance>,
 ) -> Result<Check, Fault> {
-    const NO_CONFIG: &str = "it has no nodeupconfig.yaml or no launch template";
     let check = |met, found: &str, remedy| {
         Ok(Check::new("no pending update", group.name().as_str(), met, found, remedy))
     };
     if instance.is_some_and(|instance| instance.is_outdated()) {
         return check(Some(false), "its instance is outdated", APPLY_PENDING);
     }
-    let Some(config) = &stored.config else { return check(None, NO_CONFIG, APPLY_PENDING) };
+    let source = cluster.user_data_source().await?;
+    let no_config = format!("it has no nodeupconfig.yaml or no {}", source.noun);
+    let Some(config) = &stored.config else { return check(None, &no_config, APPLY_PENDING) };
     match cluster.user_data(group).await {
         Ok(Some(user_data)) if user_data.contains(&config.hash) => check(Some(true), "none", APPLY_PENDING),
         Ok(Some(_)) => {
             check(Some(false), "its user data does not match its nodeupconfig.yaml", APPLY_PENDING)
         }
-        Ok(None) => check(None, NO_CONFIG, APPLY_PENDING),
+        Ok(None) => check(None, &no_config, APPLY_PENDING),
         Err(fault) if fault.kind == FaultKind::Denied => {
-            check(None, &fault.to_string(), "allow ec2:DescribeLaunchTemplateVersions")
+            check(None, &fault.to_string(), source.remedy_if_denied)
         }
         Err(fault) => Err(fault),
     }

@@ -27,7 +27,7 @@ pub use self::{
 };
 use crate::{
     Depth, Diagnostics, Findings, GroupWork, LoadBalancers, PendingRemoval, Provider, Reading, Removal,
-    Surges,
+    Surges, UserDataSource,
 };
 
 const CAPABILITIES: Capabilities = {
@@ -68,6 +68,13 @@ impl<A: Api> Provider for AwsProvider<A> {
         match scaling_group_of(group).and_then(|scaling| scaling.launch.as_ref()) {
             Some(launch) => self.api.user_data(launch).await.map(Some),
             None => Ok(None),
+        }
+    }
+
+    fn user_data_source(&self) -> UserDataSource {
+        UserDataSource {
+            noun: "launch template",
+            remedy_if_denied: "allow ec2:DescribeLaunchTemplateVersions",
         }
     }
 

@@ -9,6 +9,7 @@ use std::{
 
 use fastrand::Rng;
 use kops_model::{Fault, FaultKind, Group, InstanceId, lease::Lease};
+use kops_provider::UserDataSource;
 use kops_store::UnreadableAcl;
 use tokio::{
     sync::Notify,
@@ -212,6 +213,10 @@ impl Cluster for Client<'_> {
 
     async fn user_data(&self, _: &Group) -> Result<Option<String>, Fault> {
         Ok(Some(CONFIG_HASH.into()))
+    }
+
+    async fn user_data_source(&self) -> Result<UserDataSource, Fault> {
+        Ok(UserDataSource::default())
     }
 
     async fn fails_health_checks(&self, group: &Group, instance: &InstanceId) -> Result<bool, Fault> {
