@@ -2,6 +2,8 @@
 
 use std::iter::once;
 
+use kops_cloud::Cloud;
+
 use super::{field::Field, hit::Hit, input::Documents, live::LiveData, report::Versions};
 
 /// One cluster going from one pair of kOps and Kubernetes versions to another. This is either the whole
@@ -60,10 +62,15 @@ impl<'a> Upgrade<'a> {
         Field::new("cluster-completed.spec ", Some(self.live.completed_spec())).at(path)
     }
 
-    /// Whether the cluster runs on this cloud, such as `aws`. kOps' cloud label overrides the spec.
-    pub(crate) fn runs_on(&self, cloud: &str) -> bool {
+    /// The name of the cluster's cloud. kOps' cloud label overrides the spec.
+    fn cloud(&self) -> Field<'a> {
         let label = self.cluster().at("metadata.labels").key("alpha.kops.k8s.io/cloud");
-        label.or(self.spec("cloudProvider")).equals(cloud)
+        label.or(self.spec("cloudProvider"))
+    }
+
+    /// Whether the cluster runs on this cloud, such as `openstack`.
+    pub(crate) fn runs_on(&self, cloud: &str) -> bool {
+        self.cloud().equals(cloud)
     }
 
     /// A hit on `spec.cloudProvider` if the cluster runs on this cloud, for a change that affects every
@@ -74,7 +81,7 @@ impl<'a> Upgrade<'a> {
 
     /// The rolling update command to recommend: our plugin, or kOps' own on a cloud that the plugin lacks.
     pub(crate) fn roll_command(&self) -> &'static str {
-        let on_another_cloud = self.spec("cloudProvider").is_set() && !self.runs_on("aws");
+        let on_another_cloud = self.spec("cloudProvider").is_set() && !Cloud::supports(&self.cloud().text());
         if on_another_cloud { "kops rolling-update cluster" } else { "kubectl kops-rolling-update" }
     }
 

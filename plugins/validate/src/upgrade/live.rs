@@ -34,7 +34,7 @@ pub(crate) enum Need {
     Workloads,
     /// The deprecated APIs that clients have requested.
     DeprecatedApis,
-    /// Which of the cluster's network load balancers have no security group.
+    /// The cluster's load balancers that kOps cannot update in place, and so replaces.
     LoadBalancers,
     /// The ConfigMap `kube-system/kube-dns`.
     DnsConfigMap,
@@ -71,7 +71,7 @@ pub(crate) struct LiveData {
     pub(super) kube_proxies: BTreeSet<Agent>,
     pub(super) workloads: Vec<LiveWorkload>,
     pub(super) deprecated_apis: Vec<DeprecatedApi>,
-    pub(super) nlbs_without_security_group: Vec<String>,
+    pub(super) outdated_balancers: Vec<String>,
     /// The raw JSON of the needs that have no field above.
     objects: BTreeMap<Need, Vec<Value>>,
 }

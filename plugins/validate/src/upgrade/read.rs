@@ -6,6 +6,7 @@ mod store;
 use std::collections::BTreeMap;
 
 use futures::join;
+use kops_cloud::Cloud;
 use kops_cluster::Connection;
 use kops_health::skew::Agent;
 use kops_model::{Fault, KubeView, cloud::Fleet, snapshot::Snapshot};
@@ -17,12 +18,13 @@ pub(super) use self::store::specs;
 use super::{
     input::Documents,
     live::{LiveData, Need},
+    rules,
 };
 
 /// Reads all that the rules may need, in parallel. A read that fails is recorded, and stops no other.
 pub(super) async fn live_data(connection: &Connection, documents: &Documents) -> LiveData {
     let spec = &documents.cluster["spec"];
-    let (api_data, (fleet, nlbs), last_kops, completed_spec, next_instances) = join!(
+    let (api_data, (fleet, balancers), last_kops, completed_spec, next_instances) = join!(
         api::read(connection, spec),
         read_cloud(connection, spec),
         store::last_kops(connection),
@@ -37,7 +39,7 @@ pub(super) async fn live_data(connection: &Connection, documents: &Documents) ->
     let mut live = from_api.unwrap_or_else(|fault| api::unavailable(&fault));
     // No rule reads the fleet, but an error in reading it must still keep the check from passing.
     live.value_or_empty(fleet);
-    live.nlbs_without_security_group = live.record(Need::LoadBalancers, nlbs);
+    live.outdated_balancers = live.record(Need::LoadBalancers, balancers);
     live.last_kops = live.value_or_empty(last_kops);
     live.next_instances = live.record(Need::NextInstances, next_instances);
     live.record_objects(Need::CompletedSpec, completed_spec.map(|spec| vec![spec]));
@@ -66,19 +68,18 @@ async fn assign_groups(
     Ok(live)
 }
 
-/// The instances, and the load balancers without a security group. Other clouds than AWS are not read.
+/// The instances, and the outdated load balancers. A cloud that has no provider is not read.
 async fn read_cloud(
     connection: &Connection,
     spec: &Value,
 ) -> (Result<Option<Fleet>, Fault>, Result<Vec<String>, Fault>) {
-    if connection.specs().await.is_ok_and(|specs| specs.cluster.cloud().is_some_and(|cloud| cloud != "aws")) {
+    if connection
+        .specs()
+        .await
+        .is_ok_and(|specs| specs.cluster.cloud().is_some_and(|cloud| !Cloud::supports(cloud)))
+    {
         return (Ok(None), Ok(Vec::new()));
     }
-    let balancers = async {
-        if spec["api"]["loadBalancer"].is_null() && spec["topology"]["bastion"].is_null() {
-            return Ok(Vec::new());
-        }
-        connection.aws().await?.balancers_without_security_group().await
-    };
+    let balancers = rules::outdated_balancers(connection, spec);
     join!(async { connection.cloud().await?.fleet(Reading::Fresh).await.map(Some) }, balancers)
 }

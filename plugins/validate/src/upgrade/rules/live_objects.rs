@@ -137,7 +137,7 @@ fn nfs_users(upgrade: &Upgrade) -> Option<Hit> {
 /// on the settings that create one, since no kOps before 1.29 gave an NLB a security group.
 fn nlbs_without_security_group(upgrade: &Upgrade) -> Vec<Hit> {
     if upgrade.live.was_read(Need::LoadBalancers) {
-        let names = upgrade.live.nlbs_without_security_group.iter();
+        let names = upgrade.live.outdated_balancers.iter();
         return hits(names.map(|name| Hit::new(format!("NLB {name}"), "no security group")));
     }
     if !upgrade.runs_on("aws") {

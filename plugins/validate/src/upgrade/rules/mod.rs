@@ -4,6 +4,7 @@
 
 mod addons;
 mod api;
+mod aws;
 mod clouds;
 mod components;
 mod live_objects;
@@ -16,6 +17,7 @@ mod systems;
 mod testing;
 mod versions;
 
+pub(super) use self::aws::outdated_balancers;
 use super::rule::Rule;
 
 /// The tables, each with the heading of its section in `docs/upgrade-rules.md`.

@@ -21,7 +21,7 @@ fn affinity(terms: &[(&str, &str)]) -> Case {
 
 fn balancers(names: &[&str], last_kops: u64) -> Case {
     let mut case = case("api: {loadBalancer: {class: Network}}").with_live(Need::LoadBalancers, &[]);
-    case.live.nlbs_without_security_group = names.iter().map(ToString::to_string).collect();
+    case.live.outdated_balancers = names.iter().map(ToString::to_string).collect();
     case.live.last_kops = Some(Version::one(last_kops));
     case
 }
