@@ -8,7 +8,7 @@ use std::{
 };
 
 use fastrand::Rng;
-use kops_model::{Fault, FaultKind, Group, InstanceId, lease::Lease};
+use kops_model::{Fault, FaultKind, InstanceId, lease::Lease, snapshot::Group};
 use kops_provider::UserDataSource;
 use kops_store::UnreadableAcl;
 use tokio::{

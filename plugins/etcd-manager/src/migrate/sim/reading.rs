@@ -9,7 +9,7 @@ use kops_etcd::{
 };
 use kops_model::{
     Fault, FaultKind, Probe, Role,
-    example::{Example, static_pod},
+    fixture::{Example, static_pod},
     spec::EtcdCluster,
 };
 use tokio::time::Instant;
