@@ -74,7 +74,7 @@ impl Connection {
         if snapshot.cloud.is_some() {
             skipped.extend(explain_shortfalls(self.cloud().await?, &mut snapshot).await);
         }
-        let placeholder = self.placeholder.get().copied().filter(|_| snapshot.kube.is_none());
+        let placeholder = if snapshot.kube.is_none() { self.placeholder.get().copied() } else { None };
         Ok(ClusterReading { snapshot, errors, skipped, placeholder })
     }
 
@@ -96,7 +96,10 @@ async fn explain_shortfalls(cloud: &dyn Provider, snapshot: &mut Snapshot) -> Op
     let short: Vec<_> =
         snapshot.groups.iter().filter(|group| group.attached().count() < group.desired()).collect();
     let Some(diagnostics) = cloud.diagnostics() else {
-        return short.first().map(|_| Skipped::new("launch errors", "this cloud does not report them"));
+        if short.is_empty() {
+            return None;
+        }
+        return Some(Skipped::new("launch errors", "this cloud does not report them"));
     };
     let ask = async |group: &Group| (group.name().clone(), diagnostics.launch_error(group).await);
     let answers = join_all(short.into_iter().map(ask)).await;

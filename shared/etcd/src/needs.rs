@@ -73,8 +73,7 @@ impl Check {
 #[derive(Debug, Clone, Default)]
 pub struct Host {
     kubelet: Option<Version>,
-    /// The kubelet's `ImageVolume` gate: unknown, left to its default, or set.
-    gate: Option<Option<bool>>,
+    gate: ImageVolumeGate,
     containerd: Option<Version>,
     /// The operating system brings containerd, and the spec's version means nothing.
     system_containerd: bool,
@@ -85,12 +84,24 @@ fn brings_containerd(system: &str) -> bool {
     ["flatcar", "container-optimized", "cos-cloud"].iter().any(|name| system.contains(name))
 }
 
-fn gate(config: &NodeConfig) -> Option<bool> {
-    config
-        .kubelet
-        .feature_gates
-        .get("ImageVolume")
-        .map(|value| matches!(value.to_lowercase().as_str(), "true" | "t" | "1"))
+/// The kubelet's `ImageVolume` feature gate.
+#[derive(Debug, Clone, Copy, Default)]
+enum ImageVolumeGate {
+    /// The kubelet's configuration could not be read.
+    #[default]
+    Unknown,
+    /// The default of the kubelet's version applies.
+    Unset,
+    On,
+    Off,
+}
+
+fn gate(config: &NodeConfig) -> ImageVolumeGate {
+    match config.kubelet.feature_gates.get("ImageVolume").map(|value| value.to_lowercase()).as_deref() {
+        None => ImageVolumeGate::Unset,
+        Some("true" | "t" | "1") => ImageVolumeGate::On,
+        Some(_) => ImageVolumeGate::Off,
+    }
 }
 
 impl Host {
@@ -98,7 +109,7 @@ impl Host {
     pub fn live(node: &Node, config: Option<&NodeConfig>) -> Self {
         Self {
             kubelet: node.info.kubelet_version.parse().ok(),
-            gate: config.map(gate),
+            gate: config.map_or(ImageVolumeGate::Unknown, gate),
             containerd: node.containerd(),
             system_containerd: brings_containerd(&node.info.os_image),
         }
@@ -120,7 +131,7 @@ impl Host {
         let own = system || config.containerd.packages.is_some();
         Self {
             kubelet: config.kubernetes.as_deref().and_then(|text| text.parse().ok()),
-            gate: Some(gate(config)),
+            gate: gate(config),
             containerd: if own {
                 twin.containerd
             } else {
@@ -135,10 +146,11 @@ impl Host {
         let shown = |version: &Option<Version>| version.as_ref().map_or("unknown".into(), Version::to_string);
         let minor = self.kubelet.as_ref().map(Version::minor);
         let (gate, found) = match (self.gate, minor) {
-            (Some(Some(on)), _) => (Some(on), if on { "on" } else { "set to false" }),
-            (Some(None), Some(35..)) => (Some(true), "on by default"),
-            (Some(None), Some(_)) => (Some(false), "off by default"),
-            _ => (None, "unknown"),
+            (ImageVolumeGate::On, _) => (Some(true), "on"),
+            (ImageVolumeGate::Off, _) => (Some(false), "set to false"),
+            (ImageVolumeGate::Unset, Some(35..)) => (Some(true), "on by default"),
+            (ImageVolumeGate::Unset, Some(_)) => (Some(false), "off by default"),
+            (ImageVolumeGate::Unset, None) | (ImageVolumeGate::Unknown, _) => (None, "unknown"),
         };
         let containerd = match self.system_containerd {
             true => "set the group's spec.image to a system with containerd 2.1 or later",

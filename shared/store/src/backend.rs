@@ -54,8 +54,9 @@ pub(crate) trait Backend: Debug + Send + Sync {
     fn write_if_unchanged<'a>(&'a self, file: &'a Location, old: &'a Object, bytes: &'a [u8])
     -> Call<'a, ()>;
 
-    /// Creates or replaces a file, with the encryption and access rights of `model`, which must exist.
-    fn write_like<'a>(&'a self, file: &'a Location, model: &'a Location, bytes: &'a [u8]) -> Call<'a, ()>;
+    /// Creates or replaces a file, with the encryption and access rights of `reference`, which must exist.
+    fn write_like<'a>(&'a self, file: &'a Location, reference: &'a Location, bytes: &'a [u8])
+    -> Call<'a, ()>;
 
     /// Whether a write would lose the file's ACL, because we may not read it.
     fn unreadable_acl<'a>(&'a self, _file: &'a Location) -> Call<'a, Option<UnreadableAcl>> {

@@ -21,7 +21,8 @@ struct VersionFile {
 
 impl VersionFile {
     fn version(self) -> Option<String> {
-        Some(self.etcd_version?.trim_start_matches('v').to_owned()).filter(|version| !version.is_empty())
+        let version = self.etcd_version?.trim_start_matches('v').to_owned();
+        if version.is_empty() { None } else { Some(version) }
     }
 }
 
@@ -31,7 +32,7 @@ impl Store {
         let store = self.backup_store(cluster, etcd)?;
         let newest = async {
             for (time, name) in store.backup_folders().await?.into_iter().rev() {
-                let backup = store.backup(time, name).await?;
+                let backup = store.read_backup(time, name).await?;
                 if backup.complete {
                     return Ok(Some(backup));
                 }
@@ -51,8 +52,9 @@ impl Store {
     /// Every backup of an etcd cluster, oldest first.
     pub async fn list_backups(&self, cluster: &Cluster, etcd: &EtcdCluster) -> Result<Vec<Backup>, Fault> {
         let store = self.backup_store(cluster, etcd)?;
-        let each = stream::iter(store.backup_folders().await?).map(|(time, name)| store.backup(time, name));
-        each.buffered(MAX_CONCURRENT_READS).try_collect().await
+        let reads =
+            stream::iter(store.backup_folders().await?).map(|(time, name)| store.read_backup(time, name));
+        reads.buffered(MAX_CONCURRENT_READS).try_collect().await
     }
 
     pub(crate) fn backup_store(&self, cluster: &Cluster, etcd: &EtcdCluster) -> Result<Self, Fault> {
@@ -68,7 +70,7 @@ impl Store {
         Ok(timed)
     }
 
-    async fn backup(&self, time: jiff::Timestamp, name: String) -> Result<Backup, Fault> {
+    async fn read_backup(&self, time: jiff::Timestamp, name: String) -> Result<Backup, Fault> {
         let (meta, snapshot) = (format!("{name}/_etcd_backup.meta"), format!("{name}/etcd.backup.gz"));
         let (meta, bytes) = futures::try_join!(self.version_file(&meta), self.size(&snapshot))?;
         let bytes = bytes.unwrap_or(0);
@@ -81,7 +83,7 @@ impl Store {
         })
     }
 
-    /// `None` if the file is absent or is not whole.
+    /// `None` if the file is absent or cannot be parsed, as when it is half written.
     async fn version_file(&self, path: &str) -> Result<Option<VersionFile>, Fault> {
         Ok(self.read(path).await?.and_then(|bytes| serde_json::from_slice(&bytes).ok()))
     }

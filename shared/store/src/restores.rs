@@ -31,9 +31,9 @@ impl Store {
     /// A restore is etcd-manager's only command. So a command file that exists and cannot be read or parsed
     /// counts as one, with `(unknown: ...)` and the reason in place of the backup's name.
     pub async fn queued_restores(&self, cluster: &Cluster) -> Result<Vec<QueuedRestore>, Fault> {
-        let each = cluster.spec.etcd_clusters.iter().map(|etcd| self.restores_of(cluster, etcd));
+        let reads = cluster.spec.etcd_clusters.iter().map(|etcd| self.restores_of(cluster, etcd));
         let (mut restores, mut first_fault) = (Vec::new(), None);
-        for result in join_all(each).await {
+        for result in join_all(reads).await {
             match result {
                 Ok(found) => restores.extend(found),
                 Err(fault) => first_fault = first_fault.or(Some(fault)),
@@ -48,8 +48,8 @@ impl Store {
 
     async fn restores_of(&self, cluster: &Cluster, etcd: &EtcdCluster) -> Result<Vec<QueuedRestore>, Fault> {
         let store = self.backup_store(cluster, etcd)?;
-        let each = store.command_paths().await?.into_iter().map(|path| store.restore_at(&etcd.name, path));
-        Ok(join_all(each).await.into_iter().flatten().collect())
+        let reads = store.command_paths().await?.into_iter().map(|path| store.restore_at(&etcd.name, path));
+        Ok(join_all(reads).await.into_iter().flatten().collect())
     }
 
     /// Where this backup store may have a command: one path for each folder under `control`.

@@ -28,11 +28,11 @@ impl Store {
             ));
         }
         let path = format!("{cluster}/config");
-        let (config, groups) = join!(self.read(&path), self.groups(cluster));
+        let (config, groups) = join!(self.read(&path), self.read_groups(cluster));
         let Some(config) = config? else {
-            return Err(Fault::new(FaultKind::NotFound, step, self.not_found(cluster).await));
+            return Err(Fault::new(FaultKind::NotFound, step, self.explain_not_found(cluster).await));
         };
-        let parsed = Cluster::parse(&config, cluster).map_err(|error| self.broken(&path, error))?;
+        let parsed = Cluster::parse(&config, cluster).map_err(|error| self.invalid_file(&path, error))?;
         let groups = groups?;
         if groups.is_empty() {
             let cause = format!("no InstanceGroup objects found in {}/instancegroup", self.url_of(cluster));
@@ -41,12 +41,12 @@ impl Store {
         Ok(Specs { cluster: parsed, groups })
     }
 
-    async fn groups(&self, cluster: &str) -> Result<Vec<InstanceGroup>, Fault> {
+    async fn read_groups(&self, cluster: &str) -> Result<Vec<InstanceGroup>, Fault> {
         let folder = &format!("{cluster}/instancegroup");
         let mut names = self.list(folder).await?;
         names.retain(|name| !name.ends_with('/'));
-        let each = Vec::from_iter(names.iter().map(|name| self.group(folder, name, &names)));
-        let groups: Vec<_> = stream::iter(each).buffered(MAX_CONCURRENT_READS).try_collect().await?;
+        let reads = Vec::from_iter(names.iter().map(|name| self.read_group(folder, name, &names)));
+        let groups: Vec<_> = stream::iter(reads).buffered(MAX_CONCURRENT_READS).try_collect().await?;
         let mut groups: Vec<_> = groups.into_iter().flatten().collect();
         for group in &mut groups {
             group.labels.insert("kops.k8s.io/cluster".into(), cluster.into());
@@ -56,7 +56,7 @@ impl Store {
 
     /// The group in the file `name`, one of `names`. `None` if the file is gone, or is a stray file or a copy.
     /// Any other file that cannot be used is a fault, since a group left out would go unchecked.
-    async fn group(
+    async fn read_group(
         &self,
         folder: &str,
         name: &str,
@@ -76,11 +76,11 @@ impl Store {
                 tracing::info!("Ignoring {}, which is no instance group: {error}", self.url_of(&path));
                 Ok(None)
             }
-            Err(error) => Err(self.broken(&path, error)),
+            Err(error) => Err(self.invalid_file(&path, error)),
         }
     }
 
-    async fn not_found(&self, cluster: &str) -> String {
+    async fn explain_not_found(&self, cluster: &str) -> String {
         let hint = match self.clusters().await {
             Ok(known) => match closest(cluster, known.iter().map(String::as_str)) {
                 Some(name) => format!("did you mean {name:?}?"),
@@ -100,14 +100,14 @@ impl Store {
         let children = self.list("").await?;
         let folders: Vec<_> =
             children.iter().filter_map(|name| name.strip_suffix('/')).map(str::to_owned).collect();
-        let probe = |name: String| async move {
+        let name_if_cluster = |name: String| async move {
             match self.read(&format!("{name}/config")).await {
                 Err(fault) if matches!(fault.kind, FaultKind::Denied | FaultKind::Rejected) => Ok(None),
                 config => config.map(|config| config.map(|_| name)),
             }
         };
         let found: Vec<_> =
-            stream::iter(folders).map(probe).buffered(MAX_CONCURRENT_READS).try_collect().await?;
+            stream::iter(folders).map(name_if_cluster).buffered(MAX_CONCURRENT_READS).try_collect().await?;
         let mut names: Vec<_> = found.into_iter().flatten().collect();
         names.sort();
         Ok(names)

@@ -72,7 +72,7 @@ impl Store {
     ) -> Result<Option<T>, Fault> {
         for path in paths.iter().map(AsRef::as_ref) {
             if let Some(bytes) = self.read(path).await? {
-                return parse(&bytes).map(Some).map_err(|error| self.broken(path, error));
+                return parse(&bytes).map(Some).map_err(|error| self.invalid_file(path, error));
             }
         }
         Ok(None)
@@ -99,7 +99,7 @@ impl Store {
     /// The folder and name of the file at `url`.
     pub(crate) fn split_url<'a>(&self, url: &'a str) -> Result<(Self, &'a str), Fault> {
         let (folder, name) = url.rsplit_once('/').unwrap_or((".", url));
-        Ok((self.at(folder)?, name))
+        Ok((self.open_folder(folder)?, name))
     }
 
     /// The folder in which kOps keeps what it generates for `cluster`.
@@ -109,16 +109,16 @@ impl Store {
 
     /// The folder that a field of `cluster` names, or else `default` below its `configBase`.
     pub fn folder(&self, cluster: &Cluster, field: Option<&str>, default: &str) -> Result<Self, Fault> {
-        let given = |url: &&str| !url.is_empty();
-        let url = match (field.filter(given), cluster.spec.config_base.as_deref().filter(given)) {
+        let is_set = |url: &&str| !url.is_empty();
+        let url = match (field.filter(is_set), cluster.spec.config_base.as_deref().filter(is_set)) {
             (Some(url), _) => url.to_owned(),
             (None, Some(base)) => format!("{}/{default}", base.trim_end_matches('/')),
             (None, None) => self.url_of(&format!("{}/{default}", cluster.name)),
         };
-        self.at(url.trim_end_matches('/'))
+        self.open_folder(url.trim_end_matches('/'))
     }
 
-    fn at(&self, url: &str) -> Result<Self, Fault> {
+    fn open_folder(&self, url: &str) -> Result<Self, Fault> {
         // A folder below this store shares its backend, which has connections open and knows its region.
         match url.strip_prefix(&self.url_of("")) {
             Some(path) => Ok(Self {
@@ -131,9 +131,9 @@ impl Store {
     }
 
     /// The fault of a file that was read and cannot be used.
-    pub(crate) fn broken(&self, path: &str, cause: impl ToString) -> Fault {
+    pub(crate) fn invalid_file(&self, path: &str, cause: impl ToString) -> Fault {
         let mut cause = cause.to_string();
-        // These are the YAML parser's words for a mistake that cannot be seen in an editor.
+        // A tab cannot be seen in an editor. The YAML parser has no error kinds, so only its text tells.
         if cause.contains("cannot start any token") {
             cause += "; look for a tab in the indentation, or a stray symbol";
         }

@@ -44,12 +44,12 @@ impl Store {
     /// Writes the file at `url` with the encryption and access rights of the one at `like`.
     pub async fn write_like(&self, url: &str, like: &str, bytes: &[u8]) -> Result<(), Fault> {
         let (folder, name) = self.split_url(url)?;
-        let (model_folder, model_name) = self.split_url(like)?;
-        if folder.backend.id() != model_folder.backend.id() {
+        let (reference_folder, reference_name) = self.split_url(like)?;
+        if folder.backend.id() != reference_folder.backend.id() {
             let cause = format!("{like} is in another store, whose protection cannot be copied");
             return Err(Fault::new(FaultKind::Rejected, format!("write {url}"), cause));
         }
-        let (file, model) = (folder.locate(name), model_folder.locate(model_name));
-        retry(|| folder.backend.write_like(&file, &model, bytes)).await
+        let (file, reference) = (folder.locate(name), reference_folder.locate(reference_name));
+        retry(|| folder.backend.write_like(&file, &reference, bytes)).await
     }
 }

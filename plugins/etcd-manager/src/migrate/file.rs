@@ -40,7 +40,9 @@ async fn utils(flags: &Flags) -> Result<String, Error> {
         let connection = Connection::new(flags.cluster.locate(false)?);
         let cluster = &connection.specs().await?.cluster;
         assets = cluster.spec.assets.clone();
-        if let Some(store) = connection.store().await?.filter(|_| kops.is_none()) {
+        if kops.is_none()
+            && let Some(store) = connection.store().await?
+        {
             kops = store.last_kops(cluster).await?.map(|version| version.to_string());
         }
     }

@@ -61,11 +61,16 @@ impl Backend for Local {
         self.write_like(file, file, bytes)
     }
 
-    fn write_like<'a>(&'a self, file: &'a Location, model: &'a Location, bytes: &'a [u8]) -> Call<'a, ()> {
+    fn write_like<'a>(
+        &'a self,
+        file: &'a Location,
+        reference: &'a Location,
+        bytes: &'a [u8],
+    ) -> Call<'a, ()> {
         Box::pin(async {
             let step = format!("write {}", file.url);
             let span = span(&step);
-            write_atomically(Path::new(&file.path), Path::new(&model.path), bytes).map_err(|error| {
+            write_atomically(Path::new(&file.path), Path::new(&reference.path), bytes).map_err(|error| {
                 span.record("error", error.to_string());
                 Fault::caused_by(FaultKind::Rejected, step, &error)
             })
@@ -82,12 +87,12 @@ async fn children(folder: PathBuf) -> io::Result<Vec<String>> {
 }
 
 /// Writes a temporary file and renames it, so that neither a reader nor a crash finds half a file.
-fn write_atomically(path: &Path, model: &Path, bytes: &[u8]) -> io::Result<()> {
+fn write_atomically(path: &Path, reference: &Path, bytes: &[u8]) -> io::Result<()> {
     let folder = path.parent().ok_or(io::ErrorKind::InvalidInput)?;
     fs::create_dir_all(folder)?;
     let mut file = tempfile::NamedTempFile::new_in(folder)?;
     file.write_all(bytes)?;
-    file.as_file().set_permissions(fs::metadata(model)?.permissions())?;
+    file.as_file().set_permissions(fs::metadata(reference)?.permissions())?;
     file.as_file().sync_all()?;
     file.persist(path)?;
     Ok(())

@@ -1,6 +1,6 @@
 //! Makes calls: deadlines, retries and renewal of credentials, the same for every service.
 //!
-//! The SDK's retries are not credentials. Its retry quota runs out under steady throttling. It also has only one
+//! The SDK's retries are not used. Its retry quota runs out under steady throttling. It also has only one
 //! limit on attempts, but a throttled call needs many and a dead endpoint few.
 
 use std::time::Duration;
@@ -104,7 +104,7 @@ impl Session {
             .await
             .map_err(with_step)
             .inspect_err(|_| _ = span.record("error", "no credentials"))?;
-        let (started, signed_with) = (Instant::now(), self.transport.clock.offset());
+        let (started, offset_when_signed) = (Instant::now(), self.transport.clock.offset());
         let mut result = match timeout(limit, request).await {
             Ok(answer) => answer.map_err(E::into),
             Err(_) => Err(Failure::timed_out(limit)),
@@ -120,7 +120,7 @@ impl Session {
         }
         if let Err(failure) = &mut result {
             let clock_was_wrong =
-                may_be_clock_skew(failure.status()) && self.transport.clock.offset() != signed_with;
+                may_be_clock_skew(failure.status()) && self.transport.clock.offset() != offset_when_signed;
             if clock_was_wrong || failure.is_expiry() && self.credentials.renew(&credentials).await {
                 failure.kind = FaultKind::Transient;
             }

@@ -18,10 +18,10 @@ use crate::{
 };
 
 /// The most values in one call's filters.
-const FILTER_VALUES: usize = 200;
+const MAX_FILTER_VALUES: usize = 200;
 
 /// How one kind of resource is listed.
-pub(super) struct Listing {
+pub(super) struct ListCall {
     action: &'static str,
     /// The list in the answer.
     set: &'static str,
@@ -30,39 +30,43 @@ pub(super) struct Listing {
     fields: Fields,
 }
 
-const fn listing(action: &'static str, set: &'static str, id: &'static str, fields: Fields) -> Listing {
-    Listing { action, set, id, page_size: "200", fields }
+const fn list_call(action: &'static str, set: &'static str, id: &'static str, fields: Fields) -> ListCall {
+    ListCall { action, set, id, page_size: "200", fields }
 }
 
-pub(super) const VPCS: Listing = listing("DescribeVpcs", "vpcSet", "VpcId", fields::VPC);
-pub(super) const SUBNETS: Listing = listing("DescribeSubnets", "subnetSet", "SubnetId", fields::SUBNET);
-pub(super) const SECURITY_GROUPS: Listing =
-    listing("DescribeSecurityGroups", "securityGroupInfo", "GroupId", fields::SECURITY_GROUP);
-pub(super) const EGRESS_GATEWAYS: Listing = listing(
+pub(super) const VPCS: ListCall = list_call("DescribeVpcs", "vpcSet", "VpcId", fields::VPC);
+pub(super) const SUBNETS: ListCall = list_call("DescribeSubnets", "subnetSet", "SubnetId", fields::SUBNET);
+pub(super) const SECURITY_GROUPS: ListCall =
+    list_call("DescribeSecurityGroups", "securityGroupInfo", "GroupId", fields::SECURITY_GROUP);
+pub(super) const EGRESS_GATEWAYS: ListCall = list_call(
     "DescribeEgressOnlyInternetGateways",
     "egressOnlyInternetGatewaySet",
     "EgressOnlyInternetGatewayId",
     fields::EGRESS_GATEWAY,
 );
-pub(super) const VOLUMES: Listing = listing("DescribeVolumes", "volumeSet", "VolumeId", fields::VOLUME);
-pub(super) const TEMPLATES: Listing =
-    listing("DescribeLaunchTemplates", "launchTemplates", "LaunchTemplateId", fields::LAUNCH_TEMPLATE);
-const ROUTE_TABLES: Listing = Listing {
+pub(super) const VOLUMES: ListCall = list_call("DescribeVolumes", "volumeSet", "VolumeId", fields::VOLUME);
+pub(super) const TEMPLATES: ListCall =
+    list_call("DescribeLaunchTemplates", "launchTemplates", "LaunchTemplateId", fields::LAUNCH_TEMPLATE);
+const ROUTE_TABLES: ListCall = ListCall {
     page_size: "100",
-    ..listing("DescribeRouteTables", "routeTableSet", "RouteTableId", fields::ROUTE_TABLE)
+    ..list_call("DescribeRouteTables", "routeTableSet", "RouteTableId", fields::ROUTE_TABLE)
 };
-const INTERFACES: Listing = listing(
+const INTERFACES: ListCall = list_call(
     "DescribeNetworkInterfaces",
     "networkInterfaceSet",
     "NetworkInterfaceId",
     fields::NETWORK_INTERFACE,
 );
-const INTERNET_GATEWAYS: Listing =
-    listing("DescribeInternetGateways", "internetGatewaySet", "InternetGatewayId", fields::INTERNET_GATEWAY);
-const NAT_GATEWAYS: Listing =
-    listing("DescribeNatGateways", "natGatewaySet", "NatGatewayId", fields::NAT_GATEWAY);
+const INTERNET_GATEWAYS: ListCall = list_call(
+    "DescribeInternetGateways",
+    "internetGatewaySet",
+    "InternetGatewayId",
+    fields::INTERNET_GATEWAY,
+);
+const NAT_GATEWAYS: ListCall =
+    list_call("DescribeNatGateways", "natGatewaySet", "NatGatewayId", fields::NAT_GATEWAY);
 
-impl Listing {
+impl ListCall {
     fn query(&self) -> Query {
         Query::new(self.action).with("MaxResults", self.page_size)
     }
@@ -95,40 +99,40 @@ impl Clients {
         }
     }
 
-    async fn matching(&self, listing: &Listing, queries: Vec<Query>) -> Found {
+    async fn matching(&self, call: &ListCall, queries: Vec<Query>) -> Found {
         let purpose = format!("list the resources of {}", self.cluster);
         let answers =
-            try_join_all(queries.iter().map(|query| self.ec2.list_elements(&purpose, query, listing.set)))
+            try_join_all(queries.iter().map(|query| self.ec2.list_elements(&purpose, query, call.set)))
                 .await?;
-        Ok(answers.iter().flatten().map(|it| Resource::new(listing.id, show(it, listing.fields))).collect())
+        Ok(answers.iter().flatten().map(|it| Resource::new(call.id, show(it, call.fields))).collect())
     }
 
     /// What has either of the cluster's tags. Filters cannot say "or", so it takes two calls.
-    async fn tagged_among(&self, listing: &Listing, query: Query) -> Found {
+    async fn tagged_among(&self, call: &ListCall, query: Query) -> Found {
         let (cluster, sharing) = (&self.cluster, self.sharing_tag());
         let by_name = query.clone().filter(&format!("tag:{CLUSTER_TAG}"), &[cluster]);
         let by_sharing = query.filter(&format!("tag:{sharing}"), &["owned", "shared"]);
-        let mut found = self.matching(listing, vec![by_name, by_sharing]).await?;
+        let mut found = self.matching(call, vec![by_name, by_sharing]).await?;
         found.retain(|it| it.tag(CLUSTER_TAG) == Some(cluster) || it.tag(&sharing).is_some());
         Ok(found)
     }
 
-    pub(super) async fn tagged(&self, listing: &Listing) -> Found {
-        self.tagged_among(listing, listing.query()).await
+    pub(super) async fn tagged(&self, call: &ListCall) -> Found {
+        self.tagged_among(call, call.query()).await
     }
 
     /// What is tagged, and what has one of `values` for `filter` and is `wanted`.
     async fn tagged_or(
         &self,
-        listing: &Listing,
+        call: &ListCall,
         filter: &str,
         values: &BTreeSet<String>,
         wanted: impl Fn(&Resource) -> bool,
     ) -> Found {
         let values = Vec::from_iter(values.iter().map(String::as_str));
         let queries =
-            values.chunks(FILTER_VALUES).map(|values| listing.query().filter(filter, values)).collect();
-        let (tagged, related) = futures::try_join!(self.tagged(listing), self.matching(listing, queries))?;
+            values.chunks(MAX_FILTER_VALUES).map(|values| call.query().filter(filter, values)).collect();
+        let (tagged, related) = futures::try_join!(self.tagged(call), self.matching(call, queries))?;
         Ok(tagged.into_iter().chain(related.into_iter().filter(wanted)).collect())
     }
 

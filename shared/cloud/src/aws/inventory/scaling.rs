@@ -10,7 +10,7 @@ use crate::{
 };
 
 /// How many of a group's latest activities are shown.
-const ACTIVITIES: i32 = 50;
+const MAX_ACTIVITIES: i32 = 50;
 
 fn template(it: &LaunchTemplateSpecification) -> Value {
     json!({"LaunchTemplateId": it.launch_template_id, "LaunchTemplateName": it.launch_template_name, "Version": it.version})
@@ -46,13 +46,14 @@ fn group(it: &AutoScalingGroup) -> Resource {
 
 impl Clients {
     pub(super) async fn scaling_groups(&self) -> Found {
-        self.list_scaling_groups(|it| Some(group(it)).filter(|it| it.tag(CLUSTER_TAG) == Some(&self.cluster)))
-            .await
+        let mut groups = self.list_scaling_groups(|it| Some(group(it))).await?;
+        groups.retain(|group| group.tag(CLUSTER_TAG) == Some(&self.cluster));
+        Ok(groups)
     }
 
     pub(super) async fn scaling_activities(&self, groups: Vec<Resource>) -> Found {
         for_each_parent(groups, |Resource { id, .. }| async move {
-            let request = self.scaling.describe_scaling_activities().auto_scaling_group_name(&id).max_records(ACTIVITIES);
+            let request = self.scaling.describe_scaling_activities().auto_scaling_group_name(&id).max_records(MAX_ACTIVITIES);
             let step = format!("list the activities of {id} (autoscaling:DescribeScalingActivities)");
             let answer = self.session.read(&step, || request.clone().send()).await?;
             let activities = json_list(answer.activities(), |it| json!({

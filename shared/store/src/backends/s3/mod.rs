@@ -119,13 +119,18 @@ impl Backend for S3 {
         })
     }
 
-    fn write_like<'a>(&'a self, file: &'a Location, model: &'a Location, bytes: &'a [u8]) -> Call<'a, ()> {
+    fn write_like<'a>(
+        &'a self,
+        file: &'a Location,
+        reference: &'a Location,
+        bytes: &'a [u8],
+    ) -> Call<'a, ()> {
         Box::pin(async {
-            let Some(object) = self.read(model).await? else {
-                let cause = format!("{} is gone", model.url);
+            let Some(object) = self.read(reference).await? else {
+                let cause = format!("{} is gone", reference.url);
                 return Err(Fault::new(FaultKind::Rejected, format!("write {}", file.url), cause));
             };
-            self.bucket().await?.put(&key(file), &file.url, bytes, (&key(model), &object), None).await
+            self.bucket().await?.put(&key(file), &file.url, bytes, (&key(reference), &object), None).await
         })
     }
 

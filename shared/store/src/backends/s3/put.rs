@@ -15,18 +15,18 @@ impl Bucket {
         key: &str,
         url: &str,
         bytes: &[u8],
-        (model_key, model): (&str, &Object),
+        (reference_key, reference): (&str, &Object),
         etag: Option<&str>,
     ) -> Result<(), Fault> {
-        let acl = match self.acl_like(model_key, url).await {
+        let acl = match self.acl_like(reference_key, url).await {
             // A rollback must not fail for this. A caller that can still refuse checks the ACL beforehand.
             Err(fault) if fault.kind == FaultKind::Denied => Acl::Default,
             acl => acl?,
         };
-        match self.put_with_acl(key, url, bytes, model, etag, &acl).await {
+        match self.put_with_acl(key, url, bytes, reference, etag, &acl).await {
             // That ACL was only a guess, so it must not stop a role that may not set ACLs from writing.
             Err(fault) if fault.kind == FaultKind::Denied && matches!(acl, Acl::InCaseOfOtherOwner) => {
-                self.put_with_acl(key, url, bytes, model, etag, &Acl::Default).await
+                self.put_with_acl(key, url, bytes, reference, etag, &Acl::Default).await
             }
             result => result,
         }
@@ -37,7 +37,7 @@ impl Bucket {
         key: &str,
         url: &str,
         bytes: &[u8],
-        model: &Object,
+        reference: &Object,
         etag: Option<&str>,
         acl: &Acl,
     ) -> Result<(), Fault> {
@@ -55,8 +55,10 @@ impl Bucket {
                 .key(key)
                 .body(bytes.to_vec().into())
                 .set_if_match(if_match.map(Into::into))
-                .set_server_side_encryption(model.metadata.get(ENCRYPTION).map(|kind| kind.as_str().into()))
-                .set_ssekms_key_id(model.metadata.get(KMS_KEY).cloned());
+                .set_server_side_encryption(
+                    reference.metadata.get(ENCRYPTION).map(|kind| kind.as_str().into()),
+                )
+                .set_ssekms_key_id(reference.metadata.get(KMS_KEY).cloned());
             acl.apply(request).send()
         };
         let mut result = self.session.write_despite_throttling(&step, || send(etag)).await;
