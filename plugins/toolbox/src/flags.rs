@@ -110,10 +110,11 @@ fn node_timeout(text: &str) -> Result<Duration, String> {
 }
 
 fn positive(text: &str) -> Result<Duration, String> {
-    Some(duration(text)?).filter(|limit| !limit.is_zero()).ok_or_else(|| "it must be more than zero".into())
+    let limit = duration(text)?;
+    if limit.is_zero() { Err("it must be more than zero".into()) } else { Ok(limit) }
 }
 
-/// No limit comes back as `u64::MAX`.
+/// Zero means no limit, and is returned as `u64::MAX`.
 fn size(text: &str) -> Result<u64, String> {
     let (number, unit) = text.split_at(text.find(|c: char| !c.is_ascii_digit()).unwrap_or(text.len()));
     let scale = match unit.trim_end_matches('B') {

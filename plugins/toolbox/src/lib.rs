@@ -4,6 +4,7 @@ mod archive;
 mod bundle;
 mod dump;
 mod flags;
+mod json;
 mod redact;
 
 use std::process::ExitCode;

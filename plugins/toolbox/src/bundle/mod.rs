@@ -1,9 +1,9 @@
-//! The folder that a dump fills, and the index of how each item went.
+//! The folder that a dump fills, and the index that gives the outcome of each item.
 //!
 //! Everything reaches the disk through here: redacted, under a name that cannot leave the folder, and
 //! readable by its owner alone.
 
-mod name;
+mod path;
 mod writer;
 
 use std::{
@@ -19,14 +19,16 @@ use serde::Serialize;
 use serde_json::Value;
 use tokio::sync::Notify;
 
-pub(crate) use self::{name::Name, writer::Writer};
+pub(crate) use self::{path::BundlePath, writer::Writer};
 use crate::{flags::Syntax, redact::Redactor};
 
 pub(crate) const INDEX: &str = "index.json";
 pub(crate) const SUMMARY: &str = "summary.md";
 const FORMAT_VERSION: u32 = 1;
-/// Disk space that is held back until the end, so that a full disk still has room for the index.
-const RESERVE: (&str, usize) = (".reserve", 4 << 20);
+/// A file that takes up disk space until the dump ends, so that a full disk still has room for the index.
+const RESERVE_FILE: &str = ".reserve";
+const RESERVE_BYTES: usize = 4 << 20;
+/// The error that the index gives for an item whose collector was still running.
 pub(crate) const UNFINISHED: &str = "the time was up, or the dump was stopped";
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
@@ -38,23 +40,28 @@ pub(crate) enum Status {
     Skipped,
 }
 
+/// One entry of the index: a file, or a folder that stands for all that should be in it.
 #[derive(Debug, Clone, PartialEq, Serialize)]
 pub(crate) struct Item {
-    pub(crate) path: Name,
+    pub(crate) path: BundlePath,
     pub(crate) status: Status,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) error: Option<Arc<str>>,
     /// Whether this run made a file of that name.
     #[serde(skip)]
     pub(crate) written: bool,
+    /// Set by [`Bundle::mark_unfinished`], and cleared by any later outcome.
+    #[serde(skip)]
+    unfinished: bool,
 }
 
+/// The output folder of one dump. Collectors run concurrently and share it.
 pub(crate) struct Bundle {
     /// Absent when only the listing is printed. Outcomes are still kept then.
     root: Option<PathBuf>,
     cluster: String,
     pub(crate) redactor: Redactor,
-    items: Mutex<BTreeMap<Name, Item>>,
+    items: Mutex<BTreeMap<BundlePath, Item>>,
     disk_full: Notify,
 }
 
@@ -66,76 +73,77 @@ impl Bundle {
             Self { root: root.map(Path::to_owned), cluster: cluster.to_owned(), redactor, items, disk_full };
         if let Some(root) = root {
             bundle.write_index(root, false)?;
-            _ = create_private(&root.join(RESERVE.0))
-                .and_then(|mut file| file.write_all(&vec![1; RESERVE.1]));
+            _ = create_private(&root.join(RESERVE_FILE))
+                .and_then(|mut file| file.write_all(&vec![1; RESERVE_BYTES]));
         }
         Ok(bundle)
     }
 
-    fn lock(&self) -> MutexGuard<'_, BTreeMap<Name, Item>> {
+    fn lock(&self) -> MutexGuard<'_, BTreeMap<BundlePath, Item>> {
         self.items.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Records how an item went. A later record of the same name replaces it.
-    pub(crate) fn record(&self, name: &Name, status: Status, error: Option<&dyn Display>) {
+    /// Records an item's outcome. A later record of the same name replaces it.
+    pub(crate) fn record(&self, name: &BundlePath, status: Status, error: Option<&dyn Display>) {
         let error = error.map(|error| self.redactor.text(&error.to_string()).into());
         let mut items = self.lock();
         let written = items.get(name).is_some_and(|item| item.written);
-        items.insert(name.clone(), Item { path: name.clone(), status, error, written });
+        items.insert(name.clone(), Item { path: name.clone(), status, error, written, unfinished: false });
     }
 
-    pub(crate) fn fail(&self, name: &Name, error: impl Display) {
+    pub(crate) fn fail(&self, name: &BundlePath, error: impl Display) {
         self.record(name, Status::Failed, Some(&error));
     }
 
     /// Records something that was left out on purpose. It does not make the dump partial.
-    pub(crate) fn skip(&self, name: &Name, why: impl Display) {
+    pub(crate) fn skip(&self, name: &BundlePath, why: impl Display) {
         self.record(name, Status::Skipped, Some(&why));
     }
 
-    /// Runs `work`. If it is dropped before its end, the index says that `name` is unfinished.
-    pub(crate) async fn during<T>(&self, name: &Name, work: impl Future<Output = T>) -> T {
+    /// Records `name` as failed in advance, in case the dump ends before it has another outcome.
+    pub(crate) fn mark_unfinished(&self, name: &BundlePath) {
         self.fail(name, UNFINISHED);
+        self.lock().entry(name.clone()).and_modify(|item| item.unfinished = true);
+    }
+
+    /// Runs `work`. If it is dropped before its end, the index says that `name` is unfinished.
+    pub(crate) async fn track<T>(&self, name: &BundlePath, work: impl Future<Output = T>) -> T {
+        self.mark_unfinished(name);
         let value = work.await;
         let mut items = self.lock();
-        if items
-            .get(name)
-            .is_some_and(|item| item.status == Status::Failed && item.error.as_deref() == Some(UNFINISHED))
-        {
+        if items.get(name).is_some_and(|item| item.unfinished) {
             items.remove(name);
         }
         value
     }
 
     /// Starts a log, which is redacted line by line and cut after `limit` bytes of input.
-    pub(crate) fn log(&self, name: &Name, limit: u64) -> Writer<'_> {
-        self.document(name).by_lines(self.redactor.lines(), limit)
+    pub(crate) fn create_log(&self, name: &BundlePath, limit: u64) -> Writer<'_> {
+        self.create_document(name).redacting(self.redactor.lines(), limit)
     }
 
     /// Starts a file whose content the caller has redacted with [`Redactor::object`].
-    pub(crate) fn document(&self, name: &Name) -> Writer<'_> {
+    pub(crate) fn create_document(&self, name: &BundlePath) -> Writer<'_> {
         self.writer(name, create_private)
     }
 
-    /// Goes on with a document of this run, writing over its last `tail` bytes.
-    pub(crate) fn resume(&self, name: &Name, tail: u8) -> Writer<'_> {
+    /// Continues a document that this run created. Writing starts `tail` bytes before its end.
+    pub(crate) fn reopen_document(&self, name: &BundlePath, tail: u8) -> Writer<'_> {
         self.writer(name, |path| {
             let mut file = File::options().write(true).open(path)?;
             file.seek(SeekFrom::End(-i64::from(tail))).map(|_| file)
         })
     }
 
-    /// How an item has gone so far.
-    pub(crate) fn status(&self, name: &Name) -> Option<Status> {
+    pub(crate) fn status(&self, name: &BundlePath) -> Option<Status> {
         self.lock().get(name).map(|item| item.status)
     }
 
-    /// Takes an item out of the index.
-    pub(crate) fn forget(&self, name: &Name) {
+    pub(crate) fn remove_from_index(&self, name: &BundlePath) {
         self.lock().remove(name);
     }
 
-    fn writer(&self, name: &Name, open: impl FnOnce(&Path) -> io::Result<File>) -> Writer<'_> {
+    fn writer(&self, name: &BundlePath, open: impl FnOnce(&Path) -> io::Result<File>) -> Writer<'_> {
         self.record(name, Status::Truncated, Some(&UNFINISHED));
         let mut writer = Writer::new(self, name);
         if let Some(root) = &self.root {
@@ -146,16 +154,16 @@ impl Bundle {
     }
 
     /// Saves a whole text, redacted.
-    pub(crate) fn put_text(&self, name: &Name, text: &[u8]) {
-        let mut writer = self.log(name, u64::MAX);
+    pub(crate) fn save_text(&self, name: &BundlePath, text: &[u8]) {
+        let mut writer = self.create_log(name, u64::MAX);
         writer.write(text);
         writer.finish();
     }
 
     /// Saves a whole object, redacted.
-    pub(crate) fn put_object(&self, name: &Name, mut object: Value, syntax: Syntax) {
+    pub(crate) fn save_object(&self, name: &BundlePath, mut object: Value, syntax: Syntax) {
         self.redactor.object(&mut object);
-        let mut writer = self.document(name);
+        let mut writer = self.create_document(name);
         writer.write(syntax.render(&object).as_bytes());
         writer.finish();
     }
@@ -170,7 +178,7 @@ impl Bundle {
     }
 
     /// The items that make the dump partial.
-    pub(crate) fn gaps(&self) -> Vec<Item> {
+    pub(crate) fn incomplete_items(&self) -> Vec<Item> {
         self.lock()
             .values()
             .filter(|item| matches!(item.status, Status::Failed | Status::Truncated))
@@ -181,9 +189,9 @@ impl Bundle {
     /// Frees the reserve, and writes the summary and the index.
     pub(crate) fn close(&self, summary: &str) -> io::Result<()> {
         let Some(root) = &self.root else { return Ok(()) };
-        _ = fs::remove_file(root.join(RESERVE.0));
-        self.put_text(&Name::new([SUMMARY]), summary.as_bytes());
-        self.write_index(root, self.gaps().is_empty())
+        _ = fs::remove_file(root.join(RESERVE_FILE));
+        self.save_text(&BundlePath::new([SUMMARY]), summary.as_bytes());
+        self.write_index(root, self.incomplete_items().is_empty())
     }
 
     fn write_index(&self, root: &Path, complete: bool) -> io::Result<()> {
@@ -232,8 +240,10 @@ mod tests {
     fn version_1_of_the_index_gives_each_outcome() {
         let root = tempfile::tempdir().unwrap();
         let bundle = bundle(root.path());
-        assert!(!bundle.log(&Name::new(["n", "cut.log"]), 12).write(b"one\nAKIAABCDEFGHIJKLMNOP\n"));
-        bundle.skip(&Name::new(["left"]), "too many");
+        assert!(
+            !bundle.create_log(&BundlePath::new(["n", "cut.log"]), 12).write(b"one\nAKIAABCDEFGHIJKLMNOP\n")
+        );
+        bundle.skip(&BundlePath::new(["left"]), "too many");
         bundle.close("").unwrap();
         assert_eq!(fs::read_to_string(root.path().join("n/cut.log")).unwrap(), "one\n");
         let index: Value = serde_json::from_slice(&fs::read(root.path().join(INDEX)).unwrap()).unwrap();
@@ -248,19 +258,29 @@ mod tests {
         );
     }
 
+    #[test]
+    fn finished_work_leaves_the_index_even_if_a_pattern_redacts_its_placeholder() {
+        let redactor = Redactor::new(vec![regex::bytes::Regex::new("dump").unwrap()]).unwrap();
+        let bundle = Bundle::open(None, "a.io", redactor).unwrap();
+        let [finished, dropped] = ["finished", "dropped"].map(|name| BundlePath::new([name]));
+        futures::FutureExt::now_or_never(bundle.track(&finished, async {}));
+        futures::FutureExt::now_or_never(bundle.track(&dropped, std::future::pending::<()>()));
+        assert_eq!([bundle.status(&finished), bundle.status(&dropped)], [None, Some(Status::Failed)]);
+    }
+
     #[cfg(target_os = "linux")]
     #[test]
     fn a_full_disk_fails_the_item_stops_the_dump_and_leaves_an_index() {
         let root = tempfile::tempdir().unwrap();
         let bundle = bundle(root.path());
         let mut writer =
-            bundle.writer(&Name::new(["a.log"]), |_| File::options().write(true).open("/dev/full"));
+            bundle.writer(&BundlePath::new(["a.log"]), |_| File::options().write(true).open("/dev/full"));
         writer.write(b"text");
         writer.finish();
         assert!(futures::FutureExt::now_or_never(bundle.disk_full()).is_some());
         bundle.close("").unwrap();
         assert!(fs::read_to_string(root.path().join(INDEX)).unwrap().contains("No space left"));
-        assert!(!root.path().join(RESERVE.0).exists());
+        assert!(!root.path().join(RESERVE_FILE).exists());
     }
 
     #[cfg(unix)]
@@ -268,7 +288,7 @@ mod tests {
     fn folders_and_files_are_private() {
         use std::os::unix::fs::PermissionsExt;
         let root = tempfile::tempdir().unwrap();
-        bundle(&root.path().join("new")).put_text(&Name::new(["n", "a.log"]), b"text");
+        bundle(&root.path().join("new")).save_text(&BundlePath::new(["n", "a.log"]), b"text");
         let mode = |path| fs::metadata(root.path().join(path)).unwrap().permissions().mode() & 0o777;
         assert_eq!(["new", "new/n", "new/n/a.log", "new/index.json"].map(mode), [0o700, 0o700, 0o600, 0o600]);
     }

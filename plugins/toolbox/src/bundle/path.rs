@@ -1,4 +1,4 @@
-//! Names in the bundle, made from names that the cluster chose.
+//! Paths in the bundle. They are built from names in the cluster, which cannot be trusted.
 
 use std::sync::Arc;
 
@@ -6,11 +6,11 @@ use serde::Serialize;
 
 use super::{INDEX, SUMMARY};
 
-/// A place in the bundle. It is relative, and stays inside whatever names it was made from.
+/// A path relative to the bundle's folder. It cannot leave that folder, whatever it is built from.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize)]
-pub(crate) struct Name(Arc<str>);
+pub(crate) struct BundlePath(Arc<str>);
 
-impl Name {
+impl BundlePath {
     /// One path element for each part. Anything but plain file name characters is percent-encoded.
     pub(crate) fn new<T: AsRef<str>>(parts: impl IntoIterator<Item = T>) -> Self {
         Self(parts.into_iter().map(|part| element(part.as_ref())).collect::<Vec<_>>().join("/").into())
@@ -18,8 +18,8 @@ impl Name {
 
     /// A node's folder, which must not be mistaken for one of the bundle's own entries.
     pub(crate) fn of_node(node: &str) -> Self {
-        let own = [INDEX, SUMMARY, "cloud", "cluster-info", "kops", "nodes"].contains(&node);
-        Self::new([if own { format!("{node}_node") } else { node.to_owned() }])
+        let is_reserved = [INDEX, SUMMARY, "cloud", "cluster-info", "kops", "nodes"].contains(&node);
+        Self::new([if is_reserved { format!("{node}_node") } else { node.to_owned() }])
     }
 
     pub(crate) fn join(&self, part: &str) -> Self {
@@ -31,6 +31,7 @@ impl Name {
     }
 }
 
+/// A name that is too long for a file keeps its start and its end, with a checksum between them.
 fn element(name: &str) -> String {
     let plain = |at: usize, byte: u8| {
         byte.is_ascii_alphanumeric()
@@ -71,7 +72,7 @@ mod tests {
             &long,
             &format!("y{long}"),
         ];
-        let names: std::collections::BTreeSet<_> = odd.iter().map(|part| Name::new([part])).collect();
+        let names: std::collections::BTreeSet<_> = odd.iter().map(|part| BundlePath::new([part])).collect();
         assert_eq!(names.len(), odd.len());
         for name in names {
             let parts: Vec<_> = Path::new(name.as_str()).components().collect();
@@ -80,6 +81,6 @@ mod tests {
                 "{name:?}"
             );
         }
-        assert_eq!(Name::of_node(INDEX).as_str(), "index.json_node");
+        assert_eq!(BundlePath::of_node(INDEX).as_str(), "index.json_node");
     }
 }

@@ -1,29 +1,30 @@
-//! Runs the collectors side by side, and always ends with what they got.
+//! Runs the collectors concurrently, and saves what they have collected however the run ends.
 
 mod cloud;
+mod destination;
 mod nodes;
 mod resources;
 mod specs;
 mod summary;
 
-use std::{cell::RefCell, path::Path, sync::Arc};
+use std::{cell::RefCell, fmt, sync::Arc, time::Duration};
 
+use futures::future::LocalBoxFuture;
 use kops_cli::{Error, Exit, Stop, output, terminal};
-use kops_cluster::Connection;
+use kops_cluster::{Connection, Located};
 use kops_model::{FaultKind, duration};
 use serde_json::Value;
 use tokio::time::{Instant, sleep_until};
 
-use self::summary::Summary;
+use self::{destination::Destination, summary::Summary};
 use crate::{
-    archive,
-    bundle::{self, Bundle, Name, Status},
+    bundle::{self, Bundle, BundlePath, Status},
     flags::Flags,
     redact::Redactor,
 };
 
-/// The most gaps that the closing warning names.
-const GAPS_SHOWN: usize = 5;
+/// How many incomplete items get a warning at the end. The index has them all.
+const MAX_WARNINGS: usize = 5;
 
 /// What every collector works with. A collector records its failures in the bundle and returns none, and
 /// may be dropped at any await.
@@ -37,8 +38,58 @@ struct Dump<'a> {
     summary: RefCell<Summary>,
 }
 
+/// Why a dump ended before its collectors had finished.
+#[derive(Clone, Copy)]
+enum EarlyEnd {
+    Stopped,
+    TimedOut(Duration),
+    DiskFull,
+}
+
+/// Follows "since".
+impl fmt::Display for EarlyEnd {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Stopped => f.write_str("it was stopped"),
+            Self::TimedOut(timeout) => write!(f, "--timeout {} ran out", duration::show(*timeout)),
+            Self::DiskFull => f.write_str("the disk is full"),
+        }
+    }
+}
+
 pub(crate) async fn run(flags: &Flags, stop: Stop) -> Result<Exit, Error> {
     let deadline = Instant::now() + flags.timeout;
+    check_flags(flags)?;
+    let located = flags.cluster.locate(false)?;
+    let name = &located.name;
+    let (connection, store_failure) = connect(flags, &located, &stop).await?;
+
+    let destination = Destination::prepare(flags)?;
+    let bundle = &Bundle::open(destination.folder(), name, Redactor::new(flags.redact.clone())?)
+        .map_err(|error| destination.write_error(error))?;
+    if let Some(failure) = &store_failure {
+        bundle.fail(&BundlePath::new(["kops"]), failure);
+    }
+
+    let dump =
+        Dump { flags, name, connection, bundle, listing: RefCell::default(), summary: RefCell::default() };
+    let early_end = tokio::select! {
+        () = dump.collect(store_failure.is_none()) => None,
+        () = stop.requested() => Some(EarlyEnd::Stopped),
+        () = sleep_until(deadline) => Some(EarlyEnd::TimedOut(flags.timeout)),
+        () = bundle.disk_full() => Some(EarlyEnd::DiskFull),
+    };
+    let is_empty = bundle.items().iter().all(|item| item.status != Status::Ok);
+    // The bundle is closed and packed even if stdout cannot be written.
+    let printed = dump.print_listing();
+    let summary = dump.summary.borrow().render(name, &bundle.items(), early_end);
+    bundle.close(&summary).map_err(|error| destination.write_error(error))?;
+    destination.pack(bundle, name)?;
+    printed?;
+    report_outcome(flags, bundle, early_end, is_empty)
+}
+
+fn check_flags(flags: &Flags) -> Result<(), Error> {
     let usage = |message| Err(Error::new(Exit::Unknown, message));
     if !flags.saves() && flags.k8s_resources == Some(true) {
         return usage("--k8s-resources needs --dir or --archive");
@@ -46,87 +97,44 @@ pub(crate) async fn run(flags: &Flags, stop: Stop) -> Result<Exit, Error> {
     if !flags.saves() && !flags.cloud_resources {
         return usage("with --cloud-resources=false there is nothing to dump; pass --dir or --archive");
     }
-    nodes::check_flags(flags)?;
-    let located = flags.cluster.locate(false)?;
-    let name = located.name.clone();
-    let mut connection = Connection::new(located.clone())
+    nodes::check_flags(flags)
+}
+
+/// If the state store cannot be read, this returns a connection without it, and the reason. The cloud's
+/// tags and the kube context still lead to everything else. A cluster that is not in the store is an error.
+async fn connect(
+    flags: &Flags,
+    located: &Arc<Located>,
+    stop: &Stop,
+) -> Result<(Connection, Option<String>), Error> {
+    let connection = Connection::new(located.clone())
         .with_alternative("`--dir DIR --k8s-resources` still saves what the Kubernetes API has");
     let specs =
         stop.or(async { Ok(tokio::time::timeout(flags.timeout / 2, connection.specs()).await) }).await?;
     let store_failure = match specs {
-        Ok(Ok(_)) => None,
+        Ok(Ok(_)) => return Ok((connection, None)),
         Ok(Err(fault)) if fault.kind == FaultKind::NotFound => return Err(fault.into()),
-        Ok(Err(fault)) => Some(fault.to_string()),
-        Err(_) => Some("the state store did not answer in time".to_owned()),
+        Ok(Err(fault)) => fault.to_string(),
+        Err(_) => "the state store did not answer in time".to_owned(),
     };
-    if store_failure.is_some() {
-        // Tags and the kube context lead to everything else.
-        let mut without_store = located.refreshed();
-        without_store.store = None;
-        connection = Connection::new(Arc::new(without_store));
-    }
-
-    let unwritable = |path: &Path, error| {
-        Error::new(Exit::Unknown, format!("could not write {}: {error}", path.display()))
-    };
-    let packed = flags
-        .archive
-        .as_deref()
-        .map(|path| bundle::create_private(path).map(|file| (path, file)).map_err(|e| unwritable(path, e)));
-    let packed = packed.transpose()?;
-    let beside = flags.archive.as_deref().filter(|_| flags.dir.is_none()).and_then(Path::parent);
-    let scratch = beside
-        .map(|folder| tempfile::Builder::new().prefix(".kops-dump").tempdir_in(Path::new(".").join(folder)))
-        .transpose()?;
-    let scratch_root = scratch.as_ref().map(|scratch| scratch.path().join("bundle"));
-    let root = flags.dir.as_deref().or(scratch_root.as_deref());
-    let in_root = |error| unwritable(root.unwrap_or(Path::new("")), error);
-    let bundle = &Bundle::open(root, &name, Redactor::new(flags.redact.clone())?).map_err(in_root)?;
-    if let Some(failure) = &store_failure {
-        bundle.fail(&Name::new(["kops"]), failure);
-    }
-
-    let dump = Dump {
-        flags,
-        name: &name,
-        connection,
-        bundle,
-        listing: RefCell::default(),
-        summary: RefCell::default(),
-    };
-    let cut = tokio::select! {
-        () = dump.collect(store_failure.is_none()) => None,
-        () = stop.requested() => Some((Exit::Stopped, "it was stopped".to_owned())),
-        () = sleep_until(deadline) => Some((Exit::Yes, format!("--timeout {} ran out", duration::show(flags.timeout)))),
-        () = bundle.disk_full() => Some((Exit::No, "the disk is full".to_owned())),
-    };
-    let empty = bundle.items().iter().all(|item| item.status != Status::Ok);
-    let printed = dump.print_listing();
-    bundle
-        .close(&dump.summary.borrow().render(&name, &bundle.items(), cut.as_ref().map(|cut| &*cut.1)))
-        .map_err(in_root)?;
-    if let (Some((path, file)), Some(root)) = (packed, root) {
-        archive::pack(root, &bundle.items(), Name::new([&name]).as_str(), file)
-            .map_err(|error| unwritable(path, error))?;
-    }
-    printed?;
-    conclude(flags, bundle, cut, empty)
+    let mut without_store = located.refreshed();
+    without_store.store = None;
+    Ok((Connection::new(Arc::new(without_store)), Some(store_failure)))
 }
 
 impl Dump<'_> {
     async fn collect(&self, store_is_up: bool) {
-        let (flags, bundle) = (self.flags, self.bundle);
-        let stage =
-            async |wanted: bool, name: &str, work: std::pin::Pin<Box<dyn Future<Output = ()> + '_>>| {
-                if wanted {
-                    bundle.during(&Name::new([name]), work).await;
-                }
-            };
+        let flags = self.flags;
+        let run_if = async |wanted: bool, folder: &str, collector: LocalBoxFuture<'_, ()>| {
+            if wanted {
+                self.bundle.track(&BundlePath::new([folder]), collector).await;
+            }
+        };
         futures::join!(
-            stage(flags.cloud_resources, "cloud", Box::pin(cloud::collect(self))),
-            stage(flags.saves() && store_is_up, "kops", Box::pin(specs::collect(self))),
-            stage(flags.saves(), "nodes", Box::pin(nodes::collect(self))),
-            stage(
+            run_if(flags.cloud_resources, "cloud", Box::pin(cloud::collect(self))),
+            run_if(flags.saves() && store_is_up, "kops", Box::pin(specs::collect(self))),
+            run_if(flags.saves(), "nodes", Box::pin(nodes::collect(self))),
+            run_if(
                 flags.saves() && flags.wants_resources(),
                 "cluster-info",
                 Box::pin(resources::collect(self))
@@ -150,21 +158,28 @@ impl Dump<'_> {
         }
         self.bundle.redactor.object(&mut listing);
         let text = syntax.render(&listing);
-        let mut copy =
-            self.bundle.document(&Name::new(["cloud", &format!("listing.{}", syntax.extension())]));
+        let mut copy = self
+            .bundle
+            .create_document(&BundlePath::new(["cloud", &format!("listing.{}", syntax.extension())]));
         copy.write(text.as_bytes());
         copy.finish();
         output::print(&text)
     }
 }
 
-fn conclude(flags: &Flags, bundle: &Bundle, cut: Option<(Exit, String)>, empty: bool) -> Result<Exit, Error> {
-    let gaps = bundle.gaps();
-    for gap in gaps.iter().take(GAPS_SHOWN) {
+/// Prints what is missing and where the bundle is, and chooses the exit code.
+fn report_outcome(
+    flags: &Flags,
+    bundle: &Bundle,
+    early_end: Option<EarlyEnd>,
+    is_empty: bool,
+) -> Result<Exit, Error> {
+    let incomplete = bundle.incomplete_items();
+    for item in incomplete.iter().take(MAX_WARNINGS) {
         terminal::say(&terminal::one_line(&format!(
             "Warning: {}: {}",
-            gap.path.as_str(),
-            gap.error.as_deref().unwrap_or_default()
+            item.path.as_str(),
+            item.error.as_deref().unwrap_or_default()
         )));
     }
     if let Some(place) = flags.archive.as_ref().or(flags.dir.as_ref()) {
@@ -175,13 +190,13 @@ fn conclude(flags: &Flags, bundle: &Bundle, cut: Option<(Exit, String)>, empty: 
             bundle::SUMMARY
         ));
     }
-    let because = cut.as_ref().map(|cut| format!(", since {}", cut.1)).unwrap_or_default();
-    let partial = format!("the dump is partial{because}: {} item(s) failed or were cut", gaps.len());
-    match cut {
-        Some((Exit::Stopped, _)) => Err(Error::new(Exit::Stopped, partial)),
-        _ if empty => Err(Error::new(Exit::Unknown, format!("nothing could be collected{because}"))),
-        Some((Exit::No, _)) => Err(Error::new(Exit::No, partial)),
-        None if gaps.is_empty() => Ok(Exit::Yes),
+    let because = early_end.map(|end| format!(", since {end}")).unwrap_or_default();
+    let partial = format!("the dump is partial{because}: {} item(s) failed or were cut", incomplete.len());
+    match early_end {
+        Some(EarlyEnd::Stopped) => Err(Error::new(Exit::Stopped, partial)),
+        _ if is_empty => Err(Error::new(Exit::Unknown, format!("nothing could be collected{because}"))),
+        Some(EarlyEnd::DiskFull) => Err(Error::new(Exit::No, partial)),
+        None if incomplete.is_empty() => Ok(Exit::Yes),
         _ if flags.strict => Err(Error::new(Exit::No, partial)),
         _ => {
             terminal::say(&format!("Warning: {partial}."));

@@ -17,19 +17,19 @@ use self::{
     lists::Lists,
     logs::Logs,
 };
-use super::{Dump, summary::text};
-use crate::bundle::Name;
+use super::Dump;
+use crate::bundle::BundlePath;
 
 /// Each list holds one object in memory and one file open.
-const LISTS_AT_ONCE: usize = 8;
-/// These have places of their own, so that a group that hangs keeps no list waiting.
-const DISCOVERIES_AT_ONCE: usize = 16;
+const MAX_CONCURRENT_LISTS: usize = 8;
+/// Discovery has a limit of its own, so that an API group that hangs does not delay any list.
+const MAX_CONCURRENT_DISCOVERIES: usize = 16;
 /// kOps writes an empty list for each resource in each namespace. Beyond this many namespaces those
 /// files would dwarf the dump, and only `default` and `kube-system` get them.
-const MOST_NAMESPACES: usize = 200;
+const MAX_NAMESPACES: usize = 200;
 
-fn top() -> Name {
-    Name::new(["cluster-info"])
+fn cluster_info() -> BundlePath {
+    BundlePath::new(["cluster-info"])
 }
 
 struct Collector<'a> {
@@ -47,13 +47,13 @@ pub(super) async fn collect(dump: &Dump<'_>) {
     };
     let (client, groups) = match found.await {
         Ok(found) => found,
-        Err(fault) => return dump.bundle.fail(&top(), fault),
+        Err(fault) => return dump.bundle.fail(&cluster_info(), fault),
     };
     let collector = Collector {
         dump,
         client,
-        lists: Semaphore::new(LISTS_AT_ONCE),
-        discoveries: Semaphore::new(DISCOVERIES_AT_ONCE),
+        lists: Semaphore::new(MAX_CONCURRENT_LISTS),
+        discoveries: Semaphore::new(MAX_CONCURRENT_DISCOVERIES),
         namespaces: OnceCell::new(),
     };
     let logs = RefCell::new(Logs::default());
@@ -64,12 +64,12 @@ pub(super) async fn collect(dump: &Dump<'_>) {
         bar.inc_length(resources.len() as u64);
         join_all(resources.iter().map(async |resource| {
             let is_pods = resource.qualified == "pods";
-            let look = |item: &Value| {
+            let inspect = |item: &Value| {
                 if is_pods {
                     logs.borrow_mut().add(item);
                 }
             };
-            collector.save(resource, look).await;
+            collector.save(resource, inspect).await;
             bar.inc(1);
             if is_pods {
                 Box::pin(logs.take().save(dump, client)).await;
@@ -83,23 +83,23 @@ pub(super) async fn collect(dump: &Dump<'_>) {
 
 impl Collector<'_> {
     async fn discover(&self, group: &Group) -> Vec<Resource> {
-        let _place = self.discoveries.acquire().await;
-        let (bundle, name) = (self.dump.bundle, top().join(&group.label()));
-        let (resources, fault) = bundle.during(&name, Box::pin(group.resources(self.client))).await;
+        let _permit = self.discoveries.acquire().await;
+        let (bundle, name) = (self.dump.bundle, cluster_info().join(&group.index_name()));
+        let (resources, fault) = bundle.track(&name, Box::pin(group.resources(self.client))).await;
         if let Some(fault) = fault {
             bundle.fail(&name, fault);
         }
         resources
     }
 
-    /// Lists one resource across namespaces. `look` sees each object once, before it is redacted.
-    async fn save(&self, resource: &Resource, look: impl Fn(&Value)) {
-        let _place = self.lists.acquire().await;
+    /// Lists one resource across namespaces. `inspect` sees each object once, before it is redacted.
+    async fn save(&self, resource: &Resource, inspect: impl Fn(&Value)) {
+        let _permit = self.lists.acquire().await;
         let lists = RefCell::new(Lists::start(self.dump.bundle, resource, self.dump.flags.output));
         let take = |item: Value| {
             let mut lists = lists.borrow_mut();
             if lists.is_new(&item) {
-                look(&item);
+                inspect(&item);
                 lists.add(item);
             }
             None::<()>
@@ -110,21 +110,18 @@ impl Collector<'_> {
                 lists.into_inner().finish(namespaces);
             }
             Ok(_) => lists.into_inner().finish(&[String::new()]),
-            Err(fault) => lists.into_inner().abandon(&fault),
+            Err(fault) => lists.into_inner().fail(&fault),
         }
     }
 
-    /// The namespaces that get a file even for an empty list. A failure is left to the entry of the
-    /// resource `namespaces`.
+    /// The namespaces that get a file even for an empty list. A failure is not recorded here, since the
+    /// list of the resource `namespaces` records it too.
     async fn read_namespaces(&self) -> Vec<String> {
         let name = |item: Value| item["metadata"]["name"].as_str().map(String::from);
         let names = self.client.list_json("/api/v1/namespaces", name).await.ok();
-        names
-            .filter(|names| names.len() <= MOST_NAMESPACES)
-            .unwrap_or_else(|| vec!["default".into(), "kube-system".into()])
+        match names {
+            Some(names) if names.len() <= MAX_NAMESPACES => names,
+            _ => vec!["default".into(), "kube-system".into()],
+        }
     }
-}
-
-fn each(array: &Value) -> impl Iterator<Item = &Value> {
-    array.as_array().into_iter().flatten()
 }

@@ -6,20 +6,20 @@ use kops_model::yaml;
 use kops_store::Store;
 
 use super::Dump;
-use crate::{bundle::Name, flags::Syntax};
+use crate::{bundle::BundlePath, flags::Syntax};
 
 pub(super) async fn collect(dump: &Dump<'_>) {
-    let top = Name::new(["kops"]);
+    let root = BundlePath::new(["kops"]);
     let (Ok(Some(store)), Ok(specs)) = (dump.connection.store().await, dump.connection.specs().await) else {
-        return dump.bundle.skip(&top, "there is no state store");
+        return dump.bundle.skip(&root, "there is no state store");
     };
-    let own = async {
-        copy(dump, store, &format!("{}/config", dump.name), top.join("cluster.yaml")).await;
+    let written_by_user = async {
+        copy(dump, store, &format!("{}/config", dump.name), root.join("cluster.yaml")).await;
         copy_folder(
             dump,
             store,
             &format!("{}/instancegroup", dump.name),
-            top.join("instancegroups"),
+            root.join("instancegroups"),
             ".yaml",
         )
         .await;
@@ -27,19 +27,19 @@ pub(super) async fn collect(dump: &Dump<'_>) {
     let generated = async {
         let base = match store.config_base(&specs.cluster) {
             Ok(base) => base,
-            Err(fault) => return dump.bundle.fail(&top.join("manifests"), fault),
+            Err(fault) => return dump.bundle.fail(&root.join("manifests"), fault),
         };
-        copy(dump, &base, "cluster-completed.spec", top.join("cluster-completed.yaml")).await;
+        copy(dump, &base, "cluster-completed.spec", root.join("cluster-completed.yaml")).await;
         for folder in ["etcd", "static", "channels"] {
-            copy_folder(dump, &base, &format!("manifests/{folder}"), top.join("manifests").join(folder), "")
+            copy_folder(dump, &base, &format!("manifests/{folder}"), root.join("manifests").join(folder), "")
                 .await;
         }
         dump.summary.borrow_mut().kops = store.last_kops(&specs.cluster).await.ok().flatten();
     };
-    futures::join!(own, generated);
+    futures::join!(written_by_user, generated);
 }
 
-async fn copy_folder(dump: &Dump<'_>, store: &Store, folder: &str, into: Name, suffix: &str) {
+async fn copy_folder(dump: &Dump<'_>, store: &Store, folder: &str, into: BundlePath, suffix: &str) {
     match store.list(folder).await {
         Ok(files) => {
             let files = files.iter().filter(|file| !file.ends_with('/'));
@@ -53,7 +53,7 @@ async fn copy_folder(dump: &Dump<'_>, store: &Store, folder: &str, into: Name, s
 }
 
 /// A file is redacted by its structure, so one that cannot be parsed is not saved.
-async fn copy(dump: &Dump<'_>, store: &Store, path: &str, name: Name) {
+async fn copy(dump: &Dump<'_>, store: &Store, path: &str, name: BundlePath) {
     let documents = match store.read(path).await {
         Ok(None) => return,
         Ok(Some(bytes)) => yaml::documents(&bytes)
@@ -68,7 +68,7 @@ async fn copy(dump: &Dump<'_>, store: &Store, path: &str, name: Name) {
             };
             let texts: Vec<_> =
                 documents.into_iter().filter(|document| !document.is_null()).map(render).collect();
-            let mut writer = dump.bundle.document(&name);
+            let mut writer = dump.bundle.create_document(&name);
             writer.write(texts.join("---\n").as_bytes());
             writer.finish();
         }

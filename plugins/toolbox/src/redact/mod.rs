@@ -1,6 +1,6 @@
 //! Takes secrets out of text and objects. It errs on the side of hiding too much.
 //!
-//! Text is judged one whole line at a time, so the result cannot depend on where a read ends.
+//! Text is redacted one whole line at a time, so the result cannot depend on where a read ends.
 
 mod object;
 mod patterns;
@@ -14,22 +14,25 @@ use base64::{Engine, prelude::BASE64_STANDARD_NO_PAD};
 use regex::bytes::{Captures, Regex};
 
 use self::{
-    patterns::{CREDENTIAL, ELSEWHERE, HINTS, VARIABLE, is_harmless},
-    spans::{Open, Spans},
+    patterns::{CREDENTIAL, HINTS, REFERENCE, VARIABLE, is_harmless},
+    spans::{OpenSpans, Spans},
 };
 
 pub(crate) const HIDDEN: &str = "REDACTED";
 /// A line is held whole so that no pattern is split. Of a longer one, only the start is kept.
-const LONGEST_LINE: usize = 1 << 20;
+const MAX_LINE_BYTES: usize = 1 << 20;
 
+/// The compiled patterns: the built-in ones and those of `--redact`.
 pub(crate) struct Redactor {
     built_in: Vec<Regex>,
     custom: Vec<Regex>,
     spans: Spans,
-    suspect: Regex,
+    /// Matches any text that a built-in rule might change.
+    hints: Regex,
+    /// A run of base64 that is long enough to hold a secret.
     encoded: Regex,
     credential_name: Regex,
-    elsewhere: Regex,
+    reference_name: Regex,
 }
 
 fn ascii(pattern: &str) -> Result<Regex, regex::Error> {
@@ -42,35 +45,35 @@ impl Redactor {
             built_in: patterns::rules().iter().map(|pattern| ascii(pattern)).collect::<Result<_, _>>()?,
             custom,
             spans: Spans::new()?,
-            suspect: ascii(HINTS)?,
+            hints: ascii(HINTS)?,
             encoded: ascii("([A-Za-z0-9+/]{32,})=*")?,
             credential_name: ascii(&format!(r"(?i)(?:{CREDENTIAL}|{VARIABLE}|[_.]key)(?:\.txt)?$"))?,
-            elsewhere: ascii(ELSEWHERE)?,
+            reference_name: ascii(REFERENCE)?,
         })
     }
 
     /// Redacts a whole text.
     pub(crate) fn text(&self, text: &str) -> String {
-        let (mut out, mut open) = (Vec::with_capacity(text.len()), Open::default());
+        let (mut out, mut open) = (Vec::with_capacity(text.len()), OpenSpans::default());
         text.split_inclusive('\n').for_each(|line| self.line(line.as_bytes(), &mut open, &mut out));
         String::from_utf8(out).unwrap_or_else(|cut| String::from_utf8_lossy(cut.as_bytes()).into_owned())
     }
 
     /// Redacts a text that arrives in pieces.
-    pub(crate) fn lines(&self) -> Lines<'_> {
-        Lines { redactor: self, partial: Vec::new(), open: Open::default(), overlong: false }
+    pub(crate) fn lines(&self) -> LineRedactor<'_> {
+        LineRedactor { redactor: self, partial: Vec::new(), open: OpenSpans::default(), overlong: false }
     }
 
     /// Adds one line to `out`, redacted.
-    fn line(&self, line: &[u8], open: &mut Open, out: &mut Vec<u8>) {
+    fn line(&self, line: &[u8], open: &mut OpenSpans, out: &mut Vec<u8>) {
         let (body, end) = line.split_at(line.trim_ascii_end().len());
-        let (mut body, suspect) = (Cow::Borrowed(body), self.suspect.is_match(body));
-        if suspect || open.any() {
+        let (mut body, has_hint) = (Cow::Borrowed(body), self.hints.is_match(body));
+        if has_hint || open.is_any_open() {
             body = self.spans.line(&body, open).into();
         }
-        // The user's patterns come early, so that they meet the text that the user knows.
+        // The user's patterns come early, so that they match the text before the built-in rules change it.
         self.custom.iter().for_each(|pattern| replace(&mut body, pattern, |_| HIDDEN.into()));
-        if suspect {
+        if has_hint {
             self.built_in.iter().for_each(|rule| replace(&mut body, rule, |found| self.hide_value(found)));
         }
         replace(&mut body, &self.encoded, |found| {
@@ -80,7 +83,7 @@ impl Redactor {
         out.extend_from_slice(end);
     }
 
-    /// Whether base64 holds text with a secret, or gzip, which is how Helm releases and user data travel.
+    /// Whether base64 holds text with a secret, or gzip, in which Helm releases and user data are stored.
     fn encodes_secret(&self, run: &[u8]) -> bool {
         let odd_end = || BASE64_STANDARD_NO_PAD.decode(&run[..run.len() / 4 * 4]);
         let bytes = BASE64_STANDARD_NO_PAD.decode(run).or_else(|_| odd_end()).unwrap_or_default();
@@ -95,7 +98,7 @@ impl Redactor {
         let quote = value.iter().take_while(|byte| b"\\\"'".contains(byte)).count();
         // What looks like one value may run on into further settings.
         let is_single = !value.iter().any(|byte| b"=:".contains(byte));
-        if is_harmless(&value[quote..]) || is_single && self.elsewhere.is_match(lead) {
+        if is_harmless(&value[quote..]) || is_single && self.reference_name.is_match(lead) {
             return found[0].to_vec();
         }
         [lead, &value[..quote], HIDDEN.as_bytes(), end].concat()
@@ -110,22 +113,22 @@ fn replace(text: &mut Cow<[u8]>, pattern: &Regex, with: impl Fn(&Captures) -> Ve
 }
 
 /// The state of one text being redacted piece by piece.
-pub(crate) struct Lines<'a> {
+pub(crate) struct LineRedactor<'a> {
     redactor: &'a Redactor,
     partial: Vec<u8>,
-    open: Open,
-    /// The rest of the present line is being dropped.
+    open: OpenSpans,
+    /// Whether the current line is too long, and its rest is being dropped.
     overlong: bool,
 }
 
-impl Lines<'_> {
-    /// Takes a piece, and gives back the lines that it completes.
+impl LineRedactor<'_> {
+    /// Takes a piece, and returns the lines that it completes.
     pub(crate) fn feed(&mut self, piece: &[u8]) -> Vec<u8> {
         let mut out = Vec::with_capacity(piece.len());
         for part in piece.split_inclusive(|byte| *byte == b'\n') {
             let ends = part.ends_with(b"\n");
             if !self.overlong {
-                let room = LONGEST_LINE - self.partial.len();
+                let room = MAX_LINE_BYTES - self.partial.len();
                 self.partial.extend_from_slice(&part[..part.len().min(room)]);
                 self.overlong = part.len() > room;
                 if !ends && !self.overlong {
@@ -136,12 +139,14 @@ impl Lines<'_> {
                 self.partial.clear();
                 if self.overlong {
                     // The cut comes after redaction, and far enough back to drop a secret that was split.
-                    out.truncate(out.len().saturating_sub(LONGEST_LINE / 2).max(start));
+                    out.truncate(out.len().saturating_sub(MAX_LINE_BYTES / 2).max(start));
                     out.extend_from_slice(b" [line cut]\n");
-                    self.open.suspect_key();
+                    self.open.assume_key_began();
                 }
             }
-            self.overlong &= !ends;
+            if ends {
+                self.overlong = false;
+            }
         }
         out
     }

@@ -7,20 +7,20 @@ use serde_json::{Map, Value};
 use super::{HIDDEN, Redactor, patterns::is_harmless};
 
 /// Shorter values, such as `1` or `dev`, would be found in strings that have nothing to do with them.
-const SHORTEST_REPEAT: usize = 6;
-/// How many documents may be nested in each other's strings. A deeper one is judged as text.
-const DEEPEST: u8 = 4;
+const MIN_REPEAT_LENGTH: usize = 6;
+/// How many documents may be nested in each other's strings. A deeper one is redacted as text.
+const MAX_NESTING: u8 = 4;
 
-/// Where a value stands.
+/// Where in an object a value is.
 #[derive(Clone, Copy, Default)]
-struct Place {
+struct Position {
     /// In a custom resource's schema, where a field's name is followed by its description.
     in_schema: bool,
     /// How many strings it is inside.
     depth: u8,
 }
 
-/// Hides what stands under a credential's name, unless it is plainly no secret.
+/// Hides the value of a field that is named like a credential, unless it is plainly no secret.
 fn hide_credential(value: &mut Value) {
     if !value.as_str().is_some_and(|text| is_harmless(text.as_bytes())) {
         hide(value);
@@ -77,7 +77,7 @@ fn hide_secret(secret: &mut Map<String, Value>) {
                 || text.len() > 256
                 || values
                     .iter()
-                    .any(|value| text == value || value.len() >= SHORTEST_REPEAT && text.contains(value))
+                    .any(|value| text == value || value.len() >= MIN_REPEAT_LENGTH && text.contains(value))
             {
                 *text = HIDDEN.into();
             }
@@ -106,20 +106,20 @@ fn yaml_documents(redacted: &str, original: &str) -> Option<Vec<Value>> {
 impl Redactor {
     /// Redacts an object in place. An item of a Kubernetes list must have its `kind`.
     pub(crate) fn object(&self, value: &mut Value) {
-        self.value(value, Place::default());
+        self.value(value, Position::default());
     }
 
-    fn value(&self, value: &mut Value, place: Place) {
+    fn value(&self, value: &mut Value, position: Position) {
         match value {
-            Value::Object(fields) => self.fields(fields, place),
-            Value::Array(items) => self.items(items, place),
-            Value::String(text) => self.string(text, place),
+            Value::Object(fields) => self.fields(fields, position),
+            Value::Array(items) => self.items(items, position),
+            Value::String(text) => self.string(text, position),
             Value::Null | Value::Bool(_) | Value::Number(_) => {}
         }
     }
 
     /// An array may be a command line.
-    fn items(&self, items: &mut [Value], place: Place) {
+    fn items(&self, items: &mut [Value], position: Position) {
         let mut follows_flag = false;
         for item in items {
             let word = item.as_str().unwrap_or_default();
@@ -133,21 +133,21 @@ impl Redactor {
             match setting {
                 _ if is_value => hide_credential(item),
                 Some((name, _)) => *item = self.text(&format!("{name}={HIDDEN}")).into(),
-                None => self.value(item, place),
+                None => self.value(item, position),
             }
         }
     }
 
     fn is_credential(&self, name: &str) -> bool {
-        self.credential_name.is_match(name.as_bytes()) && !self.elsewhere.is_match(name.as_bytes())
+        self.credential_name.is_match(name.as_bytes()) && !self.reference_name.is_match(name.as_bytes())
     }
 
-    fn fields(&self, fields: &mut Map<String, Value>, place: Place) {
+    fn fields(&self, fields: &mut Map<String, Value>, position: Position) {
         if fields.get("kind").is_some_and(|kind| kind == "Secret") {
             hide_secret(fields);
         }
         // A taint or a toleration has a key and a value too.
-        let labelled = !fields.contains_key("effect")
+        let names_a_credential = !fields.contains_key("effect")
             && !fields.contains_key("operator")
             && ["name", "Name", "key", "Key"]
                 .iter()
@@ -155,15 +155,15 @@ impl Redactor {
                 .any(|name| self.is_credential(name));
         for (key, value) in fields {
             match key.as_str() {
-                "value" | "Value" if labelled => hide_credential(value),
-                // Scripts and files for machines, and bytes that no pattern could judge.
+                "value" | "Value" if names_a_credential => hide_credential(value),
+                // Scripts and files for machines, and bytes in which no pattern could find a secret.
                 "additionalUserData" | "fileAssets" => {
                     let parts = value.as_array_mut().into_iter().flatten();
                     parts.filter_map(|part| part.get_mut("content")).for_each(hide);
                 }
-                "binaryData" | "userData" | "UserData" if !place.in_schema => hide(value),
+                "binaryData" | "userData" | "UserData" if !position.in_schema => hide(value),
                 _ if self.is_credential(key) => match value {
-                    // Under `secrets` and `imagePullSecrets` stand names.
+                    // `secrets` and `imagePullSecrets` list only names.
                     Value::Array(_) if key.ends_with("ecrets") => {}
                     Value::Array(items) => {
                         items.iter_mut().filter(|it| !it.is_object()).for_each(hide_credential)
@@ -178,27 +178,31 @@ impl Redactor {
                 },
                 _ => {}
             }
-            self.value(value, Place { in_schema: place.in_schema || key == "openAPIV3Schema", ..place });
+            self.value(
+                value,
+                Position { in_schema: position.in_schema || key == "openAPIV3Schema", ..position },
+            );
         }
     }
 
     /// A string may be a document itself, as `last-applied-configuration` and many a ConfigMap's value are.
-    fn string(&self, text: &mut String, place: Place) {
-        let suspect = self.suspect.is_match(text.as_bytes());
-        if !suspect && self.custom.is_empty() && !self.encoded.is_match(text.as_bytes()) {
+    fn string(&self, text: &mut String, position: Position) {
+        let has_hint = self.hints.is_match(text.as_bytes());
+        if !has_hint && self.custom.is_empty() && !self.encoded.is_match(text.as_bytes()) {
             return;
         }
-        let (parse, inside) = (place.depth < DEEPEST, Place { depth: place.depth + 1, ..place });
-        let changed = |document: &Value| {
+        let (parse, inside) =
+            (position.depth < MAX_NESTING, Position { depth: position.depth + 1, ..position });
+        let redact_if_needed = |document: &Value| {
             let mut redacted = document.clone();
             self.value(&mut redacted, inside);
-            Some(redacted).filter(|redacted| redacted != document)
+            if redacted == *document { None } else { Some(redacted) }
         };
         if parse
             && text.trim_start().starts_with(['{', '['])
             && let Ok(document) = serde_json::from_str(text)
         {
-            if let Some(redacted) = changed(&document) {
+            if let Some(redacted) = redact_if_needed(&document) {
                 *text = redacted.to_string();
             }
             // The built-in rules for text would only break the syntax now.
@@ -210,16 +214,16 @@ impl Redactor {
         }
         let original = std::mem::take(text);
         *text = self.text(&original);
-        if !parse || !suspect || place.in_schema {
+        if !parse || !has_hint || position.in_schema {
             return;
         }
         let Some(documents) = yaml_documents(text, &original) else {
             *text = HIDDEN.into();
             return;
         };
-        // Writing YAML anew loses its comments, so that is done only if the rules for text fell short.
+        // Writing YAML anew loses its comments, so that is done only if the rules for text missed something.
         let documents = documents.into_iter().filter(|it| it.is_object() || it.is_array());
-        if let Some(redacted) = changed(&documents.collect()) {
+        if let Some(redacted) = redact_if_needed(&documents.collect()) {
             let written = redacted.as_array().into_iter().flatten().filter_map(|it| yaml::to_string(it).ok());
             *text = self.text(&written.collect::<Vec<_>>().join("---\n"));
         }

@@ -6,10 +6,10 @@ pub(super) const CREDENTIAL: &str = "(?:passw(?:or)?ds?|passphrase|secrets?|toke
     |(?:api|access|secret|private|account|license|encryption|signing|client|master|app|auth|routing|service|shared|tls|ssl)\
     [_.-]?keys?(?:[_.-]?(?:id|data|base))?\
     |webhook[_.-]?url|connection[_.-]?string|user[_.-]?data)";
-/// An environment variable in capitals is judged more widely.
+/// A name in capitals is an environment variable, for which more words count as naming a credential.
 pub(super) const VARIABLE: &str = "(?-i:(?:PASSW|SECRET|TOKEN|CREDENTIAL|WEBHOOK)[A-Z0-9_]*|_KEY|_SALT)";
 /// The end of a name whose value says where or whether there is a credential.
-pub(super) const ELSEWHERE: &str = r"_(?:FILE|PATH|DIR|NAME|NAMESPACE|ARN|PORT|ENABLED|TTL)\W*$";
+pub(super) const REFERENCE: &str = r"_(?:FILE|PATH|DIR|NAME|NAMESPACE|ARN|PORT|ENABLED|TTL)\W*$";
 /// A value: in quotes, also escaped ones as in JSON within JSON, or else up to the next space.
 pub(super) const VALUE: &str =
     r#"(?:\\+"(?:[^\\]|\\[^"])*|"(?:[^"\\]|\\.)*|'(?:[^']|'')*|[^\s"']+(?:["']\w[^\s"']*)*)"#;

@@ -93,7 +93,7 @@ fn an_overlong_line_is_cut_without_leaving_half_a_secret() {
     let redactor = redactor();
     let mut lines = redactor.lines();
     let out = [
-        lines.feed(format!("{} AKIA0123", "x".repeat(LONGEST_LINE)).as_bytes()),
+        lines.feed(format!("{} AKIA0123", "x".repeat(MAX_LINE_BYTES)).as_bytes()),
         lines.feed(b"456789ABCDEF\nnext\n"),
     ]
     .concat();
@@ -145,12 +145,12 @@ fn credentials_in_workloads_and_specs_are_hidden() {
 
 #[test]
 fn an_overlong_line_is_cut_at_the_same_place_however_it_arrives() {
-    let (redactor, text) = (redactor(), format!("a\n{}\nb\n", "x ".repeat(LONGEST_LINE)));
+    let (redactor, text) = (redactor(), format!("a\n{}\nb\n", "x ".repeat(MAX_LINE_BYTES)));
     let [small, large] = [4099, text.len()].map(|size| {
         let mut lines = redactor.lines();
         text.as_bytes().chunks(size).flat_map(|piece| lines.feed(piece)).collect::<Vec<_>>()
     });
-    assert!(small == large && small.len() < LONGEST_LINE);
+    assert!(small == large && small.len() < MAX_LINE_BYTES);
 }
 
 #[test]

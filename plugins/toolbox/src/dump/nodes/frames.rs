@@ -7,42 +7,49 @@ use std::{
     mem,
 };
 
-use super::files::{self, Places};
+use super::files::{self, NodePaths};
 use crate::{
-    bundle::{Bundle, Name, Status, Writer},
+    bundle::{Bundle, BundlePath, Status, Writer},
     flags::Flags,
 };
 
-/// This much of a file's start is looked at before any is saved. A whole private key fits.
-const HEAD: usize = 32 << 10;
-/// The most that is held of a frame's line or of a command's complaints.
-const LONGEST_NOTE: usize = 8 << 10;
+/// How much of a file's start is checked before any of it is saved. A whole private key fits.
+const HEAD_BYTES: usize = 32 << 10;
+/// The most that is kept of a frame's line or of a command's stderr.
+const MAX_MESSAGE_BYTES: usize = 8 << 10;
 
+/// How far the script on the node has got.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum ScriptState {
+    NotStarted,
+    Running,
+    Finished,
+}
+
+/// Parses the output of one node's script, and saves the files in it.
 pub(super) struct Frames<'a> {
     bundle: &'a Bundle,
     flags: &'a Flags,
-    places: Places<'a>,
+    paths: NodePaths<'a>,
     /// A line break, the mark and a space.
     boundary: String,
     pending: Vec<u8>,
-    item: Option<Item<'a>>,
-    pub(super) started: bool,
-    pub(super) finished: bool,
+    file: Option<IncomingFile<'a>>,
+    pub(super) state: ScriptState,
 }
 
 impl<'a> Frames<'a> {
-    pub(super) fn new(bundle: &'a Bundle, flags: &'a Flags, folder: &'a Name) -> Self {
-        let (boundary, places) =
-            (format!("\n~{:016x} ", RandomState::new().hash_one(0)), Places::new(folder));
+    pub(super) fn new(bundle: &'a Bundle, flags: &'a Flags, folder: &'a BundlePath) -> Self {
+        let (boundary, paths) =
+            (format!("\n~{:016x} ", RandomState::new().hash_one(0)), NodePaths::new(folder));
         Self {
             bundle,
             flags,
-            places,
+            paths,
             boundary,
             pending: Vec::new(),
-            item: None,
-            started: false,
-            finished: false,
+            file: None,
+            state: ScriptState::NotStarted,
         }
     }
 
@@ -64,8 +71,10 @@ impl<'a> Frames<'a> {
     /// About as many lines as fit in a file. Reading gigabytes of journal only to keep their end would
     /// use up the node's time.
     fn journal_lines(&self) -> Option<usize> {
-        let lines =
-            i32::try_from(self.flags.max_file_size / 100).ok().filter(|_| self.flags.since.is_none())?;
+        if self.flags.since.is_some() {
+            return None;
+        }
+        let lines = i32::try_from(self.flags.max_file_size / 100).ok()?;
         usize::try_from(lines.max(1000)).ok()
     }
 
@@ -77,75 +86,84 @@ impl<'a> Frames<'a> {
             let found = find(rest, self.boundary.as_bytes());
             let data;
             (data, rest) = rest.split_at(found.unwrap_or(rest.len().saturating_sub(self.boundary.len())));
-            if let Some(item) = &mut self.item {
-                item.take(data);
+            if let Some(file) = &mut self.file {
+                file.feed(data);
             }
             let Some(line) = found.map(|_| &rest[self.boundary.len()..]) else { break };
             match find(line, b"\n") {
                 Some(end) => {
-                    self.obey(&String::from_utf8_lossy(&line[..end]));
+                    self.handle_frame(&String::from_utf8_lossy(&line[..end]));
                     rest = &line[end + 1..];
                 }
-                None if line.len() > LONGEST_NOTE => rest = line,
+                None if line.len() > MAX_MESSAGE_BYTES => rest = line,
                 None => break,
             }
         }
         self.pending = rest.to_vec();
     }
 
-    fn obey(&mut self, frame: &str) {
+    fn handle_frame(&mut self, frame: &str) {
         match frame.split_once(' ').unwrap_or((frame, "")) {
-            ("hello", _) => self.started = true,
-            ("bye", _) => self.finished = true,
-            ("packed", path) => self.bundle.skip(&self.places.of(path), files::PACKED),
+            ("hello", _) if self.state == ScriptState::NotStarted => self.state = ScriptState::Running,
+            ("bye", _) => self.state = ScriptState::Finished,
+            ("packed", path) => self.bundle.skip(&self.paths.allocate(path), files::COMPRESSED),
             (kind @ ("begin" | "journal"), source) => {
-                self.item = Some(Item {
+                self.file = Some(IncomingFile {
                     bundle: self.bundle,
-                    name: self.places.of(source.strip_suffix(".gz").unwrap_or(source)),
+                    name: self.paths.allocate(source.strip_suffix(".gz").unwrap_or(source)),
                     limit: self.flags.max_file_size,
-                    lines_left: self.journal_lines().filter(|_| kind == "journal"),
+                    lines_left: if kind == "journal" { self.journal_lines() } else { None },
                     body: Body::Head(Vec::new()),
-                    cut: false,
-                    said: None,
+                    is_truncated: false,
+                    stderr: None,
                 });
             }
-            ("said", _) => self.item.iter_mut().for_each(|item| item.said = Some(Vec::new())),
-            ("end", _) => self.item.take().into_iter().for_each(Item::end),
+            ("said", _) => {
+                if let Some(file) = &mut self.file {
+                    file.stderr = Some(Vec::new());
+                }
+            }
+            ("end", _) => {
+                if let Some(file) = self.file.take() {
+                    file.end();
+                }
+            }
             _ => {}
         }
     }
 }
 
 /// One file on its way to the bundle.
-struct Item<'a> {
+struct IncomingFile<'a> {
     bundle: &'a Bundle,
-    name: Name,
+    name: BundlePath,
     limit: u64,
-    /// Of those that the journal was asked for. If all come, there were probably more.
+    /// How many of the requested journal lines have not come. At zero, the journal probably had more.
     lines_left: Option<usize>,
     body: Body<'a>,
-    /// Its start is missing.
-    cut: bool,
+    /// Whether the node sent only the end of the file.
+    is_truncated: bool,
     /// The end of the command's stderr, once its output is over.
-    said: Option<Vec<u8>>,
+    stderr: Option<Vec<u8>>,
 }
 
 enum Body<'a> {
+    /// The start of the file, which is not saved yet.
     Head(Vec<u8>),
-    /// Within the line that the cut fell into.
+    /// The file was truncated within a line, whose rest is being dropped.
     MidLine,
     Saving(Box<Writer<'a>>),
-    Packed,
+    Compressed,
 }
 
-impl Item<'_> {
-    fn take(&mut self, data: &[u8]) {
-        if let Some(said) = &mut self.said {
-            said.extend(data);
-            if said.len() > LONGEST_NOTE {
+impl IncomingFile<'_> {
+    fn feed(&mut self, data: &[u8]) {
+        if let Some(stderr) = &mut self.stderr {
+            stderr.extend(data);
+            if stderr.len() > MAX_MESSAGE_BYTES {
                 // Whole lines go, since half a secret would match no pattern.
-                let excess = said.len() - LONGEST_NOTE;
-                said.drain(..find(&said[excess..], b"\n").map_or(said.len(), |end| excess + end + 1));
+                let excess = stderr.len() - MAX_MESSAGE_BYTES;
+                stderr.drain(..find(&stderr[excess..], b"\n").map_or(stderr.len(), |end| excess + end + 1));
             }
             return;
         }
@@ -159,9 +177,9 @@ impl Item<'_> {
         match &mut self.body {
             Body::Head(head) => {
                 head.extend(data);
-                if head.len() >= HEAD || last {
+                if head.len() >= HEAD_BYTES || last {
                     let head = mem::take(head);
-                    self.open(&head);
+                    self.start_saving(&head);
                 }
             }
             Body::MidLine => {
@@ -170,39 +188,40 @@ impl Item<'_> {
                 }
             }
             Body::Saving(writer) => _ = writer.write(data),
-            Body::Packed => {}
+            Body::Compressed => {}
         }
     }
 
-    fn open(&mut self, head: &[u8]) {
-        self.cut = !head.starts_with(b"whole\n");
+    /// The first line is the script's `whole`, or else the rest of the line at which the file was truncated.
+    fn start_saving(&mut self, head: &[u8]) {
+        self.is_truncated = !head.starts_with(b"whole\n");
         let Some(start) = after_line(head, 0) else { return self.body = Body::MidLine };
-        self.body = if files::is_packed(start) {
-            Body::Packed
+        self.body = if files::is_compressed(start) {
+            Body::Compressed
         } else {
-            let mut writer = self.bundle.log(&self.name, self.limit);
+            let mut writer = self.bundle.create_log(&self.name, self.limit);
             writer.write(without_rest_of_key(start));
             Body::Saving(Box::new(writer))
         };
     }
 
     fn end(mut self) {
-        let said = String::from_utf8_lossy(&self.said.take().unwrap_or_default()).into_owned();
-        let (complaint, status) = said.rsplit_once("status ").unwrap_or((&said, "unknown"));
-        let failure = (status != "0").then(|| format!("it ended with status {status}: {}", complaint.trim()));
+        let stderr = String::from_utf8_lossy(&self.stderr.take().unwrap_or_default()).into_owned();
+        let (message, status) = stderr.rsplit_once("status ").unwrap_or((&stderr, "unknown"));
+        let failure = (status != "0").then(|| format!("it ended with status {status}: {}", message.trim()));
         let is_empty = matches!(&self.body, Body::Head(head) if head == b"whole\n");
         match &failure {
             Some(_) if status == "127" => return self.bundle.skip(&self.name, "the node lacks the tool"),
             Some(failure) if is_empty => return self.bundle.fail(&self.name, failure),
             _ => self.save(&[], true),
         }
-        let cut = "it is larger than --max-file-size, so only its end is kept";
+        let too_large = "it is larger than --max-file-size, so only its end is kept";
         match (self.body, failure) {
-            (Body::Packed, _) => self.bundle.skip(&self.name, files::PACKED),
-            (Body::Saving(writer), Some(failure)) => writer.abandon(failure),
+            (Body::Compressed, _) => self.bundle.skip(&self.name, files::COMPRESSED),
+            (Body::Saving(writer), Some(failure)) => writer.fail(failure),
             (_, Some(failure)) => self.bundle.fail(&self.name, failure),
-            (Body::Saving(writer), None) if self.cut || self.lines_left == Some(0) => {
-                writer.finish_as(Status::Truncated, Some(&cut));
+            (Body::Saving(writer), None) if self.is_truncated || self.lines_left == Some(0) => {
+                writer.finish_as(Status::Truncated, Some(&too_large));
             }
             (Body::Saving(writer), None) => writer.finish(),
             (_, None) => {
@@ -212,13 +231,13 @@ impl Item<'_> {
     }
 }
 
-/// Redaction knows a private key by its first line, which a cut or a rotation may have taken.
+/// Redaction knows a private key by its first line, which truncation or log rotation may have removed.
 fn without_rest_of_key(text: &[u8]) -> &[u8] {
-    let edge = find(text, b"PRIVATE KEY").filter(|&at| {
+    let end_marker = find(text, b"PRIVATE KEY").filter(|&at| {
         let line = text[..at].rsplit(|byte| *byte == b'\n').next().unwrap_or_default();
         find(line, b"-----END ").is_some()
     });
-    edge.map_or(text, |at| after_line(text, at).unwrap_or_default())
+    end_marker.map_or(text, |at| after_line(text, at).unwrap_or_default())
 }
 
 fn after_line(text: &[u8], from: usize) -> Option<&[u8]> {

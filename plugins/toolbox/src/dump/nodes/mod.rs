@@ -1,4 +1,4 @@
-//! Visits the nodes side by side: over SSH, or else through the API's node proxy and the console.
+//! Collects files from the nodes concurrently: over SSH, or else through the node proxy and the console.
 
 mod files;
 mod frames;
@@ -15,20 +15,20 @@ use tokio::time::timeout;
 pub(super) use self::ssh_config::check_flags;
 use self::{
     ssh::{Failure, Ssh},
-    targets::{Rank, Target},
+    targets::{Priority, Target},
 };
 use super::Dump;
-use crate::bundle::{Name, Status};
+use crate::bundle::{BundlePath, Status};
 
 pub(super) async fn collect(dump: &Dump<'_>) {
     let (flags, bundle) = (dump.flags, dump.bundle);
     let (mut targets, bastion) = targets::find(dump).await;
-    let control_plane = targets.iter().filter(|target| target.rank == Rank::ControlPlane).count();
+    let control_plane = targets.iter().filter(|target| target.priority == Priority::ControlPlane).count();
     let left_out = targets.split_off(flags.max_nodes.max(control_plane).min(targets.len()));
     if !left_out.is_empty() {
         let note = format!("--max-nodes {} leaves out {} node(s)", flags.max_nodes, left_out.len());
         terminal::say(&format!("Note: {note}."));
-        bundle.skip(&Name::new(["nodes", "left-out"]), note);
+        bundle.skip(&BundlePath::new(["nodes", "left-out"]), note);
     }
     if targets.is_empty() {
         return;
@@ -43,7 +43,7 @@ pub(super) async fn collect(dump: &Dump<'_>) {
     let ssh = Ssh::prepare(flags, &targets, bastion).await;
     let mut visits = stream::iter(&targets)
         .map(|target| {
-            bundle.during(&target.folder, async {
+            bundle.track(&target.folder, async {
                 if timeout(flags.node_dump_timeout, visit(dump, &ssh, target)).await.is_err() {
                     let limit = duration::show(flags.node_dump_timeout);
                     let why = format!("--node-dump-timeout {limit} ran out");
@@ -62,40 +62,41 @@ pub(super) async fn collect(dump: &Dump<'_>) {
     }
 }
 
+/// The console is saved for an instance that is stopped, has never joined, or refuses the login.
 async fn visit(dump: &Dump<'_>, ssh: &Result<Ssh, String>, target: &Target) {
     let name = target.folder.join("ssh");
     if !target.running {
         dump.bundle.skip(&name, "the instance is not running");
-        return console(dump, target).await;
+        return save_console(dump, target).await;
     }
-    let never_joined = target.rank == Rank::NeverJoined;
-    let console_if = async |wanted| {
+    let never_joined = target.priority == Priority::NeverJoined;
+    let save_console_if = async |wanted| {
         if wanted {
-            console(dump, target).await;
+            save_console(dump, target).await;
         }
     };
-    let inside = async {
+    let from_node = async {
         let outcome = match ssh {
             Ok(ssh) => ssh.collect(dump, target).await,
-            Err(why) => Err(Failure::NoEntry(why.clone())),
+            Err(why) => Err(Failure::NotStarted(why.clone())),
         };
         match outcome {
             Ok(()) => {}
-            Err(Failure::BrokeOff(why)) => dump.bundle.fail(&name, why),
-            Err(Failure::NoEntry(why)) => {
+            Err(Failure::Disconnected(why)) => dump.bundle.fail(&name, why),
+            Err(Failure::NotStarted(why)) => {
                 dump.bundle.fail(&name, why);
-                futures::join!(proxy::collect(dump, target), console_if(!never_joined));
+                futures::join!(proxy::collect(dump, target), save_console_if(!never_joined));
             }
         }
     };
-    futures::join!(inside, console_if(never_joined));
+    futures::join!(from_node, save_console_if(never_joined));
 }
 
-async fn console(dump: &Dump<'_>, target: &Target) {
+async fn save_console(dump: &Dump<'_>, target: &Target) {
     let Some(id) = &target.instance else { return };
     let name = target.folder.join("console.log");
     match async { dump.connection.inventory().await?.console(id).await }.await {
-        Ok(text) => dump.bundle.put_text(&name, text.as_bytes()),
+        Ok(text) => dump.bundle.save_text(&name, text.as_bytes()),
         Err(fault) => dump.bundle.fail(&name, fault),
     }
 }

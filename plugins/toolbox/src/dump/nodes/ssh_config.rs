@@ -1,7 +1,7 @@
 //! The config that `ssh` is run with, and the flags that go into it.
 //!
-//! All settings go into one generated config, which ssh also hands to its jump. There the first value
-//! wins, so it holds what we insist on, then the user's config, then our defaults.
+//! All settings go into one generated config, which ssh also uses to reach the jump host. The first
+//! value of a setting wins, so the order is: what we require, the user's config, and our defaults.
 
 use std::{
     env, fs, io,
@@ -15,9 +15,9 @@ use tempfile::TempDir;
 use super::targets::Target;
 use crate::flags::Flags;
 
-const INSISTED: &str = "Host *\nBatchMode yes\nForwardAgent no\nForwardX11 no\nClearAllForwardings yes\n\
+const REQUIRED: &str = "Host *\nBatchMode yes\nForwardAgent no\nForwardX11 no\nClearAllForwardings yes\n\
     RequestTTY no\nRemoteCommand none\nPermitLocalCommand no\n";
-const USUAL_CONFIGS: &str = "Include ~/.ssh/config\nInclude /etc/ssh/ssh_config\n";
+const INCLUDE_USER_CONFIG: &str = "Include ~/.ssh/config\nInclude /etc/ssh/ssh_config\n";
 const DEFAULTS: &str = "Host *\nConnectTimeout 10\nServerAliveInterval 15\nLogLevel ERROR\n";
 
 /// A host to log in to. Its parts are plain words, which mean nothing to ssh or a shell.
@@ -32,13 +32,11 @@ pub(super) struct Endpoint {
 
 impl Endpoint {
     pub(super) fn new(host: String, image_user: Option<String>) -> Option<Self> {
-        let image_user = image_user.filter(|user| is_word(user, "@"));
-        (is_word(&host, "") || host.parse::<IpAddr>().is_ok()).then_some(Self {
-            host,
-            image_user,
-            user: None,
-            port: None,
-        })
+        let image_user = image_user.filter(|user| is_safe_word(user, "@"));
+        if !is_safe_word(&host, "") && host.parse::<IpAddr>().is_err() {
+            return None;
+        }
+        Some(Self { host, image_user, user: None, port: None })
     }
 
     /// Reads `[USER@]HOST[:PORT]`. Before a port, an IPv6 address needs brackets.
@@ -51,15 +49,15 @@ impl Endpoint {
             _ => (rest, None),
         };
         let endpoint = Self::new(host.trim_matches(['[', ']']).to_owned(), None)?;
-        user.is_none_or(|user| is_word(user, "@")).then(|| Self {
-            user: user.map(str::to_owned),
-            port,
-            ..endpoint
-        })
+        if user.is_some_and(|user| !is_safe_word(user, "@")) {
+            return None;
+        }
+        Some(Self { user: user.map(str::to_owned), port, ..endpoint })
     }
 }
 
-fn is_word(text: &str, also: &str) -> bool {
+/// Whether `text` means nothing special to ssh or a shell. The characters of `also` are allowed too.
+fn is_safe_word(text: &str, also: &str) -> bool {
     let plain = |c: char| c.is_ascii_alphanumeric() || "._-".contains(c) || also.contains(c);
     !text.is_empty() && !text.starts_with('-') && text.chars().all(plain)
 }
@@ -67,17 +65,17 @@ fn is_word(text: &str, also: &str) -> bool {
 pub(in crate::dump) fn check_flags(flags: &Flags) -> Result<(), Error> {
     let refuse = |message| Err(Error::new(Exit::Unknown, message));
     for (flag, path) in [("--private-key", &flags.private_key), ("--ssh-config", &flags.ssh_config)] {
-        let Some(path) = path.as_deref().filter(|_| flags.saves()) else { continue };
-        // Nothing is read, since a pipe can be read only once.
-        let opened = fs::File::open(expand(path)).and_then(|file| file.metadata());
-        if let Err(error) =
-            opened.and_then(|it| if it.is_dir() { Err(io::ErrorKind::IsADirectory.into()) } else { Ok(()) })
+        if flags.saves()
+            && let Some(path) = path
+            && let Err(error) = check_readable(&expand_home(path))
         {
             return refuse(format!("could not read {flag} {}: {error}", path.display()));
         }
     }
     match (&flags.ssh_user, &flags.bastion) {
-        (Some(user), _) if !is_word(user, "@") => refuse(format!("--ssh-user {user:?} is not a user name")),
+        (Some(user), _) if !is_safe_word(user, "@") => {
+            refuse(format!("--ssh-user {user:?} is not a user name"))
+        }
         (_, Some(text)) if Endpoint::parse(text).is_none() => {
             refuse(format!("--bastion {text:?} is not [USER@]HOST[:PORT]"))
         }
@@ -85,7 +83,15 @@ pub(in crate::dump) fn check_flags(flags: &Flags) -> Result<(), Error> {
     }
 }
 
-fn expand(path: &Path) -> PathBuf {
+/// Opens the file and reads nothing, since it may be a pipe, which can be read only once.
+fn check_readable(path: &Path) -> io::Result<()> {
+    if fs::File::open(path)?.metadata()?.is_dir() {
+        return Err(io::ErrorKind::IsADirectory.into());
+    }
+    Ok(())
+}
+
+fn expand_home(path: &Path) -> PathBuf {
     path.strip_prefix("~")
         .ok()
         .and_then(|rest| Some(env::home_dir()?.join(rest)))
@@ -98,47 +104,56 @@ fn quoted(path: &Path) -> String {
     format!("\"{}\"", text.replace('%', "%%").replace('\n', " "))
 }
 
-/// The config that leads to `targets`, with `own` as the user's part.
-fn config(flags: &Flags, targets: &[Target], bastion: Option<&Endpoint>, folder: &Path, own: &str) -> String {
+/// The config that leads to `targets`, with `user_config` in its middle.
+fn config(
+    flags: &Flags,
+    targets: &[Target],
+    bastion: Option<&Endpoint>,
+    folder: &Path,
+    user_config: &str,
+) -> String {
     let line =
         |key: &str, value: Option<String>| value.map(|value| format!("{key} {value}\n")).unwrap_or_default();
-    let key = flags.private_key.as_deref().map(|key| format!("{}\nIdentitiesOnly yes", quoted(&expand(key))));
+    let key =
+        flags.private_key.as_deref().map(|key| format!("{}\nIdentitiesOnly yes", quoted(&expand_home(key))));
     let known_hosts = format!("{}\nStrictHostKeyChecking accept-new", quoted(&folder.join("known_hosts")));
     let known_hosts = line("UserKnownHostsFile", flags.ssh_config.is_none().then_some(known_hosts));
     let login = line("IdentityFile", key) + "ControlMaster no\nControlPersist no\n";
     let user = |it: &Endpoint| line("User", it.user.clone().or(flags.ssh_user.clone()));
     let image_user = |it: &Endpoint| format!("User {}\n", it.image_user.as_deref().unwrap_or("ubuntu"));
-    let named = flags.bastion.is_some();
+    let bastion_from_flag = flags.bastion.is_some();
 
-    let (mut before, mut after) = (INSISTED.to_owned(), String::new());
+    let (mut before, mut after) = (REQUIRED.to_owned(), String::new());
     if let Some(it) = bastion {
         let (host, socket, port) =
             (&it.host, quoted(&folder.join("jump")), it.port.map(|port| port.to_string()));
         before += &format!("Host {host}\n{login}ControlPath {socket}\n{}{}", user(it), line("Port", port));
-        // A jump host that the user names outlives the cluster's instances, so its key is checked as ever.
-        before += if named { "" } else { &known_hosts };
+        // A jump host that the user names outlives the cluster's instances, so its key is checked as usual.
+        if !bastion_from_flag {
+            before += &known_hosts;
+        }
         after += &format!("Host {host}\n{}", image_user(it));
     }
     for target in targets {
         let endpoint = target.address.and_then(|it| Endpoint::new(it.to_string(), target.image_user.clone()));
         let Some(it) = endpoint else { continue };
-        let jump = bastion.filter(|bastion| (named || !target.public) && bastion.host != it.host);
+        let jump = bastion.filter(|bastion| (bastion_from_flag || !target.public) && bastion.host != it.host);
         let jump = line("ProxyJump", jump.map(|bastion| format!("[{}]", bastion.host)));
-        let (insisted, default) = if named { (&*jump, "") } else { ("", &*jump) };
-        before += &format!("Host {}\n{login}ControlPath none\n{}{known_hosts}{insisted}", it.host, user(&it));
+        let (required, default) = if bastion_from_flag { (&*jump, "") } else { ("", &*jump) };
+        before += &format!("Host {}\n{login}ControlPath none\n{}{known_hosts}{required}", it.host, user(&it));
         after += &format!("Host {}\nCompression yes\n{}{default}", it.host, image_user(&it));
     }
-    format!("{before}Host *\n{own}\n{after}{DEFAULTS}")
+    format!("{before}Host *\n{user_config}\n{after}{DEFAULTS}")
 }
 
 /// Writes the config that leads to `targets`, as `config` in a private folder.
 pub(super) fn write(flags: &Flags, targets: &[Target], bastion: Option<&Endpoint>) -> io::Result<TempDir> {
-    let own = flags.ssh_config.as_deref().map(|path| fs::read(expand(path))).transpose()?;
-    let own = own.as_deref().map_or(USUAL_CONFIGS.into(), String::from_utf8_lossy);
+    let user_config = flags.ssh_config.as_deref().map(|path| fs::read(expand_home(path))).transpose()?;
+    let user_config = user_config.as_deref().map_or(INCLUDE_USER_CONFIG.into(), String::from_utf8_lossy);
     let folder = tempfile::Builder::new().prefix("kops-ssh").tempdir()?;
     #[cfg(unix)]
     fs::set_permissions(&folder, std::os::unix::fs::PermissionsExt::from_mode(0o700))?;
-    fs::write(folder.path().join("config"), config(flags, targets, bastion, folder.path(), &own))?;
+    fs::write(folder.path().join("config"), config(flags, targets, bastion, folder.path(), &user_config))?;
     Ok(folder)
 }
 
@@ -146,8 +161,8 @@ pub(super) fn write(flags: &Flags, targets: &[Target], bastion: Option<&Endpoint
 mod tests {
     use clap::{Args, FromArgMatches};
 
-    use super::{super::targets::Rank, *};
-    use crate::bundle::Name;
+    use super::{super::targets::Priority, *};
+    use crate::bundle::BundlePath;
 
     #[test]
     fn a_bastion_is_a_user_a_host_and_a_port_and_nothing_else() {
@@ -164,8 +179,8 @@ mod tests {
         let matches = Flags::augment_args(clap::Command::new("dump").no_binary_name(true))
             .get_matches_from(words.split_whitespace());
         let target = Target {
-            folder: Name::new(["n"]),
-            rank: Rank::Other,
+            folder: BundlePath::new(["n"]),
+            priority: Priority::Other,
             node: None,
             instance: None,
             running: true,

@@ -3,16 +3,24 @@
 use std::{collections::BTreeMap, net::IpAddr, time::Duration};
 
 use kops_cloud::{Host, Hosts};
-use kops_model::{Fault, InstanceId, node::instance_behind};
+use kops_model::{
+    Fault, InstanceId, Role,
+    node::{Node, instance_behind},
+};
+use serde::Deserialize;
 use serde_json::Value;
 use tokio::time::timeout;
 
 use super::ssh_config::Endpoint;
-use crate::{bundle::Name, dump::Dump};
+use crate::{
+    bundle::BundlePath,
+    dump::Dump,
+    json::{elements, text},
+};
 
-/// The order of visits.
+/// Machines are visited in this order, and `--max-nodes` leaves out the last.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Rank {
+pub(super) enum Priority {
     ControlPlane,
     NeverJoined,
     Unready,
@@ -20,20 +28,22 @@ pub(super) enum Rank {
     Stopped,
 }
 
-/// A Node, an instance, or both.
+/// A machine to collect files from. The API may know it as a Node, the cloud as an instance, or both.
 pub(super) struct Target {
-    pub(super) folder: Name,
-    pub(super) rank: Rank,
+    pub(super) folder: BundlePath,
+    pub(super) priority: Priority,
     pub(super) node: Option<String>,
     pub(super) instance: Option<InstanceId>,
     pub(super) running: bool,
-    /// Parsed, so that nothing else can reach ssh in its place.
+    /// An `IpAddr`, so that no other text from the cluster can reach the command line of ssh.
     pub(super) address: Option<IpAddr>,
+    /// Whether `address` is public, so that it needs no bastion.
     pub(super) public: bool,
     pub(super) image_user: Option<String>,
 }
 
-struct Node {
+/// What a visit needs to know of a Node.
+struct RegisteredNode {
     name: String,
     instance: InstanceId,
     control_plane: bool,
@@ -42,22 +52,26 @@ struct Node {
     internal: Option<IpAddr>,
 }
 
-impl Node {
-    fn read(node: Value) -> Option<Self> {
-        let status = |list: &str| node["status"][list].as_array().into_iter().flatten();
-        let address = |kind: &str| {
-            status("addresses")
-                .filter(|it| it["type"] == kind)
-                .find_map(|it| it["address"].as_str()?.parse().ok())
+impl RegisteredNode {
+    /// The model's Node has no addresses, so they are read from the JSON. The model interprets the rest.
+    fn from_json(json: Value) -> Option<Self> {
+        let (metadata, status) = (&json["metadata"], &json["status"]);
+        let name = metadata["name"].as_str()?;
+        let node = Node {
+            labels: Deserialize::deserialize(&metadata["labels"]).unwrap_or_default(),
+            conditions: Deserialize::deserialize(&status["conditions"]).unwrap_or_default(),
+            ..Node::default()
         };
-        let has_role =
-            |role| node["metadata"]["labels"].get(format!("node-role.kubernetes.io/{role}")).is_some();
-        let name = node["metadata"]["name"].as_str()?;
+        let address = |kind: &str| {
+            elements(&status["addresses"])
+                .filter(|address| address["type"] == kind)
+                .find_map(|address| text(address, "/address").parse().ok())
+        };
         Some(Self {
             name: name.to_owned(),
-            instance: instance_behind(node["spec"]["providerID"].as_str().unwrap_or_default(), name),
-            control_plane: ["control-plane", "master", "api-server"].into_iter().any(has_role),
-            ready: status("conditions").any(|it| it["type"] == "Ready" && it["status"] == "True"),
+            instance: instance_behind(text(&json, "/spec/providerID"), name),
+            control_plane: node.role() != Role::Node,
+            ready: node.ready_status() == "True",
             external: address("ExternalIP"),
             internal: address("InternalIP"),
         })
@@ -67,10 +81,10 @@ impl Node {
 /// Every machine that either source knows, in the order of visits, and the cluster's jump host.
 pub(super) async fn find(dump: &Dump<'_>) -> (Vec<Target>, Option<Endpoint>) {
     let (nodes, hosts) = futures::join!(
-        source(dump, "registered", async {
-            dump.connection.client().await?.list_served_json("/api/v1/nodes", Node::read).await
+        read_or_record(dump, "registered", async {
+            dump.connection.client().await?.list_served_json("/api/v1/nodes", RegisteredNode::from_json).await
         }),
-        source(dump, "instances", async { dump.connection.inventory().await?.hosts().await }),
+        read_or_record(dump, "instances", async { dump.connection.inventory().await?.hosts().await }),
     );
     let bastion = hosts.as_ref().and_then(bastion);
     let machines = hosts.iter().flat_map(|hosts| &hosts.machines);
@@ -79,13 +93,17 @@ pub(super) async fn find(dump: &Dump<'_>) -> (Vec<Target>, Option<Endpoint>) {
     let mut targets: Vec<_> =
         registered.map(|node| target(Some(node), unmatched.remove(node.instance.as_str()), true)).collect();
     targets.extend(unmatched.into_values().map(|host| target(None, Some(host), nodes.is_some())));
-    targets.sort_by(|a, b| (a.rank, &a.folder).cmp(&(b.rank, &b.folder)));
+    targets.sort_by(|a, b| (a.priority, &a.folder).cmp(&(b.priority, &b.folder)));
     (targets, bastion)
 }
 
-/// A source that hangs must leave time to visit what the other one knows.
-async fn source<T>(dump: &Dump<'_>, name: &str, read: impl Future<Output = Result<T, Fault>>) -> Option<T> {
-    let name = Name::new(["nodes", name]);
+/// Has a timeout of its own, so that if the API or the cloud hangs, there is time to visit what the other lists.
+async fn read_or_record<T>(
+    dump: &Dump<'_>,
+    name: &str,
+    read: impl Future<Output = Result<T, Fault>>,
+) -> Option<T> {
+    let name = BundlePath::new(["nodes", name]);
     match timeout((dump.flags.timeout / 4).min(Duration::from_mins(1)), read).await {
         Ok(Ok(found)) => return Some(found),
         Ok(Err(fault)) => dump.bundle.fail(&name, fault),
@@ -94,27 +112,29 @@ async fn source<T>(dump: &Dump<'_>, name: &str, read: impl Future<Output = Resul
     None
 }
 
-fn target(node: Option<&Node>, host: Option<&Host>, nodes_known: bool) -> Target {
-    let has_role = |role| host.is_some_and(|host| plays(host, role));
-    let public = node.and_then(|node| node.external).or_else(|| first(&host?.public_addresses));
-    let address = public.or_else(|| node?.internal).or_else(|| first(&host?.private_addresses));
+fn target(node: Option<&RegisteredNode>, host: Option<&Host>, nodes_known: bool) -> Target {
+    let host_has_role = |role| host.is_some_and(|host| has_role(host, role));
+    let public = node.and_then(|node| node.external).or_else(|| first_ip(&host?.public_addresses));
+    let address = public.or_else(|| node?.internal).or_else(|| first_ip(&host?.private_addresses));
     let running = host.is_none_or(|host| host.running);
-    let rank = match node {
+    let priority = match node {
         _ if node.is_some_and(|node| node.control_plane)
-            || has_role("control-plane")
-            || has_role("apiserver") =>
+            || host_has_role("control-plane")
+            || host_has_role("apiserver") =>
         {
-            Rank::ControlPlane
+            Priority::ControlPlane
         }
-        _ if !running => Rank::Stopped,
-        None if nodes_known && !has_role("bastion") => Rank::NeverJoined,
-        Some(node) if !node.ready => Rank::Unready,
-        _ => Rank::Other,
+        _ if !running => Priority::Stopped,
+        None if nodes_known && !host_has_role("bastion") => Priority::NeverJoined,
+        Some(node) if !node.ready => Priority::Unready,
+        _ => Priority::Other,
     };
     let name = node.map(|node| node.name.clone()).or(address.map(|address| address.to_string()));
     Target {
-        folder: Name::of_node(name.as_deref().or(host.map(|host| host.id.as_str())).unwrap_or_default()),
-        rank,
+        folder: BundlePath::of_node(
+            name.as_deref().or(host.map(|host| host.id.as_str())).unwrap_or_default(),
+        ),
+        priority,
         node: node.map(|node| node.name.clone()),
         instance: host.map(|host| host.id.clone()),
         running,
@@ -126,19 +146,19 @@ fn target(node: Option<&Node>, host: Option<&Host>, nodes_known: bool) -> Target
 
 /// The bastions' load balancer, else a bastion with a public address, else a control-plane node with one.
 fn bastion(hosts: &Hosts) -> Option<Endpoint> {
-    let playing = |role| hosts.machines.iter().filter(move |host| host.running && plays(host, role));
+    let running_with = |role| hosts.machines.iter().filter(move |host| host.running && has_role(host, role));
     let public =
-        |host: &Host| Endpoint::new(first(&host.public_addresses)?.to_string(), host.ssh_user.clone());
-    let user = playing("bastion").find_map(|host| host.ssh_user.clone());
+        |host: &Host| Endpoint::new(first_ip(&host.public_addresses)?.to_string(), host.ssh_user.clone());
+    let user = running_with("bastion").find_map(|host| host.ssh_user.clone());
     let balancer = hosts.bastion_balancer.clone().and_then(|name| Endpoint::new(name, user));
-    balancer.or_else(|| playing("bastion").chain(playing("control-plane")).find_map(public))
+    balancer.or_else(|| running_with("bastion").chain(running_with("control-plane")).find_map(public))
 }
 
-fn plays(host: &Host, role: &str) -> bool {
+fn has_role(host: &Host, role: &str) -> bool {
     host.roles.iter().any(|it| it == role)
 }
 
-fn first(addresses: &[String]) -> Option<IpAddr> {
+fn first_ip(addresses: &[String]) -> Option<IpAddr> {
     addresses.iter().find_map(|address| address.parse().ok())
 }
 
@@ -149,6 +169,6 @@ mod tests {
     #[test]
     fn a_node_without_a_provider_id_is_tied_to_its_instance_by_name() {
         let node = serde_json::json!({"metadata": {"name": "i-abc.eu-west-1.compute.internal"}});
-        assert_eq!(Node::read(node).unwrap().instance.as_str(), "i-abc");
+        assert_eq!(RegisteredNode::from_json(node).unwrap().instance.as_str(), "i-abc");
     }
 }

@@ -4,10 +4,10 @@ use kops_kube::Client;
 use kops_model::{Fault, FaultKind};
 use serde_json::Value;
 
-use super::{each, text};
+use crate::json::{elements, text};
 
-/// What kOps leaves out.
-const LEFT_OUT: [&str; 4] =
+/// The resources that kOps does not dump either.
+const EXCLUDED: [&str; 4] =
     ["componentstatuses", "podtemplates", "replicationcontrollers", "apps.controllerrevisions"];
 
 pub(super) struct Group {
@@ -36,9 +36,9 @@ async fn read(client: &Client, path: &str) -> Result<Value, Fault> {
 /// Every group, the core one first.
 pub(super) async fn groups(client: &Client) -> Result<Vec<Group>, Fault> {
     let mut groups = vec![Group { name: String::new(), versions: vec!["v1".into()] }];
-    for group in each(&read(client, "/apis").await?["groups"]) {
+    for group in elements(&read(client, "/apis").await?["groups"]) {
         let mut versions: Vec<_> =
-            each(&group["versions"]).map(|version| text(version, "/groupVersion").to_owned()).collect();
+            elements(&group["versions"]).map(|version| text(version, "/groupVersion").to_owned()).collect();
         versions.sort_by_key(|version| version != text(group, "/preferredVersion/groupVersion"));
         groups.push(Group { name: text(group, "/name").into(), versions });
     }
@@ -47,7 +47,7 @@ pub(super) async fn groups(client: &Client) -> Result<Vec<Group>, Fault> {
 
 impl Group {
     /// Its name in the index. The underscore keeps it apart from any namespace.
-    pub(super) fn label(&self) -> String {
+    pub(super) fn index_name(&self) -> String {
         format!("{}_api", if self.name.is_empty() { "core" } else { &self.name })
     }
 
@@ -62,12 +62,12 @@ impl Group {
                 first_fault.get_or_insert(fault);
                 Value::Null
             });
-            for entry in each(&listing["resources"]) {
+            for entry in elements(&listing["resources"]) {
                 let plural = text(entry, "/name");
                 let qualified = format!("{}{dot}{plural}", self.name);
-                if each(&entry["verbs"]).any(|verb| verb == "list")
+                if elements(&entry["verbs"]).any(|verb| verb == "list")
                     && !plural.contains('/')
-                    && !LEFT_OUT.contains(&&*qualified)
+                    && !EXCLUDED.contains(&&*qualified)
                     && resources.iter().all(|known| known.qualified != qualified)
                 {
                     resources.push(Resource {
