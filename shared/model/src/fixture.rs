@@ -8,7 +8,7 @@ use crate::{
     KubeView, Probe, Role, Standing,
     cloud::{Capabilities, Fleet, FleetGroup, Machine, Membership, Outdated, Pool, Surge},
     node::{Condition, GROUP_LABEL, Node},
-    pod::{Critical, Phase, Pod, Traits, Workload},
+    pod::{Critical, Phase, Pod, PodTemplate, Workload},
     snapshot::Snapshot,
     spec::{Cluster, EtcdCluster, EtcdMember, InstanceGroup, Specs},
 };
@@ -66,12 +66,13 @@ pub fn node(name: &str, group: &str, role: Role) -> Node {
 pub fn pod(app: &str, name: &str, node: &str) -> Pod {
     let owner = Workload { kind: "Deployment".into(), namespace: "default".into(), name: app.into() };
     let labels = [("app".into(), app.into())].into();
-    let traits = Traits { namespace: "default".into(), labels, owner: Some(owner), ..Traits::default() };
+    let template =
+        PodTemplate { namespace: "default".into(), labels, owner: Some(owner), ..PodTemplate::default() };
     Pod {
         name: name.into(),
         uid: name.into(),
         node: Some(node.into()),
-        traits: traits.into(),
+        traits: template.into(),
         phase: Phase::Running,
         ready: true,
         ..Pod::default()
@@ -80,14 +81,14 @@ pub fn pod(app: &str, name: &str, node: &str) -> Pod {
 
 /// The ready static pod `<app>-<node>`.
 pub fn static_pod(app: &str, node: &str) -> Pod {
-    let traits = Traits {
+    let template = PodTemplate {
         namespace: "kube-system".into(),
         labels: [("k8s-app".into(), app.into())].into(),
         critical: Some(Critical::Cluster),
         mirror: true,
-        ..Traits::default()
+        ..PodTemplate::default()
     };
-    Pod { traits: traits.into(), ..pod(app, &format!("{app}-{node}"), node) }
+    Pod { traits: template.into(), ..pod(app, &format!("{app}-{node}"), node) }
 }
 
 impl Example {

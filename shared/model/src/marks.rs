@@ -119,8 +119,13 @@ impl Node {
         matches!(self.record(), RecordState::Unreadable)
     }
 
-    /// Whether `mark` is in effect, whoever set it.
+    /// The former name of [`Self::has_mark`].
     pub fn bears(&self, mark: Mark) -> bool {
+        self.has_mark(mark)
+    }
+
+    /// Whether `mark` is in effect, whoever set it. [`Self::marks`] lists only those that a roll set.
+    pub fn has_mark(&self, mark: Mark) -> bool {
         match mark {
             Mark::Taint => self.has_taint(TAINT),
             Mark::Cordon => self.unschedulable,
@@ -132,7 +137,7 @@ impl Node {
 
     /// The patch that sets and records those of `marks` that are not in effect, if there are any.
     pub fn marking(&self, marks: &[Mark]) -> Option<NodePatch> {
-        let added: BTreeSet<_> = marks.iter().copied().filter(|mark| !self.bears(*mark)).collect();
+        let added: BTreeSet<_> = marks.iter().copied().filter(|mark| !self.has_mark(*mark)).collect();
         if added.is_empty() {
             return None;
         }
@@ -160,7 +165,7 @@ impl Node {
 
     /// The patch that sets or removes kOps' taint and records nothing, if it would change anything.
     pub fn tainting(&self, on: bool) -> Option<NodePatch> {
-        if self.bears(Mark::Taint) == on {
+        if self.has_mark(Mark::Taint) == on {
             return None;
         }
         Some(self.patch(&[Mark::Taint].into(), on, self.marks()))
@@ -234,7 +239,7 @@ mod tests {
         let mut node = marked(Node::default());
         node.labels.insert(EXCLUDE_LABEL.into(), "aws-node-termination-handler".into());
         let node = unmarked(node);
-        assert!(node.unschedulable && node.bears(Mark::Exclude) && !node.bears(Mark::Taint));
+        assert!(node.unschedulable && node.has_mark(Mark::Exclude) && !node.has_mark(Mark::Taint));
     }
 
     #[test]

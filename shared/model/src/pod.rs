@@ -18,8 +18,8 @@ pub struct Pod {
     pub created: Timestamp,
     /// The Node it is bound to.
     pub node: Option<NodeName>,
-    /// What it shares with its replicas.
-    pub traits: Arc<Traits>,
+    /// The pod's template. All replicas of a workload point to one copy.
+    pub traits: Arc<PodTemplate>,
     /// `status.phase`.
     pub phase: Phase,
     /// Whether its `Ready` condition is true.
@@ -34,9 +34,12 @@ pub struct Pod {
     pub trouble: Option<String>,
 }
 
-/// What the replicas of a workload have in common.
+/// The former name of [`PodTemplate`].
+pub type Traits = PodTemplate;
+
+/// The fields that are the same in all replicas of a workload.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Hash)]
-pub struct Traits {
+pub struct PodTemplate {
     /// `metadata.namespace`.
     pub namespace: String,
     /// `metadata.labels`, which budgets select by.

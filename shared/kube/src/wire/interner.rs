@@ -6,7 +6,7 @@ use std::{
     sync::{Arc, Mutex, PoisonError},
 };
 
-use kops_model::{NodeName, pod::Traits};
+use kops_model::{NodeName, pod::PodTemplate};
 
 /// Well above the 5,000 Nodes that a cluster can have at one time.
 const MAX_NODE_NAMES: usize = 16_384;
@@ -17,14 +17,18 @@ pub struct Interner(Mutex<Interned>);
 
 #[derive(Default)]
 struct Interned {
-    templates: HashSet<Arc<Traits>>,
+    templates: HashSet<Arc<PodTemplate>>,
     /// When there are this many templates, those that no pod uses any more are dropped.
     prune_at: usize,
     nodes: HashSet<NodeName>,
 }
 
 impl Interner {
-    pub(super) fn intern(&self, template: Traits, node: Option<NodeName>) -> (Arc<Traits>, Option<NodeName>) {
+    pub(super) fn intern(
+        &self,
+        template: PodTemplate,
+        node: Option<NodeName>,
+    ) -> (Arc<PodTemplate>, Option<NodeName>) {
         let interned = &mut *self.0.lock().unwrap_or_else(PoisonError::into_inner);
         if interned.templates.len() >= interned.prune_at {
             interned.templates.retain(|known| Arc::strong_count(known) > 1);
@@ -55,8 +59,9 @@ mod tests {
     #[test]
     fn templates_are_shared_while_in_use_and_then_dropped() {
         let interner = Interner::default();
-        let intern =
-            |n: u32| interner.intern(Traits { namespace: n.to_string(), ..Traits::default() }, None).0;
+        let intern = |n: u32| {
+            interner.intern(PodTemplate { namespace: n.to_string(), ..PodTemplate::default() }, None).0
+        };
         let kept = intern(0);
         (1..2000).for_each(|n| drop(intern(n)));
         assert!(Arc::ptr_eq(&kept, &intern(0)));

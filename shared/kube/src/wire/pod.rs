@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use kops_model::{
     NodeName,
     node::{Condition, explain},
-    pod::{Critical, Phase, Pod, Traits, Workload},
+    pod::{Critical, Phase, Pod, PodTemplate, Workload},
 };
 use serde::{Deserialize, de::IgnoredAny};
 
@@ -225,7 +225,7 @@ impl Resource for WirePod {
                 (_, Some("false")) => Some("cluster-autoscaler.kubernetes.io/safe-to-evict"),
                 _ => None,
             };
-        let traits = Traits {
+        let template = PodTemplate {
             owner: if mirror { None } else { metadata.workload() },
             namespace: metadata.namespace,
             labels: metadata.labels,
@@ -248,14 +248,14 @@ impl Resource for WirePod {
             tolerates_cordon: spec.tolerations.iter().any(Toleration::tolerates_cordon),
             do_not_disrupt,
         };
-        let (traits, node) = interner.intern(traits, spec.node_name);
+        let (template, node) = interner.intern(template, spec.node_name);
         let ready = status.condition("Ready", "True").is_some();
         Arc::new(Pod {
             name: metadata.name,
             uid: metadata.uid,
             created: metadata.creation_timestamp.unwrap_or_default(),
             node,
-            traits,
+            traits: template,
             phase: status.phase,
             ready,
             terminating: metadata.deletion_timestamp.is_some(),
@@ -319,13 +319,13 @@ mod tests {
 
     #[test]
     fn tolerations_and_volumes_are_read_as_kubernetes_reads_them() {
-        let traits = |spec: Value| model_from_json::<WirePod>(json!({"spec": spec})).traits.clone();
-        let tolerates = |toleration: Value| traits(json!({"tolerations": [toleration]})).tolerates_cordon;
+        let template = |spec: Value| model_from_json::<WirePod>(json!({"spec": spec})).traits.clone();
+        let tolerates = |toleration: Value| template(json!({"tolerations": [toleration]})).tolerates_cordon;
         assert!(tolerates(json!({"operator": "Exists"})));
         assert!(tolerates(json!({"key": "node.kubernetes.io/unschedulable", "effect": "NoSchedule"})));
         assert!(!tolerates(json!({"operator": "Exists", "effect": "NoExecute"})));
         assert!(!tolerates(json!({"key": "gpu", "operator": "Exists"})));
-        assert!(traits(json!({"volumes": [{"emptyDir": {}}]})).local_data);
-        assert!(!traits(json!({"volumes": [{"emptyDir": {"medium": "Memory"}}]})).local_data);
+        assert!(template(json!({"volumes": [{"emptyDir": {}}]})).local_data);
+        assert!(!template(json!({"volumes": [{"emptyDir": {"medium": "Memory"}}]})).local_data);
     }
 }

@@ -109,7 +109,7 @@ fn reasons_on_node(node: &Node) -> Vec<Reason> {
     if node.annotations.contains_key(NEEDS_UPDATE) {
         reasons.push(Reason::Annotated);
     }
-    if node.bears(Mark::Drain) {
+    if node.has_mark(Mark::Drain) {
         reasons.push(Reason::HalfDrained);
     }
     reasons
