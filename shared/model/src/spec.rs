@@ -1,20 +1,23 @@
 //! Cluster and InstanceGroup objects in their stored form, v1alpha2. Unknown fields are ignored.
 
+pub(crate) mod taint_fields;
+
 use std::{collections::BTreeMap, fmt, str::FromStr};
 
 use serde::{Deserialize, Deserializer, Serialize, de};
 
+use self::taint_fields::TaintFields;
 #[allow(deprecated, reason = "its released path")]
 pub use crate::compat::region_of_zone;
-use crate::{GroupName, taints::TaintFields, yaml, yaml::or_default};
+use crate::{GroupName, yaml, yaml::or_default};
 
 /// Why a stored object cannot be used.
 #[derive(Debug, thiserror::Error)]
 pub enum SpecError {
-    /// It is not well-formed, or a field has the wrong type.
+    /// The YAML is not well-formed, is past a limit, or a field has the wrong type.
     #[error(transparent)]
     Yaml(#[from] yaml::YamlError),
-    /// It holds something else than expected.
+    /// The object has the wrong kind, `apiVersion` or name.
     #[error("{0}")]
     Content(String),
 }
@@ -56,6 +59,7 @@ fn read<S: de::DeserializeOwned>(bytes: &[u8], kind: &str, name: &str) -> Result
         }
     };
     check_kind(stored.kind.as_deref(), kind)?;
+    // The released spec types have no field for taints, so those need a pass of their own.
     stored.metadata.labels.extend(input.parse::<Stored<TaintFields>>()?.spec.label());
     let wrong = |problem| Err(SpecError::Content(problem));
     if !matches!(stored.api_version.as_str(), "kops.k8s.io/v1alpha2" | "kops/v1alpha2") {
@@ -78,7 +82,7 @@ fn check_kind(found: Option<&str>, expected: &str) -> Result<(), SpecError> {
 /// A cluster with its instance groups.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Specs {
-    /// The cluster.
+    /// The object at `<cluster>/config` in the state store.
     pub cluster: Cluster,
     /// Its groups, sorted by name. Empty when there is no state store.
     pub groups: Vec<InstanceGroup>,
@@ -87,11 +91,11 @@ pub struct Specs {
 /// A kOps Cluster.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Cluster {
-    /// Its name.
+    /// The cluster's DNS name, which is also its folder in the state store.
     pub name: String,
-    /// Its labels.
+    /// `metadata.labels`, and an entry for [`SPEC_TAINTS`](crate::taints::SPEC_TAINTS) if there are taints.
     pub labels: BTreeMap<String, String>,
-    /// Its spec.
+    /// The spec as the user wrote it, without kOps' defaults.
     pub spec: ClusterSpec,
 }
 
@@ -245,11 +249,11 @@ impl<'de> Deserialize<'de> for Amount {
 /// A kOps InstanceGroup.
 #[derive(Debug, Clone, PartialEq)]
 pub struct InstanceGroup {
-    /// Its name.
+    /// The group's name in kOps, such as `nodes-a`. Its pool in the cloud has a longer name.
     pub name: GroupName,
-    /// Its labels.
+    /// `metadata.labels`, and an entry for [`SPEC_TAINTS`](crate::taints::SPEC_TAINTS) if there are taints.
     pub labels: BTreeMap<String, String>,
-    /// Its spec.
+    /// The spec as the user wrote it, without kOps' defaults.
     pub spec: GroupSpec,
 }
 
@@ -306,7 +310,7 @@ pub struct GroupSpec {
 /// What a group's machines do. Roles sort in the order in which they are rolled.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Deserialize, Serialize)]
 pub enum Role {
-    /// An SSH jump host, which is no Node.
+    /// An SSH jump host. It does not join the cluster as a Node.
     Bastion,
     /// etcd, an API server and the controllers.
     #[serde(alias = "Master")]

@@ -1,46 +1,12 @@
-//! Which taints keep a Node from being capacity.
+//! Which taints keep pods off a Node although nobody asked for them.
 
 use std::fmt;
 
-use serde::Deserialize;
-
+pub use crate::spec::taint_fields::SPEC_TAINTS;
 use crate::{
     node::{Node, Taint},
     snapshot::{Group, Snapshot},
-    yaml::or_default,
 };
-
-/// The entry of a parsed spec's `labels` that lists the keys of its taints. The spec types are released
-/// and cannot gain a field. No real label has this name, since a label's name cannot hold a space.
-pub const SPEC_TAINTS: &str = "taints of the spec";
-
-/// The fields in which a Cluster or an InstanceGroup asks for taints, each as `key=value:effect`.
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-pub(crate) struct TaintFields {
-    #[serde(deserialize_with = "or_default")]
-    taints: Vec<String>,
-    #[serde(deserialize_with = "or_default")]
-    kubelet: KubeletTaints,
-    #[serde(deserialize_with = "or_default")]
-    master_kubelet: KubeletTaints,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct KubeletTaints {
-    #[serde(deserialize_with = "or_default")]
-    taints: Vec<String>,
-}
-
-impl TaintFields {
-    /// The entry for [`SPEC_TAINTS`], if the spec asks for any taint.
-    pub(crate) fn label(&self) -> Option<(String, String)> {
-        let all = self.taints.iter().chain(&self.kubelet.taints).chain(&self.master_kubelet.taints);
-        let keys: Vec<_> = all.filter_map(|taint| taint.split(['=', ':']).next()).collect();
-        (!keys.is_empty()).then(|| (SPEC_TAINTS.to_owned(), keys.join(" ")))
-    }
-}
 
 impl Taint {
     /// Whether it keeps away the pods that do not tolerate it. The cordon's own taint is left out, since
@@ -83,23 +49,23 @@ impl fmt::Display for Taint {
 }
 
 impl Snapshot {
-    /// The taints that keep pods off `node`, other than those that `group` is meant to have. Without a
-    /// state store, only the taints that kOps itself adds are known to be meant.
+    /// The taints that keep pods off `node`, other than those that `group` should have. Without a
+    /// state store, only the taints that kOps itself adds are known to be intended.
     pub fn unexpected_taints<'a>(
         &'a self,
         group: &'a Group,
         node: &'a Node,
     ) -> impl Iterator<Item = &'a Taint> {
-        let is_meant = move |taint: &Taint| {
+        let is_intended = move |taint: &Taint| {
             let lists = [&group.spec.labels, &self.specs.cluster.labels];
             let mut in_spec = lists.iter().filter_map(|labels| labels.get(SPEC_TAINTS));
             in_spec.any(|keys| keys.split(' ').any(|key| key == taint.key))
                 || taint.key.starts_with("node-role.kubernetes.io/")
-                || taint.key == "nvidia.com/gpu" && node.labels.contains_key("kops.k8s.io/gpu")
+                || (taint.key == "nvidia.com/gpu" && node.labels.contains_key("kops.k8s.io/gpu"))
         };
         node.taints
             .iter()
-            .filter(move |taint| taint.repels_pods() && (taint.must_clear() || !is_meant(taint)))
+            .filter(move |taint| taint.repels_pods() && (taint.must_clear() || !is_intended(taint)))
     }
 }
 
