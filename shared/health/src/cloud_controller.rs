@@ -1,4 +1,5 @@
-//! Which Kubernetes minor a cloud controller manager's image is for. Its patch is free.
+//! Checks that a cloud controller manager's image is for the cluster's Kubernetes minor version. The patch
+//! version need not match.
 
 use kops_model::{
     snapshot::Snapshot,
@@ -14,11 +15,12 @@ pub enum Scheme {
     Minor,
     /// `vN.x.y`.
     Major,
-    /// Not at all.
+    /// The project has version numbers of its own, which say nothing about Kubernetes.
     Own,
 }
 
-/// The ends of the images' names, with `-` for `/`, since a mirror may flatten them.
+/// The scheme for each ending of an image's name. `/` is written as `-`, because a registry mirror may
+/// flatten names that way.
 const SCHEMES: [(&str, Scheme); 10] = [
     ("provider-aws-cloud-controller-manager", Scheme::Minor),
     ("cloud-provider-gcp-cloud-controller-manager", Scheme::Major),
@@ -49,37 +51,41 @@ impl Scheme {
         }
     }
 
-    /// The tags that go with a Kubernetes minor.
+    /// The pattern of the tags for a Kubernetes minor, such as `v1.33.x`.
     pub fn line(self, minor: u64) -> String {
         if self == Self::Major { format!("v{minor}.x.y") } else { format!("v1.{minor}.x") }
     }
 }
 
+/// The warning for an image that is for none of the minor versions in `span`.
 fn mismatch(image: &str, span: Span) -> Option<String> {
     let scheme = Scheme::of(image)?;
     let minor = scheme.minor(image).filter(|minor| !(span.oldest..=span.newest).contains(minor))?;
     Some(format!("{image} is for Kubernetes 1.{minor}, not {span}; use {}", scheme.line(span.newest)))
 }
 
-/// A pin is held against the spec's version, with which it will be applied, and what runs against the
-/// API servers. kOps' own defaults often mismatch, and there is nothing to do about those.
-pub(crate) fn check(snapshot: &Snapshot, running: Option<Span>, report: &mut Report) {
+/// Compares the image that the spec pins with the spec's Kubernetes version, since the two are applied
+/// together. Compares the images that are running with the API servers.
+pub(crate) fn check(snapshot: &Snapshot, api_servers: Option<Span>, report: &mut Report) {
     let spec = &snapshot.specs.cluster.spec;
-    let pin = spec.cloud_controller_manager.image.as_deref().filter(|image| !image.is_empty());
-    let wanted = spec.kubernetes_version.as_ref().and_then(|text| Span::of(&[text.parse().ok()?]));
-    let of_pin = pin.zip(wanted).and_then(|(image, span)| mismatch(image, span));
-    let judge_add_on = pin.is_some() && of_pin.is_none();
-    if let Some(message) = of_pin {
+    let pinned = spec.cloud_controller_manager.image.as_deref().filter(|image| !image.is_empty());
+    let spec_version = spec.kubernetes_version.as_ref().and_then(|text| Span::of(&[text.parse().ok()?]));
+    let pin_mismatch = pinned.zip(spec_version).and_then(|(image, span)| mismatch(image, span));
+    // kOps' own add-on is checked only against a correct pin. A wrong pin has its own warning. With no pin,
+    // kOps' default image often mismatches, and the user can do nothing about that.
+    let check_kops_add_on = pinned.is_some() && pin_mismatch.is_none();
+    if let Some(message) = pin_mismatch {
         report.warn("CloudController", "spec.cloudControllerManager.image", message);
     }
-    let images = snapshot.kube.iter().flat_map(|kube| &kube.system_images);
-    for found in images.filter(|found| judge_add_on || !found.from_kops) {
-        if let Some(message) = running.and_then(|span| mismatch(&found.image, span)) {
-            report.warn(
-                "CloudController",
-                format!("{}/{}", found.workload.namespace, found.workload.name),
-                message,
-            );
+
+    let (Some(kube), Some(api_servers)) = (&snapshot.kube, api_servers) else { return };
+    for running in &kube.system_images {
+        if running.from_kops && !check_kops_add_on {
+            continue;
+        }
+        if let Some(message) = mismatch(&running.image, api_servers) {
+            let name = format!("{}/{}", running.workload.namespace, running.workload.name);
+            report.warn("CloudController", name, message);
         }
     }
 }

@@ -1,7 +1,10 @@
-//! Static pods and etcd members.
+//! Checks the control plane's static pods and etcd members.
 
 use kops_etcd::member_health::{self, API_SERVER, Down, STATIC_PODS};
-use kops_model::{Role, snapshot::Snapshot};
+use kops_model::{
+    Role,
+    snapshot::{Group, Instance, Snapshot},
+};
 
 use crate::{Failure, Report};
 
@@ -9,43 +12,51 @@ pub(crate) fn check(snapshot: &Snapshot, report: &mut Report) {
     if snapshot.kube.is_none() {
         return;
     }
-    let live = snapshot
-        .instances()
-        .filter(|(group, i)| group.role() == Role::ControlPlane && member_health::is_live(i));
-    for (group, instance) in live {
-        let Some(node) = instance.node.as_ref().filter(|node| node.is_ready()) else { continue };
-        for app in STATIC_PODS
-            .into_iter()
-            .filter(|app| member_health::static_pod(snapshot, &node.name, app).is_none())
-        {
+    for (group, instance) in snapshot.instances() {
+        if group.role() == Role::ControlPlane && member_health::is_live(instance) {
+            check_instance(snapshot, group, instance, report);
+        }
+    }
+    check_groups_scaled_to_zero(snapshot, report);
+
+    // Without the cloud, instances are known only by their Nodes, so no other check would miss them.
+    let has_control_plane = snapshot.instances().any(|(group, _)| group.role() == Role::ControlPlane);
+    if snapshot.cloud.is_none() && !has_control_plane {
+        let message = "no control-plane node has joined".into();
+        report.failures.push(Failure::new("Node", "control-plane", message));
+    }
+}
+
+fn check_instance(snapshot: &Snapshot, group: &Group, instance: &Instance, report: &mut Report) {
+    // A Node that is missing or unready already has a failure of its own.
+    let Some(node) = instance.node.as_ref().filter(|node| node.is_ready()) else { return };
+    for app in STATIC_PODS {
+        if member_health::static_pod(snapshot, &node.name, app).is_none() {
             let message = format!("control-plane node \"{}\" is missing {app} pod", node.name);
-            report.failures.push(Failure::new("Node", &node.name, message).of(group));
-        }
-        match member_health::why_down(snapshot, group, instance) {
-            None => {}
-            Some(Down::PodMissing(app)) if app == API_SERVER => {}
-            Some(down) => {
-                let message = format!("etcd member on node \"{}\" is not serving", node.name);
-                report
-                    .failures
-                    .push(Failure::new("Etcd", &node.name, message).of(group).hint(Some(down.to_string())));
-            }
+            report.failures.push(Failure::new("Node", &node.name, message).in_group(group));
         }
     }
-    // A group that is scaled to zero meets its target, yet its member is gone.
-    for group in
-        member_health::groups(snapshot).filter(|group| group.desired() == 0 && group.instances.is_empty())
-    {
-        if group.pool.is_some() || snapshot.cloud.is_none() {
+    match member_health::why_down(snapshot, group, instance) {
+        None => {}
+        // The loop above has reported this one.
+        Some(Down::PodMissing(app)) if app == API_SERVER => {}
+        Some(down) => {
+            let message = format!("etcd member on node \"{}\" is not serving", node.name);
+            let failure = Failure::new("Etcd", &node.name, message).with_hint(Some(down.to_string()));
+            report.failures.push(failure.in_group(group));
+        }
+    }
+}
+
+/// A group that is scaled to zero passes the size check, although its etcd member is gone.
+fn check_groups_scaled_to_zero(snapshot: &Snapshot, report: &mut Report) {
+    for group in member_health::groups(snapshot) {
+        let is_scaled_to_zero = group.desired() == 0 && group.instances.is_empty();
+        // The size check reports a group that the cloud does not have.
+        let is_missing_from_cloud = snapshot.cloud.is_some() && group.pool.is_none();
+        if is_scaled_to_zero && !is_missing_from_cloud {
             let message = format!("etcd member of InstanceGroup \"{}\" has no node", group.name());
-            report.failures.push(Failure::new("Etcd", group.name(), message).of(group));
+            report.failures.push(Failure::new("Etcd", group.name(), message).in_group(group));
         }
-    }
-    if snapshot.cloud.is_none() && snapshot.instances().all(|(group, _)| group.role() != Role::ControlPlane) {
-        report.failures.push(Failure::new(
-            "Node",
-            "control-plane",
-            "no control-plane node has joined".into(),
-        ));
     }
 }

@@ -1,7 +1,8 @@
-//! Turns a snapshot into findings. No I/O.
+//! Decides whether a cluster is healthy, from a snapshot of it. No I/O.
 //!
-//! Failures have kOps' types, names and messages, since scripts match on them. What we know beyond
-//! that goes into a failure's hint, or into a warning.
+//! [`check_with`] runs every check and returns a [`Report`]. A failure makes the cluster unhealthy, and a
+//! warning does not. Failures have the same types, names and messages as in kOps, because scripts match on
+//! them. Any further detail goes into the failure's hint, or into a warning.
 
 pub mod cloud_controller;
 mod compat;
@@ -22,29 +23,32 @@ pub use pods::owners_of_dead_pods;
 pub use report::{Failure, NodeStatus, Report, Warning};
 pub use usable::nodes_that_may_be_dedicated;
 
-/// What further reads found out about a snapshot's oddities.
+/// The answers to two questions that a snapshot alone leaves open.
+///
+/// A snapshot holds only the critical pods, since listing all pods is slow. The caller asks
+/// [`owners_of_dead_pods`] and [`nodes_that_may_be_dedicated`] what else to read, and puts the results here.
 #[derive(Debug, Clone, Default)]
 #[non_exhaustive]
 pub struct FollowUp {
-    /// Those of the [`owners_of_dead_pods`] that were seen to have all their pods.
+    /// The [`owners_of_dead_pods`] that have all the pods they want, and so have replaced the dead ones.
     pub whole_workloads: BTreeSet<Workload>,
-    /// Those of the [`nodes_that_may_be_dedicated`] whose pods could not be added to the snapshot. They
-    /// prove no failure, and the caller must not call the cluster healthy.
+    /// The [`nodes_that_may_be_dedicated`] whose pods could not be read. These Nodes are not reported as
+    /// failures, but the caller must not call the cluster healthy either.
     pub unread_nodes: BTreeSet<NodeName>,
 }
 
-/// Checks a cluster, with what further reads have found. Up to `max_unready` workers may be unready,
-/// unusable or unjoined without failing it.
+/// Runs every check. Up to `max_unready` workers may be unready, unable to take pods or not yet joined
+/// without making the cluster unhealthy.
 pub fn check_with(snapshot: &Snapshot, follow_up: &FollowUp, max_unready: usize) -> Report {
     let mut report = Report::default();
     let unusable = usable::check(snapshot, follow_up, &mut report);
-    let tolerated = machines::tolerated(snapshot, &unusable, max_unready, &mut report);
+    let tolerated = machines::tolerated_workers(snapshot, &unusable, max_unready, &mut report);
     machines::check(snapshot, &unusable, &tolerated, &mut report);
     pods::check(snapshot, follow_up, &tolerated, &mut report);
     control_plane::check(snapshot, &mut report);
     warnings::check(snapshot, &mut report);
-    let span = skew::check(snapshot, &mut report);
-    cloud_controller::check(snapshot, span, &mut report);
+    let api_servers = skew::check(snapshot, &mut report);
+    cloud_controller::check(snapshot, api_servers, &mut report);
     report.skipped.extend(kops_etcd::member_health::closed_proxy_note(snapshot));
     report.skipped.extend(snapshot.skipped_outdated_check());
     report.sort();
@@ -60,7 +64,7 @@ pub fn dns_failure(cluster: &Cluster, placeholder: IpAddr) -> Failure {
          creates. {component} replaces it once a control-plane node is up, which takes 5-10 minutes."
     );
     let hint = format!("if it lasts, read the logs of {component} on a control-plane node");
-    Failure::new("dns", "apiserver", message).hint(Some(hint))
+    Failure::new("dns", "apiserver", message).with_hint(Some(hint))
 }
 
 #[cfg(test)]

@@ -1,11 +1,13 @@
-//! Findings, in the shape of kOps' JSON.
+//! The result of a health check. It serializes to the same JSON as in kOps.
 
 use std::{collections::BTreeMap, fmt::Display};
 
 use kops_model::{GroupName, NodeName, Skipped, snapshot::Group, spec::GroupSpec, taints::SPEC_TAINTS};
 use serde::Serialize;
 
-/// What one look at a cluster found. Empty lists are left out of its JSON, as in kOps.
+/// What one health check found. The cluster is healthy if there are no failures.
+///
+/// Empty lists are left out of the JSON, as in kOps.
 #[derive(Debug, Clone, Default, PartialEq, Serialize)]
 pub struct Report {
     /// What makes the cluster unhealthy.
@@ -14,16 +16,16 @@ pub struct Report {
     /// The Nodes of the cluster's instances.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub nodes: Vec<NodeStatus>,
-    /// What deserves a look, and leaves the verdict alone.
+    /// Problems that do not make the cluster unhealthy.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub warnings: Vec<Warning>,
-    /// The checks that were not made.
+    /// The checks that could not be made, each with the reason.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub skipped: Vec<Skipped>,
 }
 
 impl Report {
-    /// Puts every list in its stable order.
+    /// Sorts every list, so that the same cluster always gives the same output.
     pub fn sort(&mut self) {
         self.failures.sort_by(|a, b| (a.kind, &a.name, &a.message).cmp(&(b.kind, &b.name, &b.message)));
         self.nodes.sort_by(|a, b| a.name.cmp(&b.name));
@@ -43,9 +45,9 @@ pub struct Failure {
     /// What kind of thing failed, such as `Node`.
     #[serde(rename = "type")]
     pub kind: &'static str,
-    /// Which one.
+    /// The thing that failed: a Node's name, an instance id, or a pod's `namespace/name`, for example.
     pub name: String,
-    /// How.
+    /// What is wrong, in kOps' words if kOps has this failure too.
     pub message: String,
     #[serde(skip_serializing_if = "Option::is_none")]
     instance_group: Option<GroupObject>,
@@ -54,6 +56,7 @@ pub struct Failure {
     pub hint: Option<String>,
 }
 
+/// kOps prints the whole InstanceGroup inside a failure.
 #[derive(Debug, Clone, PartialEq, Serialize)]
 struct GroupObject {
     metadata: GroupMetadata,
@@ -72,56 +75,56 @@ impl Failure {
         Self { kind, name: name.to_string(), message, instance_group: None, hint: None }
     }
 
-    pub(crate) fn of(self, group: &Group) -> Self {
+    pub(crate) fn in_group(self, group: &Group) -> Self {
         let mut metadata = GroupMetadata { name: group.name().clone(), labels: group.spec.labels.clone() };
         metadata.labels.remove(SPEC_TAINTS);
         Self { instance_group: Some(GroupObject { metadata, spec: group.spec.spec.clone() }), ..self }
     }
 
-    pub(crate) fn hint(self, hint: Option<String>) -> Self {
+    pub(crate) fn with_hint(self, hint: Option<String>) -> Self {
         Self { hint, ..self }
     }
 
-    /// The instance group that it belongs to.
+    /// The instance group that the failure is confined to. `None` if it concerns the whole cluster.
     pub fn group(&self) -> Option<&GroupName> {
         self.instance_group.as_ref().map(|group| &group.metadata.name)
     }
 
-    /// Its message on one line, followed by its hint.
+    /// The last line of the message, followed by the hint in parentheses.
     pub fn summary(&self) -> String {
         let message = self.message.lines().last().unwrap_or_default();
         self.hint.as_ref().map_or_else(|| message.to_owned(), |hint| format!("{message} ({hint})"))
     }
 }
 
-/// Something that deserves a look.
+/// A problem that does not make the cluster unhealthy.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 pub struct Warning {
     /// What kind of warning it is, such as `Cordoned`.
     #[serde(rename = "type")]
     pub kind: &'static str,
-    /// What it is about.
+    /// The Node, instance, group or field that the warning is about.
     pub name: String,
-    /// What was seen.
+    /// The problem, as one line for the user.
     pub message: String,
 }
 
 /// A row of the node table.
 #[derive(Debug, Clone, PartialEq, Serialize)]
 pub struct NodeStatus {
-    /// The Node.
+    /// The Node's `metadata.name`.
     pub name: NodeName,
-    /// Its zone label.
+    /// The label `topology.kubernetes.io/zone`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub zone: Option<String>,
-    /// Its group's role.
+    /// The role of the Node's instance group, such as `control-plane`.
     pub role: &'static str,
-    /// Its hostname label.
+    /// The label `kubernetes.io/hostname`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub hostname: Option<String>,
-    /// The status of its `Ready` condition.
+    /// The status of the `Ready` condition: `True`, `False` or `Unknown`.
     pub status: String,
-    /// Whether its instance is in a warm pool.
+    /// Whether the Node's instance is in a warm pool.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub warm: bool,
 }

@@ -1,6 +1,7 @@
-//! Kubernetes' version skew policy, in minors.
+//! Kubernetes' version skew policy. A bare number is a minor version: `33` stands for 1.33.
 //!
-//! kube-proxy is not compared with its kubelet: if both suit the API servers, they suit each other.
+//! kube-proxy is not compared with its kubelet. If both are within the policy for the API servers, they are
+//! also close enough to each other.
 
 use std::{collections::BTreeSet, fmt, sync::Arc};
 
@@ -14,31 +15,32 @@ pub fn group_of(node: &Node) -> &str {
     node.group()
 }
 
-/// The version of each API server. Where its pod does not tell, its kubelet's, which kOps installs with it.
+/// The version of each API server, from its pod's image tag. Without such a tag the kubelet's version is
+/// used, since kOps installs both together.
 pub fn api_servers(nodes: &[Arc<Node>], pods: &[Arc<Pod>]) -> Vec<Version> {
     let version = |node: &Arc<Node>| {
         let pod = pods
             .iter()
             .find(|pod| pod.system_app() == Some(API_SERVER) && pod.node.as_ref() == Some(&node.name));
-        let tagged = pod.and_then(|pod| Version::of_image(pod.traits.static_image.as_ref()?));
-        tagged.filter(|version| version.major() == 1).or_else(|| node.info.kubelet_version.parse().ok())
+        let from_image = pod.and_then(|pod| Version::of_image(pod.traits.static_image.as_ref()?));
+        from_image.filter(|version| version.major() == 1).or_else(|| node.info.kubelet_version.parse().ok())
     };
     nodes.iter().filter(|node| node.role() != Role::Node).filter_map(version).collect()
 }
 
-/// One minor of the kubelet or of kube-proxy in one group.
+/// The kubelets, or the kube-proxies, of one instance group that run the same minor version.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Agent {
-    /// The group.
+    /// The name of the instance group.
     pub group: String,
-    /// The minor.
+    /// The Kubernetes minor version that they run.
     pub minor: u64,
-    /// Whether it has an API server on its own machine, and talks to that one.
+    /// Whether each has an API server on its own machine. It then talks only to that server.
     pub serves_api: bool,
 }
 
 impl Agent {
-    /// The one that runs `version` on `node`.
+    /// The kubelet or kube-proxy that runs `version` on `node`.
     pub fn on(node: &Node, version: &Version) -> Self {
         Self { group: node.group().into(), minor: version.minor(), serves_api: node.role() != Role::Node }
     }
@@ -49,12 +51,12 @@ pub fn kubelets(nodes: &[Arc<Node>]) -> BTreeSet<Agent> {
     nodes.iter().filter_map(|node| Some(Agent::on(node, &node.info.kubelet_version.parse().ok()?))).collect()
 }
 
-/// The minors that the API servers run.
+/// The range of minor versions that the API servers run. During an upgrade there are two.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Span {
-    /// The lowest.
+    /// The minor version of the oldest API server.
     pub oldest: u64,
-    /// The highest.
+    /// The minor version of the newest API server.
     pub newest: u64,
 }
 
@@ -70,19 +72,21 @@ impl Span {
         Self { oldest: self.oldest.min(minor), newest: self.newest.max(minor) }
     }
 
-    /// Whether the servers are too far apart.
+    /// Whether the API servers are more than one minor version apart, which the policy forbids.
     pub fn is_too_wide(self) -> bool {
         self.newest - self.oldest > 1
     }
 
     /// How `agent` breaks the policy, if it does.
     pub fn judge(self, agent: &Agent) -> Option<Skew> {
-        let ceiling = if agent.serves_api { self.newest } else { self.oldest };
+        let newest_allowed = if agent.serves_api { self.newest } else { self.oldest };
         let allowed = if agent.minor < 25 { 2 } else { 3 };
-        if agent.minor > ceiling {
-            Some(Skew::Ahead { server: ceiling })
+        if agent.minor > newest_allowed {
+            Some(Skew::Ahead { server: newest_allowed })
+        } else if agent.minor + allowed < self.newest {
+            Some(Skew::Behind { server: self.newest, allowed })
         } else {
-            (agent.minor + allowed < self.newest).then_some(Skew::Behind { server: self.newest, allowed })
+            None
         }
     }
 }
@@ -102,7 +106,7 @@ pub enum Skew {
         /// That server's minor.
         server: u64,
     },
-    /// It is too far behind one.
+    /// It is too far behind the newest API server.
     Behind {
         /// That server's minor.
         server: u64,
@@ -122,7 +126,7 @@ impl fmt::Display for Skew {
     }
 }
 
-/// Warns of present skew, and returns what the API servers run.
+/// Warns of each breach of the policy, and returns the versions that the API servers run.
 pub(crate) fn check(snapshot: &Snapshot, report: &mut Report) -> Option<Span> {
     let kube = snapshot.kube.as_ref()?;
     let span = Span::of(&api_servers(&kube.nodes, &kube.pods))?;
@@ -131,7 +135,7 @@ pub(crate) fn check(snapshot: &Snapshot, report: &mut Report) -> Option<Span> {
     }
     let mut agents = kubelets(&snapshot.unmatched_nodes);
     for (group, instance) in snapshot.instances() {
-        // The snapshot knows the group of a Node that has no label for it.
+        // The group's name is taken from the snapshot, because the Node may have no label for it.
         let found = kubelets(instance.node.as_slice()).into_iter();
         agents.extend(found.map(|agent| Agent { group: group.name().to_string(), ..agent }));
     }

@@ -32,9 +32,9 @@ fn failures(cluster: &Example) -> Vec<String> {
 
 fn add_pending_agent(cluster: &mut Example, node: &str) {
     let mut pod = fixture::pod("agent", "agent-1", node);
-    let traits = Arc::make_mut(&mut pod.traits);
-    traits.critical = Some(Critical::Node);
-    traits.owner = Some(Workload { kind: "DaemonSet".into(), ..Workload::default() });
+    let template = Arc::make_mut(&mut pod.traits);
+    template.critical = Some(Critical::Node);
+    template.owner = Some(Workload { kind: "DaemonSet".into(), ..Workload::default() });
     pod.phase = Phase::Pending;
     pod.trouble = Some("ImagePullBackOff".into());
     cluster.kube.pods.push(pod.into());

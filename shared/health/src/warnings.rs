@@ -1,4 +1,4 @@
-//! What deserves a look and leaves the verdict alone.
+//! Warns of outdated instances, leftovers of a roll, cordons, resource pressure and Nodes with no instance.
 
 use kops_model::{
     Standing,
@@ -38,13 +38,14 @@ pub(crate) fn check(snapshot: &Snapshot, report: &mut Report) {
 }
 
 fn check_node(node: &Node, report: &mut Report) {
-    if node.bears(Mark::Taint) || !node.marks().is_empty() {
+    if node.has_mark(Mark::Taint) || !node.marks().is_empty() {
         report.warn("Leftover", &node.name, "marked by a roll that is still running or was abandoned".into());
     }
     if node.unschedulable {
         report.warn("Cordoned", &node.name, "no new pods are scheduled on it".into());
     }
-    for condition in PRESSURES.iter().filter_map(|kind| node.condition(kind)).filter(|c| c.status == "True") {
+    let conditions = PRESSURES.iter().filter_map(|kind| node.condition(kind));
+    for condition in conditions.filter(|condition| condition.status == "True") {
         let detail = condition.explanation().map(|text| format!(" ({text})")).unwrap_or_default();
         report.warn("Pressure", &node.name, format!("{}{detail}", condition.kind));
     }
