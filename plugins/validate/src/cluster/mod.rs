@@ -1,6 +1,7 @@
-//! `kops-validate cluster`: one look, or as many as `--wait` and `--count` call for.
+//! `kops-validate cluster`: validates the cluster once, or as often as `--wait` and `--count` require.
 
 mod table;
+mod verdict;
 
 use std::{sync::Arc, time::Duration};
 
@@ -11,13 +12,14 @@ use kops_cli::{
     output::Format,
     terminal,
 };
-use kops_cluster::Connection;
-use kops_health::Report;
-use kops_model::{Fault, Skipped, duration::show, spec::InstanceGroup};
+use kops_cluster::{Connection, Located};
+use kops_model::duration::show;
 use tokio::time::{Instant, sleep_until, timeout_at};
 
-/// As in kOps, a run of passes that began in time may end after the deadline. Each look then gets this long.
-const LATE_LOOK: Duration = Duration::from_secs(10);
+use self::verdict::{Verdict, validate_once};
+
+/// The time allowed for an attempt near the deadline, or after it.
+const LATE_ATTEMPT_TIME: Duration = Duration::from_secs(10);
 
 #[derive(Debug, Args)]
 pub(crate) struct Flags {
@@ -43,109 +45,43 @@ pub(crate) struct Flags {
     pub(crate) cluster: ClusterFlags,
 }
 
-/// The result of one look.
-enum Verdict {
-    /// It proved health or a failure. A failure stands even if a source was down.
-    Judged {
-        report: Report,
-        groups: Vec<InstanceGroup>,
-        errors: Vec<Fault>,
-    },
-    Unknown(String),
-}
-
-impl Verdict {
-    fn is_healthy(&self) -> bool {
-        matches!(self, Self::Judged { report, .. } if report.failures.is_empty())
-    }
-
-    fn met_errors(&self) -> bool {
-        !matches!(self, Self::Judged { errors, .. } if errors.is_empty())
-    }
-
-    fn summary(&self) -> String {
-        match self {
-            Self::Unknown(why) => why.clone(),
-            Self::Judged { report, .. } => match &report.failures[..] {
-                [] => "healthy".into(),
-                [only] => only.summary(),
-                [first, more @ ..] => format!("{}, and {} more", first.summary(), more.len()),
-            },
-        }
-    }
-}
-
-async fn look(connection: &Connection, flags: &Flags) -> Verdict {
-    let mut inspection = match connection.read().await {
-        Ok(inspection) => inspection,
-        Err(fault) => return Verdict::Unknown(fault.to_string()),
-    };
-    let follow_up = connection.follow_up(&mut inspection).await;
-    let (snapshot, errors) = (inspection.snapshot, inspection.errors);
-    let mut report = kops_health::check_with(&snapshot, &follow_up, flags.max_unready_nodes);
-    report.failures.extend(
-        inspection.placeholder.map(|address| kops_health::dns_failure(&snapshot.specs.cluster, address)),
-    );
-    if report.failures.is_empty() && !errors.is_empty() {
-        return Verdict::Unknown(errors.iter().map(Fault::to_string).collect::<Vec<_>>().join("\nand "));
-    }
-    report.skipped.extend(inspection.skipped);
-    report.skipped.extend(errors.iter().map(|fault| Skipped::new("a source that failed", fault)));
-    report.sort();
-    Verdict::Judged { report, groups: snapshot.groups.into_iter().map(|group| group.spec).collect(), errors }
-}
-
 pub(crate) async fn run(flags: &Flags) -> Result<Exit, Error> {
     let located = flags.cluster.locate(flags.no_cloud)?;
-    let (verdict, passed) = watch(&located, flags).await;
+    let verdict = validate_until_healthy(&located, flags).await;
     let timed_out = if flags.wait.is_zero() { "" } else { "wait time exceeded during validation: " };
-    let Verdict::Judged { report, groups, errors } = &verdict else {
+    let Verdict::Known { report, groups, errors } = &verdict else {
         return Err(Error::new(Exit::Unknown, format!("{timed_out}{}", verdict.summary())));
     };
     flags.output.print(report, || table::render(&located.name, groups, report))?;
-    if passed {
+    if verdict.is_healthy() {
         return Ok(Exit::Yes);
     }
-    let unread: String = errors.iter().map(|fault| format!("\nAlso, {fault}")).collect();
-    Err(Error::new(Exit::No, format!("validation failed: {timed_out}cluster not yet healthy{unread}")))
+    let errors: String = errors.iter().map(|fault| format!("\nAlso, {fault}")).collect();
+    Err(Error::new(Exit::No, format!("validation failed: {timed_out}cluster not yet healthy{errors}")))
 }
 
-/// Looks until there are enough passes in a row or the time is up. Returns the last verdict, and which it was.
-async fn watch(located: &Arc<kops_cluster::Located>, flags: &Flags) -> (Verdict, bool) {
-    let deadline = (!flags.wait.is_zero()).then(|| Instant::now() + flags.wait);
+/// Validates until `--count` attempts in a row have passed, or `--wait` is over. The verdict is healthy only
+/// in the first case.
+async fn validate_until_healthy(located: &Arc<Located>, flags: &Flags) -> Verdict {
+    let deadline = if flags.wait.is_zero() { None } else { Some(Instant::now() + flags.wait) };
     let spinner = terminal::bar("{spinner} {elapsed:>3} {wide_msg}", 0, None);
     spinner.set_message(format!("Validating cluster {}", terminal::one_line(&located.name)));
     let mut connection = Connection::new(located.clone());
-    let (mut passes, mut last) = (0, None::<Verdict>);
+    let mut passes = 0;
+    let mut previous: Option<Verdict> = None;
     loop {
-        let limit = deadline
-            .map(|deadline| if passes > 0 { deadline.max(Instant::now() + LATE_LOOK) } else { deadline });
-        let verdict = match limit {
-            None => look(&connection, flags).await,
-            Some(limit) => match timeout_at(limit, look(&connection, flags)).await {
-                Ok(verdict) => verdict,
-                Err(_) => {
-                    let silent = || {
-                        Verdict::Unknown(format!("the cluster had not answered after {}", show(flags.wait)))
-                    };
-                    return (last.filter(|last| !last.is_healthy()).unwrap_or_else(silent), false);
-                }
-            },
+        let Some(verdict) = attempt(&connection, flags, deadline, passes).await else {
+            return match previous {
+                Some(previous) if !previous.is_healthy() => previous,
+                _ => Verdict::Unknown(format!("the cluster had not answered after {}", show(flags.wait))),
+            };
         };
         passes = if verdict.is_healthy() { passes + 1 } else { 0 };
         if passes >= flags.count.max(1) {
-            return (verdict, true);
+            return verdict;
         }
-        let mut next = Instant::now() + flags.interval;
-        if passes == 0 {
-            // The last look comes shortly before the deadline, however long the interval is.
-            let Some(last_look) =
-                deadline.map(|at| at - (flags.wait / 10).min(LATE_LOOK)).filter(|at| Instant::now() < *at)
-            else {
-                return (verdict, false);
-            };
-            next = next.min(last_look);
-        }
+        let Some(next_attempt) = next_attempt_at(flags, deadline, passes) else { return verdict };
+
         let progress = match passes {
             0 => format!("(will retry): {}", terminal::one_line(&verdict.summary())),
             _ => format!(
@@ -158,10 +94,39 @@ async fn watch(located: &Arc<kops_cluster::Located>, flags: &Flags) -> (Verdict,
         } else {
             terminal::log(&progress)
         }
-        sleep_until(next).await;
-        if verdict.met_errors() {
+        sleep_until(next_attempt).await;
+        // A read may have failed because the API's address or the credentials changed, so find them again.
+        if verdict.has_read_errors() {
             connection = Connection::new(located.refreshed().into());
         }
-        last = Some(verdict);
+        previous = Some(verdict);
     }
+}
+
+/// Validates once, after `passes` passes in a row. Returns `None` if the time runs out first.
+async fn attempt(
+    connection: &Connection,
+    flags: &Flags,
+    deadline: Option<Instant>,
+    passes: u32,
+) -> Option<Verdict> {
+    let validation = validate_once(connection, flags.max_unready_nodes);
+    let Some(mut deadline) = deadline else { return Some(validation.await) };
+    // As in kOps, a series of passes that began before the deadline may finish after it.
+    if passes > 0 {
+        deadline = deadline.max(Instant::now() + LATE_ATTEMPT_TIME);
+    }
+    timeout_at(deadline, validation).await.ok()
+}
+
+/// When to validate again, after `passes` passes in a row. Returns `None` if it is time to give up.
+fn next_attempt_at(flags: &Flags, deadline: Option<Instant>, passes: u32) -> Option<Instant> {
+    let now = Instant::now();
+    let after_interval = now + flags.interval;
+    if passes > 0 {
+        return Some(after_interval);
+    }
+    // However long the interval is, a last attempt starts shortly before the deadline.
+    let last_attempt = deadline? - (flags.wait / 10).min(LATE_ATTEMPT_TIME);
+    if now < last_attempt { Some(after_interval.min(last_attempt)) } else { None }
 }

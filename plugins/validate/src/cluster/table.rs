@@ -1,4 +1,4 @@
-//! kOps' tables, with our warnings and skipped checks before the verdict.
+//! Prints a report as kOps' tables. Our warnings and skipped checks come before the failures.
 
 use kops_cli::table;
 use kops_health::Report;
@@ -22,8 +22,14 @@ pub(super) fn render(cluster: &str, groups: &[InstanceGroup], report: &Report) -
         let warm = if node.warm { " (warm)" } else { "" };
         vec![node.name.to_string(), node.role.to_owned(), format!("{}{warm}", node.status)]
     });
-    let warnings = report.warnings.iter().map(|w| vec![w.kind.to_owned(), w.name.clone(), w.message.clone()]);
-    let failures = report.failures.iter().map(|f| vec![f.kind.to_owned(), f.name.clone(), f.summary()]);
+    let warnings = report
+        .warnings
+        .iter()
+        .map(|warning| vec![warning.kind.to_owned(), warning.name.clone(), warning.message.clone()]);
+    let failures = report
+        .failures
+        .iter()
+        .map(|failure| vec![failure.kind.to_owned(), failure.name.clone(), failure.summary()]);
     let verdict = if report.failures.is_empty() {
         format!("Your cluster {cluster} is ready")
     } else {
