@@ -1,4 +1,4 @@
-//! The Cluster and its InstanceGroups, from files as people save them or from the state store.
+//! Finds one Cluster and its InstanceGroups in YAML files, which come from `-f` or from the state store.
 
 use std::collections::BTreeMap;
 
@@ -7,7 +7,7 @@ use kops_model::{spec::ClusterSpec, yaml};
 use serde::Deserialize;
 use serde_json::Value;
 
-/// The objects of one cluster, whole.
+/// The Cluster and InstanceGroup objects of one cluster, with all their fields.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub(crate) struct Documents {
     pub(crate) cluster: Value,
@@ -37,11 +37,14 @@ fn flatten(document: Value) -> Vec<Value> {
     }
 }
 
-/// Other tools have a kind called Cluster too.
+/// Whether `object` is a kOps object of this kind. Other tools, such as Cluster API, have a Cluster kind too.
+/// A missing `apiVersion` or a kind in the wrong case still matches, so that [`check_shape`] reports it.
 fn is_kops(object: &Value, kind: &str) -> bool {
-    let group = object["apiVersion"].as_str().map(|version| version.split('/').next());
-    let written = object["kind"].as_str().unwrap_or_default();
-    written.eq_ignore_ascii_case(kind) && matches!(group, None | Some(Some("kops" | "kops.k8s.io")))
+    if !object["kind"].as_str().is_some_and(|written| written.eq_ignore_ascii_case(kind)) {
+        return false;
+    }
+    let Some(api_version) = object["apiVersion"].as_str() else { return true };
+    matches!(api_version.split('/').next(), Some("kops" | "kops.k8s.io"))
 }
 
 /// The documents of a file. Fails if a field of a Cluster has the wrong type.
@@ -59,7 +62,7 @@ fn read_documents(bytes: &[u8]) -> Result<Vec<Value>, yaml::YamlError> {
     Ok(documents)
 }
 
-/// The rules know the fields by their stored names, which later API versions changed.
+/// Fails unless the rules can read `object`. They know the fields by their names in v1alpha2 and before.
 fn check_shape(object: &Value) -> Result<(), String> {
     let what = format!("{} {:?}", object["kind"].as_str().unwrap_or_default(), name_of(object));
     if object["kind"] != "Cluster" && object["kind"] != "InstanceGroup" {
@@ -69,61 +72,90 @@ fn check_shape(object: &Value) -> Result<(), String> {
     if !version.ends_with("/v1alpha2") && !version.ends_with("/v1alpha1") {
         return Err(format!("the apiVersion of {what} is {version}, not kops.k8s.io/v1alpha2"));
     }
-    let broken = |key: &&str| !(object[key].is_object() || *key == "metadata" && object[key].is_null());
-    ["metadata", "spec"]
-        .into_iter()
-        .find(broken)
-        .map_or(Ok(()), |key| Err(format!("the {key} of {what} is not a mapping")))
+    if !object["metadata"].is_object() && !object["metadata"].is_null() {
+        return Err(format!("the metadata of {what} is not a mapping"));
+    }
+    if !object["spec"].is_object() {
+        return Err(format!("the spec of {what} is not a mapping"));
+    }
+    Ok(())
 }
 
-impl Documents {
-    /// Picks out the cluster called `wanted`, or the only one. Objects of other kinds are passed over.
-    pub(crate) fn parse(sources: &[Source], wanted: Option<&str>) -> Result<Self, Error> {
-        let (mut clusters, mut groups) = (BTreeMap::new(), BTreeMap::new());
-        for (file, bytes) in sources {
-            let broken = |cause: &dyn std::fmt::Display| refuse(format!("could not read {file}: {cause}"));
-            for document in read_documents(bytes).map_err(|error| broken(&error))? {
-                for object in flatten(document) {
-                    let found = match () {
-                        () if is_kops(&object, "Cluster") => &mut clusters,
-                        () if is_kops(&object, "InstanceGroup") => &mut groups,
-                        () => continue,
-                    };
-                    check_shape(&object).map_err(|error| broken(&error))?;
-                    let owner =
-                        object["metadata"]["labels"]["kops.k8s.io/cluster"].as_str().map(str::to_owned);
-                    let key = (name_of(&object).to_owned(), owner);
-                    if found.get(&key).is_some_and(|earlier| *earlier != object) {
-                        return Err(broken(&format!(
-                            "{} {:?} is given twice, with different content",
-                            object["kind"], key.0
-                        )));
-                    }
-                    found.insert(key, object);
-                }
-            }
+/// Tells objects of one kind apart. The groups of different clusters often have the same name.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct ObjectKey {
+    name: String,
+    /// The label `kops.k8s.io/cluster`.
+    cluster: Option<String>,
+}
+
+/// The kOps objects in all the input, which may describe several clusters.
+#[derive(Default)]
+struct Objects {
+    clusters: BTreeMap<ObjectKey, Value>,
+    groups: BTreeMap<ObjectKey, Value>,
+}
+
+impl Objects {
+    fn add_file(&mut self, bytes: &[u8]) -> Result<(), String> {
+        let documents = read_documents(bytes).map_err(|error| error.to_string())?;
+        documents.into_iter().flat_map(flatten).try_for_each(|object| self.add(object))
+    }
+
+    /// An object of another kind is ignored, and so is an exact repeat.
+    fn add(&mut self, object: Value) -> Result<(), String> {
+        let same_kind = if is_kops(&object, "Cluster") {
+            &mut self.clusters
+        } else if is_kops(&object, "InstanceGroup") {
+            &mut self.groups
+        } else {
+            return Ok(());
+        };
+        check_shape(&object)?;
+        let cluster = object["metadata"]["labels"]["kops.k8s.io/cluster"].as_str().map(str::to_owned);
+        let key = ObjectKey { name: name_of(&object).to_owned(), cluster };
+        if same_kind.get(&key).is_some_and(|earlier| *earlier != object) {
+            return Err(format!("{} {:?} is given twice, with different content", object["kind"], key.name));
         }
-        let names: Vec<_> = clusters.keys().map(|(name, _)| name.clone()).collect();
-        // The state store may leave the name out, since the path gives it.
-        clusters.retain(|(name, _), _| name.is_empty() || wanted.is_none_or(|wanted| wanted == name));
-        let (Some((_, mut cluster)), None) = (clusters.pop_first(), clusters.pop_first()) else {
-            return Err(refuse(match (wanted, names.is_empty()) {
-                (_, true) => "the input has no kOps Cluster; pass the output of `kops get -o yaml`".into(),
-                (Some(wanted), false) => {
-                    format!("the input has no Cluster {wanted:?}, only {}", names.join(", "))
-                }
-                (None, false) => format!("the input has several clusters; name one of {}", names.join(", ")),
-            }));
+        same_kind.insert(key, object);
+        Ok(())
+    }
+
+    /// The cluster called `wanted`, or else the only one, with its groups.
+    fn select(mut self, wanted: Option<&str>) -> Result<Documents, String> {
+        let names: Vec<_> = self.clusters.keys().map(|key| key.name.clone()).collect();
+        if names.is_empty() {
+            return Err("the input has no kOps Cluster; pass the output of `kops get -o yaml`".into());
+        }
+        if let Some(wanted) = wanted {
+            // A Cluster in the state store may have no name, since its path gives the name.
+            self.clusters.retain(|key, _| key.name.is_empty() || key.name == wanted);
+        }
+        let Ok([mut cluster]) = <[Value; 1]>::try_from(Vec::from_iter(self.clusters.into_values())) else {
+            let names = names.join(", ");
+            return Err(match wanted {
+                Some(wanted) => format!("the input has no Cluster {wanted:?}, only {names}"),
+                None => format!("the input has several clusters; name one of {names}"),
+            });
         };
         if let Some(wanted) = wanted {
             cluster["metadata"]["name"] = wanted.into();
         }
-        let ours = |owner: &Option<String>| {
-            names.len() == 1 || owner.as_deref().is_none_or(|owner| owner == name_of(&cluster))
-        };
-        let groups =
-            groups.into_iter().filter(|((_, owner), _)| ours(owner)).map(|(_, group)| group).collect();
-        Ok(Self { cluster, groups })
+        if names.len() > 1 {
+            self.groups.retain(|key, _| key.cluster.as_deref().is_none_or(|name| name == name_of(&cluster)));
+        }
+        Ok(Documents { cluster, groups: self.groups.into_values().collect() })
+    }
+}
+
+impl Documents {
+    /// Picks out the cluster called `wanted`, or the only one. Objects of other kinds are ignored.
+    pub(crate) fn parse(sources: &[Source], wanted: Option<&str>) -> Result<Self, Error> {
+        let mut objects = Objects::default();
+        for (file, bytes) in sources {
+            objects.add_file(bytes).map_err(|cause| refuse(format!("could not read {file}: {cause}")))?;
+        }
+        objects.select(wanted).map_err(refuse)
     }
 
     pub(crate) fn name(&self) -> &str {

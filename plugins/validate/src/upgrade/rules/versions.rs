@@ -101,7 +101,7 @@ mod tests {
     use super::super::testing::{Case, assert_rules_fire_and_miss, case};
 
     /// An upgrade between two pairs of a kOps minor and a Kubernetes minor.
-    fn going(from: (u64, u64), to: (u64, u64)) -> Case {
+    fn upgrade(from: (u64, u64), to: (u64, u64)) -> Case {
         case("{}").kops(from.0, to.0).kubernetes(from.1, to.1)
     }
 
@@ -110,13 +110,13 @@ mod tests {
         assert_rules_fire_and_miss(
             super::RULES,
             [
-                ("kubernetes-too-old", going((36, 31), (37, 31)), going((36, 32), (37, 32))),
-                ("kubernetes-too-old", going((28, 23), (29, 23)), going((28, 23), (29, 24))),
-                ("kubernetes-deprecated", going((36, 32), (37, 32)), going((36, 33), (37, 33))),
-                ("kubernetes-too-new", going((33, 33), (33, 34)), going((33, 33), (34, 34))),
-                ("kubernetes-skips-minor", going((34, 32), (34, 34)), going((34, 33), (34, 34))),
-                ("kubernetes-downgrade", going((34, 33), (34, 32)), going((34, 33), (34, 33))),
-                ("kops-downgrade", going((35, 33), (34, 33)), going((34, 33), (34, 33))),
+                ("kubernetes-too-old", upgrade((36, 31), (37, 31)), upgrade((36, 32), (37, 32))),
+                ("kubernetes-too-old", upgrade((28, 23), (29, 23)), upgrade((28, 23), (29, 24))),
+                ("kubernetes-deprecated", upgrade((36, 32), (37, 32)), upgrade((36, 33), (37, 33))),
+                ("kubernetes-too-new", upgrade((33, 33), (33, 34)), upgrade((33, 33), (34, 34))),
+                ("kubernetes-skips-minor", upgrade((34, 32), (34, 34)), upgrade((34, 33), (34, 34))),
+                ("kubernetes-downgrade", upgrade((34, 33), (34, 32)), upgrade((34, 33), (34, 33))),
+                ("kops-downgrade", upgrade((35, 33), (34, 33)), upgrade((34, 33), (34, 33))),
             ],
         );
     }
