@@ -28,10 +28,9 @@ mod tests {
                 arg.get_all_aliases().into_iter().flatten().map(|alias| format!(", `--{alias}`")).collect();
             let mut about = arg.get_help().map(ToString::to_string).unwrap_or_default();
             if arg.get_action().takes_values() {
-                let listed =
-                    arg.get_possible_values().into_iter().filter(|_| !arg.is_hide_possible_values_set());
-                let values: Vec<_> = listed.map(|value| value.get_name().to_owned()).collect();
-                if !values.is_empty() {
+                let possible = arg.get_possible_values();
+                let values: Vec<_> = possible.iter().map(|value| value.get_name()).collect();
+                if !values.is_empty() && !arg.is_hide_possible_values_set() {
                     about += &format!(": {}", values.join(", "));
                 }
                 if let Some(default) = arg.get_default_values().first() {

@@ -90,7 +90,7 @@ fn is_from_admission(response: &ErrorResponse) -> bool {
 fn interpret_error(RequestError { fault, response }: RequestError) -> Result<Eviction, Fault> {
     let Some(response) = response else { return Err(fault) };
     let message_has = |words: &str| response.message.contains(words);
-    // What a proxy on the way message_has is no news of the pod.
+    // A response from a proxy in front of the API server says nothing about the pod.
     let from_api_server = response.is_from_api_server();
     if is_from_admission(&response) {
         return Ok(Eviction::Refused(one_line(&response.message)));

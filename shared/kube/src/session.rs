@@ -1,4 +1,4 @@
-//! A client's current credentials and connection pool. Each is replaced when it expires_at or fails.
+//! A client's current credentials and connection pool. Each is replaced when it expires or fails.
 
 use base64::{Engine, engine::general_purpose::STANDARD};
 use jiff::{SignedDuration, Timestamp};

@@ -6,7 +6,7 @@ use serde::Deserialize;
 
 use crate::{pod::Pod, yaml::or_default};
 
-/// A PodDisruptionBudget.
+/// The fields of a PodDisruptionBudget that tell whether an eviction will be allowed.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Budget {
     /// `metadata.namespace`. A budget covers only pods in its own namespace.
@@ -32,7 +32,7 @@ pub struct BudgetStatus {
     pub expected_pods: i32,
 }
 
-/// A label selector.
+/// A Kubernetes label selector. All of its requirements must hold.
 #[derive(Debug, Clone, Default, PartialEq, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Selector {

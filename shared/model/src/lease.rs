@@ -2,9 +2,9 @@
 
 use jiff::Timestamp;
 
-/// The Lease's namespace.
+/// The Lease is kept in a namespace that every cluster has.
 pub const NAMESPACE: &str = "kube-system";
-/// The Lease's name.
+/// The name is fixed, so that all runs on one cluster compete for the same Lease.
 pub const NAME: &str = "kops-rolling-update";
 /// The annotation in which the Lease records an unfinished roll.
 pub const RECORD: &str = "kops-plugins/roll";

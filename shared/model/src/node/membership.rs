@@ -1,7 +1,7 @@
 //! Which instance group a Node belongs to, when the cloud cannot be asked.
 //!
 //! kOps 1.25 to 1.35 create groups whose Nodes have no instance group label. Such a Node is matched
-//! with the stored groups by what else it tells of itself.
+//! with the stored groups by its other labels and its name.
 
 use std::{collections::BTreeMap, sync::Arc};
 
@@ -51,8 +51,8 @@ impl Specs {
 
 /// Each Node with its group. A worker that fits several groups, or none, goes under its role's name.
 ///
-/// Control-plane groups in one zone look alike, and each should have one Node. Their Nodes are dealt
-/// out evenly, so that a group is left empty only if a Node is missing.
+/// Control-plane groups in one zone look alike, and each should have one Node. Their Nodes are spread
+/// evenly, so that a group is left empty only if a Node is missing.
 pub(crate) fn assign<'a>(specs: &Specs, nodes: &'a [Arc<Node>]) -> Vec<(GroupName, &'a Arc<Node>)> {
     let mut fitting: Vec<_> = nodes.iter().map(|node| (specs.groups_that_fit(node), node)).collect();
     fitting.sort_by_key(|(groups, node)| (groups.len(), !node.is_ready()));
