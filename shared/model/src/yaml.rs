@@ -41,6 +41,11 @@ impl<'a> Input<'a> {
         Ok(Self(text))
     }
 
+    /// The decoded text, without a byte order mark.
+    pub fn text(&self) -> &str {
+        &self.0
+    }
+
     /// Every document, empty ones as `null`. Merge keys are applied. A number with a fraction is kept as
     /// the text that was written, so that an unquoted `1.30` does not become 1.3.
     pub fn documents(&self) -> Result<Vec<Value>, YamlError> {

@@ -9,16 +9,15 @@ use kops_model::{spec::Assets, variable, yaml};
 
 use super::flags::{Flags, Target};
 
+const BYTE_ORDER_MARK: &str = "\u{feff}";
+
 pub(super) async fn run(flags: &Flags, path: &Path) -> Result<Exit, Error> {
     let (name, bytes) = input::read(path).await?;
     let unreadable = |error| Error::new(Exit::Unknown, format!("could not read {name}: {error}"));
-    yaml::documents(&bytes).map_err(unreadable)?;
-    // A UTF-8 byte order mark is among the bytes that stay.
-    let text = str::from_utf8(&bytes)
-        .map_or_else(|_| yaml::decode(&bytes), |text| Ok(text.into()))
-        .map_err(unreadable)?;
+    let input = yaml::Input::new(&bytes).map_err(unreadable)?;
+    let documents = input.documents().map_err(unreadable)?;
     let refused = |refusal| Error::new(Exit::No, format!("refusing to rewrite {name}: {refusal}"));
-    let manifest = Manifest::parse(&text).map_err(refused)?;
+    let manifest = Manifest::from_documents(input.text(), documents).map_err(refused)?;
     let rewritten = match flags.to.unwrap_or(Target::ImageVolumes) {
         Target::ImageVolumes if flags.utils_image.is_some() || flags.kops.is_some() => {
             return Err(Error::new(Exit::Unknown, "--utils-image and --kops are for --to init-containers"));
@@ -26,7 +25,10 @@ pub(super) async fn run(flags: &Flags, path: &Path) -> Result<Exit, Error> {
         Target::ImageVolumes => manifest.to_image_volumes(),
         Target::InitContainers => manifest.to_init_containers(&utils(flags).await?),
     };
-    output::print_verbatim(&rewritten.map_err(refused)?).map(|()| Exit::Yes)
+    let rewritten = rewritten.map_err(refused)?;
+    // The output differs from a UTF-8 input only in the lines that were rewritten, so its mark is put back.
+    let mark = if bytes.starts_with(BYTE_ORDER_MARK.as_bytes()) { BYTE_ORDER_MARK } else { "" };
+    output::print_verbatim(&format!("{mark}{rewritten}")).map(|()| Exit::Yes)
 }
 
 /// The state store is read only if there is one, and only here, for the spec's registry and proxy.

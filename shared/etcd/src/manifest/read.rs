@@ -13,7 +13,12 @@ use super::{
 impl Manifest {
     /// Reads a manifest. Fails if it is not etcd-manager's, or has a layout that we do not know.
     pub fn parse(text: &str) -> Result<Self, Refusal> {
-        let mut documents = yaml::documents(text.as_bytes()).or_else(|error| refuse(error.to_string()))?;
+        let documents = yaml::documents(text.as_bytes()).or_else(|error| refuse(error.to_string()))?;
+        Self::from_documents(text, documents)
+    }
+
+    /// Like [`Self::parse`], for a caller that has already parsed `text` into `documents`.
+    pub fn from_documents(text: &str, mut documents: Vec<Value>) -> Result<Self, Refusal> {
         documents.retain(|document| !document.is_null());
         let Ok([tree]) = <[Value; 1]>::try_from(documents) else {
             return refuse("it does not hold exactly one document");
