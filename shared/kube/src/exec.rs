@@ -60,3 +60,22 @@ pub async fn run(plugin: &ExecConfig) -> Result<ExecCredentialStatus, String> {
         .filter(|status| status.token.is_some() || status.client_certificate_data.is_some())
         .ok_or_else(|| failed("printed no ExecCredential with a token or a certificate".into()))
 }
+
+#[cfg(all(test, unix))]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn output_past_a_yaml_limit_gives_no_credentials() {
+        let token = async |depth| {
+            let output =
+                format!("{{status: {{token: t}}, extra: {}{}}}", "[".repeat(depth), "]".repeat(depth));
+            let plugin = json!({"command": "echo", "args": [output], "interactiveMode": "Never"});
+            run(&serde_json::from_value(plugin).unwrap()).await.map(|status| status.token)
+        };
+        assert_eq!(token(63).await, Ok(Some("t".into())));
+        assert!(token(64).await.unwrap_err().contains("printed no ExecCredential"));
+    }
+}

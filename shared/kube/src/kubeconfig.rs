@@ -211,6 +211,16 @@ clusters: [{name: two, cluster: {server: 'https://two.test'}}]";
     }
 
     #[test]
+    fn a_file_that_is_nested_too_deep_is_refused_by_the_library() {
+        let nested = |depth| format!("unknown: {}{}", "[".repeat(depth), "]".repeat(depth));
+        assert!(load(&[nested(63).as_bytes()]).1.is_ok());
+        for depth in [64, 60_000] {
+            let text = load(&[nested(depth).as_bytes()]).1.unwrap_err().to_string();
+            assert!(text.contains("config-0"), "{text}");
+        }
+    }
+
+    #[test]
     fn utf16_with_a_stray_last_byte_is_an_error_that_names_the_file() {
         let text = load(&[b"\xff\xfea\0\n"]).1.unwrap_err().to_string();
         assert!(text.ends_with("config-0: it is not valid UTF-16"), "{text}");

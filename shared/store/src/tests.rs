@@ -238,3 +238,30 @@ async fn stray_files_among_the_groups_are_passed_over_and_a_damaged_group_is_not
     let (_root, damaged) = store(&files);
     assert!(damaged.specs("c").await.unwrap_err().step.ends_with("instancegroup/a-large"));
 }
+
+/// A store whose cluster has an etcd member in the group `a`, and whose file at `path` is nested too deep.
+fn store_with_deep_yaml(path: &str) -> (TempDir, Store, Cluster) {
+    let (root, store) = store(&[(path, &"[".repeat(60_000))]);
+    let config = format!("{CONFIG}    etcdMembers: [{{name: a, instanceGroup: a}}]\n");
+    (root, store, Cluster::parse(config.as_bytes(), "c").unwrap())
+}
+
+#[tokio::test]
+async fn a_keyset_past_a_yaml_limit_is_refused() {
+    let (_root, store, cluster) = store_with_deep_yaml(KEYSET);
+    assert!(store.ca(&cluster).await.is_err_and(|fault| fault.cause.contains("limit of 64")));
+}
+
+#[tokio::test]
+async fn a_node_configuration_past_a_yaml_limit_is_refused() {
+    let (_root, store, cluster) = store_with_deep_yaml("c/igconfig/control-plane/a/nodeupconfig.yaml");
+    assert!(store.etcd(&cluster).await.is_err_and(|fault| fault.cause.contains("limit of 64")));
+}
+
+#[tokio::test]
+async fn an_etcd_manifest_past_a_yaml_limit_is_refused() {
+    let (_root, store, cluster) = store_with_deep_yaml("c/manifests/etcd/main-a.yaml");
+    let stored = store.etcd(&cluster).await.unwrap();
+    let refusal = stored.groups[0].manifests[0].parsed.as_ref().unwrap_err();
+    assert!(refusal.to_string().contains("limit of 64"), "{refusal}");
+}

@@ -10,6 +10,7 @@ mod terminal;
 mod trace_reader;
 mod traces;
 mod variants;
+mod yaml_limits;
 
 use kops_lab::Lab;
 use serde_json::json;

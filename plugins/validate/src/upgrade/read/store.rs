@@ -108,6 +108,11 @@ mod tests {
     use super::*;
 
     #[test]
+    fn a_stored_object_past_a_yaml_limit_is_refused() {
+        assert!(parse_object("[".repeat(60_000).as_bytes()).unwrap_err().contains("limit of 64"));
+    }
+
+    #[test]
     fn a_nodeup_configuration_tells_its_version_by_a_field_or_by_the_kubelets_url() {
         let minor =
             |text: &str| parse_nodeup_version(text.as_bytes()).unwrap().map(|version| version.minor());
