@@ -69,7 +69,9 @@ impl Store {
             Err(fault) if fault.kind == FaultKind::Denied && has_stray_name(name) => return Ok(None),
             Err(fault) => return Err(fault),
         };
-        let is_copy_of = |other: &String| name.contains(other) && InstanceGroup::parse(&bytes, other).is_ok();
+        let is_copy_of = |other: &String| {
+            other != name && name.contains(other) && InstanceGroup::parse(&bytes, other).is_ok()
+        };
         match InstanceGroup::parse(&bytes, name) {
             Ok(group) => Ok(Some(group)),
             Err(error) if has_stray_name(name) || names.iter().any(is_copy_of) => {
