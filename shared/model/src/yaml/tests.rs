@@ -45,6 +45,13 @@ fn a_syntax_error_in_a_long_file_is_not_taken_for_a_limit() {
 }
 
 #[test]
+fn a_no_break_space_that_causes_a_syntax_error_is_named() {
+    let message = problem("a:\u{a0}1\nb: 2\n");
+    assert!(message.ends_with("; line 1 has a no-break space in place of a space"), "{message}");
+    assert!(!problem("a: 1\u{a0}GB\nb: c: d\n").contains("no-break"));
+}
+
+#[test]
 fn bytes_that_are_not_text_are_refused() {
     let problem = |bytes| decode(bytes).unwrap_err().to_string();
     assert_eq!(problem(b"a: 1\nb: \xe9\n"), "line 2 is not valid UTF-8; save the file as UTF-8");
