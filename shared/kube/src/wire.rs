@@ -10,7 +10,7 @@ mod pod;
 mod workload;
 
 pub use budget::WireBudget;
-pub use common::{Meta, Resource};
+pub use common::Resource;
 pub use interner::Interner;
 pub use node::WireNode;
 pub use pod::WirePod;
