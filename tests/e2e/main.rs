@@ -6,6 +6,7 @@ mod access;
 mod dump;
 mod environment;
 mod etcd;
+mod golden;
 mod plugin;
 mod roll;
 mod upgrade;

@@ -1,8 +1,9 @@
 //! Runs a plugin, and reads what it printed.
 
 use std::{
+    env,
     fs::{self, File},
-    path::Path,
+    path::{Path, PathBuf},
     process::{Child, Command},
     thread::sleep,
     time::{Duration, Instant},
@@ -18,9 +19,12 @@ pub const BRISK: [&str; 2] = ["--min-ready=300ms", "--post-drain-delay=100ms"];
 /// No run in these tests should come near this, however busy the machine.
 const DEADLINE: Duration = Duration::from_mins(5);
 
-/// The folder with the freshly built plugins.
-pub fn folder() -> &'static Path {
-    Path::new(env!("CARGO_BIN_EXE_kubectl-kops_validate")).parent().unwrap()
+/// The folder with the plugins under test: `KOPS_PLUGIN_DIR`, or else the freshly built ones.
+pub fn folder() -> PathBuf {
+    match env::var_os("KOPS_PLUGIN_DIR") {
+        Some(folder) => std::path::absolute(folder).unwrap(),
+        None => Path::new(env!("CARGO_BIN_EXE_kubectl-kops_validate")).parent().unwrap().to_owned(),
+    }
 }
 
 /// `kubectl` with these words, split at spaces, in the lab's environment.

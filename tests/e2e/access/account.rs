@@ -72,7 +72,7 @@ impl Account {
     pub fn kubectl(&self, words: &str) -> Command {
         let mut command = Command::new(tools::kubernetes().unwrap().join("kubectl"));
         command.args(words.split_whitespace()).env_clear().env("HOME", self.home.path());
-        command.env("PATH", env::join_paths([folder(), "/usr/bin".as_ref(), "/bin".as_ref()]).unwrap());
+        command.env("PATH", env::join_paths([folder(), "/usr/bin".into(), "/bin".into()]).unwrap());
         command.envs([
             ("KOPS_CLUSTER_NAME", CLUSTER),
             ("KOPS_STATE_STORE", &format!("s3://{BUCKET}")),

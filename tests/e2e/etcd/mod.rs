@@ -14,11 +14,11 @@ use crate::plugin::{BRISK, kubectl};
 
 const SAVED: &str = "backups/kops-plugins/etcd-manifests";
 
-fn etcd(lab: &Lab, words: &str) -> Command {
+pub fn etcd(lab: &Lab, words: &str) -> Command {
     kubectl(lab, &format!("kops-etcd-manager {words}"))
 }
 
-fn migrate(lab: &Lab, words: &str) -> Command {
+pub fn migrate(lab: &Lab, words: &str) -> Command {
     etcd(lab, &format!("migrate --yes {} {words}", BRISK.join(" ")))
 }
 
@@ -43,7 +43,7 @@ fn kops_files(lab: &Lab) -> BTreeMap<String, String> {
     files(lab).into_iter().filter(|(path, _)| !path.starts_with(SAVED)).collect()
 }
 
-fn remove(lab: &Lab, prefix: &str) {
+pub fn remove(lab: &Lab, prefix: &str) {
     lab.aws().with(|world| {
         let objects = &mut world.buckets.get_mut(Store::BUCKET).unwrap().objects;
         objects.retain(|name, _| !name.starts_with(&key(prefix)));

@@ -19,7 +19,7 @@ fn validate(lab: &Lab, words: &str) -> Ended {
 }
 
 /// Does a kubelet's work in a frozen lab, where no one else writes a Node's status.
-fn set_condition(lab: &Lab, node: &str, kind: &str, status: &str) {
+pub fn set_condition(lab: &Lab, node: &str, kind: &str, status: &str) {
     let mut conditions = lab.node(node).unwrap()["status"]["conditions"].take();
     let condition = conditions.as_array_mut().unwrap().iter_mut().find(|it| it["type"] == kind).unwrap();
     condition["status"] = json!(status);
