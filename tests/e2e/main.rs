@@ -7,6 +7,7 @@ mod dump;
 mod environment;
 mod etcd;
 mod golden;
+mod labs;
 mod plugin;
 mod roll;
 mod upgrade;

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use kops_kube::{Client, Kubeconfig, Overrides};
-use kops_lab::{Budget, Lab, Object, Reply};
+use kops_lab::{Budget, Lab, Reply};
 use kops_model::{
     Fault, FaultKind,
     pod::{Eviction, Pod},
@@ -41,6 +41,11 @@ impl Evictor {
         self.runtime.block_on(self.client.evict(&self.pod))
     }
 
+    #[track_caller]
+    fn wait_until_allowed(&self, lab: &Lab) {
+        lab.wait_until("a dry run passes", Lab::PATIENCE, || self.would_evict() == Ok(Eviction::Accepted));
+    }
+
     /// Admission takes a moment to learn of a rule, so dry runs go first.
     #[track_caller]
     fn is_refused(&self, lab: &Lab, words: &str) {
@@ -54,25 +59,18 @@ impl Evictor {
     }
 }
 
-#[test]
-fn only_a_missing_right_and_two_budgets_refuse_for_good() {
+/// A lab with two pods of `web`, of which the budget can spare one, and an administrator who evicts it.
+fn lab_and_admin() -> (Lab, Evictor) {
     let lab = Lab::builder().workers("nodes", 1).start();
     lab.deploy("web", 2, Budget::MaxUnavailable(1));
     let admin = Evictor::new(lab.kubeconfig(), None);
-    for claim in [
-        a_dry_run_deletes_nothing_and_spends_no_budget,
-        a_webhook_refuses_for_now_with_any_status,
-        a_policy_refuses_for_now_with_any_reason,
-        a_missing_right_and_two_budgets_are_faults,
-    ] {
-        claim(&lab, &admin);
-        lab.wait_until("a dry run passes", Lab::PATIENCE, || admin.would_evict() == Ok(Eviction::Accepted));
-    }
-    assert_eq!(admin.evict(), Ok(Eviction::Accepted));
-    lab.wait_until("the pod is gone", Lab::PATIENCE, || admin.would_evict() == Ok(Eviction::Gone));
+    admin.wait_until_allowed(&lab);
+    (lab, admin)
 }
 
-fn a_dry_run_deletes_nothing_and_spends_no_budget(lab: &Lab, admin: &Evictor) {
+#[test]
+fn an_eviction_removes_the_pod_only_if_it_is_no_dry_run() {
+    let (lab, admin) = &lab_and_admin();
     let budget = || lab.get("/apis/policy/v1/namespaces/default/poddisruptionbudgets/web");
     lab.wait_until("the budget allows one", Lab::PATIENCE, || budget()["status"]["disruptionsAllowed"] == 1);
     let before = (lab.pods("web"), budget());
@@ -81,6 +79,9 @@ fn a_dry_run_deletes_nothing_and_spends_no_budget(lab: &Lab, admin: &Evictor) {
     }
     assert_eq!((lab.pods("web"), budget()), before);
     assert!(lab.front().writes().is_empty());
+
+    assert_eq!(admin.evict(), Ok(Eviction::Accepted));
+    lab.wait_until("the pod is gone", Lab::PATIENCE, || admin.would_evict() == Ok(Eviction::Gone));
 }
 
 fn evictions() -> Value {
@@ -88,7 +89,9 @@ fn evictions() -> Value {
 }
 
 /// The front plays the webhook, since the API server can trust its certificate.
-fn a_webhook_refuses_for_now_with_any_status(lab: &Lab, admin: &Evictor) {
+#[test]
+fn a_webhook_refuses_for_now_with_any_status() {
+    let (lab, admin) = &lab_and_admin();
     let client =
         json!({"url": format!("{}/webhook", lab.front().url()), "caBundle": lab.front().ca_bundle()});
     lab.apply(json!({
@@ -111,9 +114,12 @@ fn a_webhook_refuses_for_now_with_any_status(lab: &Lab, admin: &Evictor) {
     lab.front().intercept(|path, _| path.starts_with("/webhook").then(|| Reply::Failure(503, "down".into())));
     admin.is_refused(lab, "failed calling webhook");
     lab.delete(&format!("/apis/{ADMISSION}/validatingwebhookconfigurations/db"));
+    admin.wait_until_allowed(lab);
 }
 
-fn a_policy_refuses_for_now_with_any_reason(lab: &Lab, admin: &Evictor) {
+#[test]
+fn a_policy_refuses_for_now_with_any_reason() {
+    let (lab, admin) = &lab_and_admin();
     lab.apply(json!({
         "apiVersion": ADMISSION, "kind": "ValidatingAdmissionPolicyBinding", "metadata": {"name": "freeze"},
         "spec": {"policyName": "freeze", "validationActions": ["Deny"]},
@@ -128,17 +134,19 @@ fn a_policy_refuses_for_now_with_any_reason(lab: &Lab, admin: &Evictor) {
         admin.is_refused(lab, &format!("frozen {reason}"));
     }
     lab.delete(&format!("/apis/{ADMISSION}/validatingadmissionpolicybindings/freeze"));
+    admin.wait_until_allowed(lab);
 }
 
-fn a_missing_right_and_two_budgets_are_faults(lab: &Lab, admin: &Evictor) {
+#[test]
+fn a_missing_right_and_two_budgets_are_faults() {
+    let (lab, admin) = &lab_and_admin();
     let powerless =
         Evictor::new(lab.service_account_kubeconfig("default", "powerless"), Some(admin.pod.clone()));
     assert_eq!(powerless.evict().unwrap_err().kind, FaultKind::Denied);
 
-    let second = lab.apply(json!({
+    lab.apply(json!({
         "apiVersion": "policy/v1", "kind": "PodDisruptionBudget", "metadata": {"name": "all"},
         "spec": {"selector": {}, "maxUnavailable": 1},
     }));
     assert_eq!(admin.evict().unwrap_err().kind, FaultKind::Rejected);
-    lab.delete(&format!("/apis/policy/v1/namespaces/default/poddisruptionbudgets/{}", second.name()));
 }

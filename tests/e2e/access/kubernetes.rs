@@ -6,21 +6,12 @@ use kops_lab::{ApiState, Lab, Reply, aws::Reachability};
 use serde_json::{Value, json};
 
 use super::{Environment, account::empty_aws};
-use crate::plugin::{Ended, Launch, kubectl};
+use crate::{
+    labs::small_frozen_lab,
+    plugin::{Ended, Launch, kubectl},
+};
 
 const MINTED: &str = "minted in memory from the state store's CA";
-
-#[test]
-fn a_context_is_preferred_and_a_certificate_is_minted_only_where_none_works() {
-    let lab = Lab::builder().workers("nodes", 1).frozen(1).start();
-    a_context_with_another_name_is_used(&lab);
-    without_a_context_a_certificate_is_minted(&lab);
-    a_stale_context_falls_through_to_minting_unless_it_was_asked_for(&lab);
-    a_context_without_credentials_is_stale_though_anonymous_auth_is_on(&lab);
-    a_failed_first_request_neither_mints_nor_stops(&lab);
-    a_denial_never_falls_through(&lab);
-    a_busy_server_does_not_make_a_context_stale(&lab);
-}
 
 /// A copy of the lab's kubeconfig, changed by `edit`.
 pub fn kubeconfig(lab: &Lab, edit: impl FnOnce(&mut Value)) -> PathBuf {
@@ -46,7 +37,9 @@ fn passes_as(lab: &Lab, user: &str, command: Command) -> Ended {
     run
 }
 
-fn a_context_with_another_name_is_used(lab: &Lab) {
+#[test]
+fn a_context_with_another_name_is_used() {
+    let lab = &small_frozen_lab();
     let prod = kubeconfig(lab, |config| {
         config["contexts"][0]["name"] = json!("prod");
         config["current-context"] = json!("prod");
@@ -67,7 +60,9 @@ fn a_context_with_another_name_is_used(lab: &Lab) {
     validate(lab, "--context absent").run().exits(2).says(r#"the kubeconfig has no context "absent""#);
 }
 
-fn without_a_context_a_certificate_is_minted(lab: &Lab) {
+#[test]
+fn without_a_context_a_certificate_is_minted() {
+    let lab = &small_frozen_lab();
     passes_as(lab, "kubecfg", validate(lab, "").without("KUBECONFIG")).says("kubectl has no context for it");
     passes_as(lab, "kubecfg", kubectl(lab, "kops-rolling-update").without("KUBECONFIG"));
     passes_as(lab, "kubecfg", validate(lab, "--admin")).says("--admin asks for it");
@@ -77,7 +72,9 @@ fn without_a_context_a_certificate_is_minted(lab: &Lab) {
     assert!(!lab.home().join(".kube").exists(), "a minted key stays in memory");
 }
 
-fn a_stale_context_falls_through_to_minting_unless_it_was_asked_for(lab: &Lab) {
+#[test]
+fn a_stale_context_falls_through_to_minting_unless_it_was_asked_for() {
+    let lab = &small_frozen_lab();
     let dead = empty_aws();
     dead.set_reachability(Reachability::Refuse);
     for (pointer, value, cause) in [
@@ -94,25 +91,29 @@ fn a_stale_context_falls_through_to_minting_unless_it_was_asked_for(lab: &Lab) {
     }
 }
 
-fn a_context_without_credentials_is_stale_though_anonymous_auth_is_on(lab: &Lab) {
+#[test]
+fn a_context_without_credentials_is_stale_though_anonymous_auth_is_on() {
+    let lab = &small_frozen_lab();
     lab.front().allow_anonymous(true);
     // `kops export kubeconfig` without `--admin` writes no user.
     let exported = kubeconfig(lab, |config| config["users"] = json!([]));
     passes_as(lab, "kubecfg", validate(lab, "").with("KUBECONFIG", &exported)).says("system:anonymous");
     passes_as(lab, "kubecfg", kubectl(lab, "kops-rolling-update").with("KUBECONFIG", &exported));
     validate(lab, "--use-kubeconfig").with("KUBECONFIG", &exported).run().exits(2).says("HTTP 403");
-    lab.front().allow_anonymous(false);
 }
 
-fn a_failed_first_request_neither_mints_nor_stops(lab: &Lab) {
+#[test]
+fn a_failed_first_request_neither_mints_nor_stops() {
+    let lab = &small_frozen_lab();
     for code in [403, 503] {
         lab.front().intercept(move |path, _| (path == "/api").then(|| Reply::Failure(code, "no".into())));
         passes_as(lab, Lab::ADMIN, validate(lab, ""));
     }
-    lab.front().intercept(|_, _| None);
 }
 
-fn a_denial_never_falls_through(lab: &Lab) {
+#[test]
+fn a_denied_request_never_leads_to_a_minted_certificate() {
+    let lab = &small_frozen_lab();
     let powerless = lab.service_account_kubeconfig("default", "powerless");
     let before = lab.front().requests().len();
     for plugin in ["kops-validate", "kops-rolling-update --yes"] {
@@ -122,7 +123,9 @@ fn a_denial_never_falls_through(lab: &Lab) {
     assert!(lab.front().requests()[before..].iter().all(|request| request.user.ends_with(":powerless")));
 }
 
-fn a_busy_server_does_not_make_a_context_stale(lab: &Lab) {
+#[test]
+fn a_busy_server_does_not_make_a_context_stale() {
+    let lab = &small_frozen_lab();
     lab.front().set_api(ApiState::ServerErrors);
     let run = validate(lab, "").run().exits(2).says("HTTP 50");
     assert!(!run.stderr.contains(MINTED), "{}", run.stderr);

@@ -8,7 +8,11 @@ use super::{
     Environment,
     account::{Account, CLUSTER, empty_aws},
 };
-use crate::plugin::{Launch, kubectl, roll};
+use crate::{
+    labs::small_frozen_lab,
+    plugin::{Launch, kubectl, roll},
+    roll::support::assert_nothing_changed,
+};
 
 const VALIDATE: &str = "kops-validate";
 const ROLL: &str = "kops-rolling-update --cloudonly --force --yes";
@@ -76,7 +80,7 @@ fn missing_aws_credentials_are_said_once() {
 }
 
 #[test]
-fn a_denied_call_or_the_context_of_another_cluster_changes_nothing() {
+fn a_denied_call_is_named_and_changes_nothing() {
     let lab = Lab::builder().workers("nodes", 2).outdated().frozen(1).start();
     let deny = |right: &str| lab.aws().with(|world| world.faults.denied = [right.to_owned()].into());
     for right in
@@ -88,10 +92,14 @@ fn a_denied_call_or_the_context_of_another_cluster_changes_nothing() {
     }
     deny("ec2:TerminateInstances");
     is_refused(roll(&lab, ""), &["ec2:TerminateInstances", "IAM policy"]);
+    assert_nothing_changed(&lab);
+}
 
+#[test]
+fn the_context_of_another_cluster_is_refused() {
+    let lab = small_frozen_lab();
     let other = "other.example.test";
     lab.aws().with(|world| {
-        world.faults.denied.clear();
         let asg = world.add_group(GroupSetup::new(other, "nodes", Role::Node, 2));
         world.outdate(&asg);
     });
@@ -99,10 +107,12 @@ fn a_denied_call_or_the_context_of_another_cluster_changes_nothing() {
     for command in [kubectl(&lab, &format!("{VALIDATE} {words}")), roll(&lab, &words)] {
         is_refused(command.without("KOPS_STATE_STORE"), &["belongs to another cluster", "--context"]);
     }
-    assert!(lab.aws().with(|world| world.writes().is_empty()));
-    assert!(lab.front().writes().is_empty(), "{:?}", lab.front().writes());
+    assert_nothing_changed(&lab);
+}
 
-    // In the wrong AWS account the context is not to blame.
+#[test]
+fn the_wrong_aws_account_is_not_blamed_on_the_context() {
+    let lab = small_frozen_lab();
     let elsewhere = empty_aws();
     let command = kubectl(&lab, VALIDATE).with("AWS_ENDPOINT_URL", elsewhere.url());
     is_refused(

@@ -15,6 +15,7 @@ use serde_json::{Value, json};
 use super::files_in;
 use crate::{
     access::account::{Account, CLUSTER},
+    labs::small_frozen_lab,
     plugin::{self, Launch},
 };
 
@@ -160,7 +161,7 @@ fn a_silent_node_costs_only_itself() {
 }
 
 #[test]
-fn a_node_that_is_cut_off_or_interrupted_keeps_its_small_files_and_is_recorded() {
+fn an_interrupted_dump_keeps_the_small_files_and_records_what_it_missed() {
     let (scene, (account, mut nodes)) = (Scene::new(), account(2));
     nodes.sort();
     scene.sshd.put("/journal-delay", "45");
@@ -181,7 +182,13 @@ fn a_node_that_is_cut_off_or_interrupted_keeps_its_small_files_and_is_recorded()
     scene.records(&nodes[0], "etchosts", "ok", "");
     scene.records(&nodes[0], "", "failed", "stopped");
     scene.records(&nodes[1], "", "failed", "before this node's turn");
+}
 
+#[test]
+fn a_node_that_runs_out_of_time_keeps_its_small_files_and_is_recorded() {
+    let (scene, (account, mut nodes)) = (Scene::new(), account(2));
+    nodes.sort();
+    scene.sshd.put("/journal-delay", "45");
     account
         .kubectl(&scene.words(&[], "--max-nodes 1 --node-dump-timeout 15s"))
         .run()
@@ -191,12 +198,21 @@ fn a_node_that_is_cut_off_or_interrupted_keeps_its_small_files_and_is_recorded()
     scene.records(&nodes[0], "", "truncated", "--node-dump-timeout 15s");
 }
 
+/// Dumps one node, and returns its name. No file may hold the marker.
+fn dump_one_node(scene: &Scene) -> String {
+    let (account, nodes) = account(2);
+    account.kubectl(&scene.words(&[], "--max-nodes 1 --max-file-size 200k")).run().exits(0);
+    for file in files_in(scene.dir.parent().unwrap()) {
+        assert!(!fs::read_to_string(&file).unwrap().contains(MARKER), "{}", file.display());
+    }
+    nodes.into_iter().min().unwrap()
+}
+
 #[test]
-fn no_secret_is_saved_no_name_escapes_and_a_large_log_keeps_its_end() {
-    let (scene, (account, mut nodes)) = (Scene::new(), account(2));
-    nodes.sort();
-    let (sshd, node, secret) = (&scene.sshd, &nodes[0], format!("login password={MARKER}\n"));
-    // With nothing but secrets in it, one lies across the end of nearly every read.
+fn no_secret_from_a_node_is_saved() {
+    let scene = Scene::new();
+    let (sshd, secret) = (&scene.sshd, format!("login password={MARKER}\n"));
+    // In a file of nothing but secrets, nearly every read ends in the middle of one.
     sshd.put("/var/log/etcd.log", secret.repeat(5000));
     sshd.put("/tools/journalctl", &secret);
     sshd.put("/tools/ip.error", &secret);
@@ -207,35 +223,50 @@ fn no_secret_is_saved_no_name_escapes_and_a_large_log_keeps_its_end() {
     }
     fs::rename(sshd.path("/var/log/etcd.log.2.gz"), sshd.path("/var/log/etcd.log.2")).unwrap();
     sshd.put("/var/log/etcd.log.3.xz", &secret);
-    let key = format!("{}\n", MARKER.repeat(5)).repeat(20);
-    let after: String = (0..19_950).map(|line| format!("line{line:05}\n")).collect();
-    let large = format!("-----BEGIN PRIVATE KEY-----\n{key}-----END PRIVATE KEY-----\n{after}");
-    sshd.put("/var/log/kube-apiserver.log", &large);
-    sshd.put("/var/log/kube-proxy.log", format!("{after}{after}x"));
-    sshd.put("/var/log/kube-proxy.log.1", &large);
-    scene.pack("/var/log/kube-proxy.log.1");
-    let odd = [";echo >made", " $(echo >made) *", "/..\\../x", "\n1 ..", "\x1b'\""];
-    odd.iter().for_each(|name| sshd.put(&format!("/var/log/glbc.log{name}"), "odd\n"));
-    account.kubectl(&scene.words(&[], "--max-nodes 1 --max-file-size 200k")).run().exits(0);
+
+    let node = &dump_one_node(&scene);
 
     assert_eq!(scene.read(node, "etcd.log"), "login password=REDACTED\n".repeat(5000));
     assert_eq!(scene.read(node, "etcd.log.1"), "login password=REDACTED\n");
-    ["etcd.log.2", "etcd.log.3.xz"]
-        .iter()
-        .for_each(|file| scene.records(node, file, "skipped", "compressed"));
+    for file in ["etcd.log.2", "etcd.log.3.xz"] {
+        scene.records(node, file, "skipped", "compressed");
+    }
+}
+
+#[test]
+fn a_large_log_keeps_its_end_without_the_rest_of_a_key_that_was_cut() {
+    let scene = Scene::new();
+    let key = format!("{}\n", MARKER.repeat(5)).repeat(20);
+    let after: String = (0..19_950).map(|line| format!("line{line:05}\n")).collect();
+    let large = format!("-----BEGIN PRIVATE KEY-----\n{key}-----END PRIVATE KEY-----\n{after}");
+    scene.sshd.put("/var/log/kube-apiserver.log", &large);
+    scene.sshd.put("/var/log/kube-proxy.log", format!("{after}{after}x"));
+    scene.sshd.put("/var/log/kube-proxy.log.1", &large);
+    scene.pack("/var/log/kube-proxy.log.1");
+
+    let node = &dump_one_node(&scene);
+
     for file in ["kube-apiserver.log", "kube-proxy.log.1"] {
         assert!(scene.read(node, file) == after, "{file}");
         scene.records(node, file, "truncated", "only its end");
     }
     let cut = scene.read(node, "kube-proxy.log");
     assert!(cut.starts_with("line19901\n") && cut.ends_with("line19949\nx"), "{}", &cut[..20]);
+}
+
+#[test]
+fn an_odd_file_name_runs_no_command_and_stays_in_the_node_s_folder() {
+    let scene = Scene::new();
+    for name in [";echo >made", " $(echo >made) *", "/..\\../x", "\n1 ..", "\x1b'\""] {
+        scene.sshd.put(&format!("/var/log/glbc.log{name}"), "odd\n");
+    }
+
+    let node = &dump_one_node(&scene);
+
     let files = files_in(scene.dir.parent().unwrap());
     let odd: Vec<_> = files.iter().filter(|file| fs::read(file).unwrap() == b"odd\n").collect();
     assert!(odd.len() == 4 && odd.iter().all(|file| file.parent() == Some(&scene.dir.join(node))), "{odd:?}");
-    assert!(!sshd.path("/made").exists());
-    for file in &files {
-        assert!(!fs::read_to_string(file).unwrap().contains(MARKER), "{}", file.display());
-    }
+    assert!(!scene.sshd.path("/made").exists());
 }
 
 #[test]
@@ -253,11 +284,14 @@ fn unusable_ssh_flags_are_refused_by_name() {
     account.kubectl(&words).run().exits(2).says("could not read --ssh-config");
 }
 
+fn address(lab: &Lab, id: &str) -> String {
+    lab.aws().with(|world| world.instance(id).private_ip.to_string())
+}
+
 #[test]
-fn a_cluster_is_visited_in_order_and_by_whichever_way_is_open() {
+fn the_control_plane_is_visited_first_and_then_the_nodes_in_trouble() {
     let lab = Lab::builder().workers("nodes", 4).never_joined("nodes").frozen(1).start();
     let scene = Scene::new();
-    let address = |id: &str| lab.aws().with(|world| world.instance(id).private_ip.to_string());
     let (control, workers) = (&lab.instances("control-plane-us-east-1a")[0], lab.instances("nodes"));
     // This Node is named after a DNS name, so only its providerID leads to its instance.
     let mut unready = lab.node(&workers[3]).unwrap();
@@ -267,7 +301,7 @@ fn a_cluster_is_visited_in_order_and_by_whichever_way_is_open() {
     lab.post("/api/v1/nodes", unready);
     let dump = |words: &str| plugin::kubectl(&lab, &scene.words(&[], words));
 
-    let order = [control, &address(&workers[0]), "zz.internal", &workers[1], &workers[2]];
+    let order = [control, &address(&lab, &workers[0]), "zz.internal", &workers[1], &workers[2]];
     for (most, visited) in [(0, 1), (2, 2), (3, 3)] {
         let note = format!("leaves out {} node(s)", 5 - visited);
         dump(&format!("--max-nodes {most}")).run().exits(0).says(&note);
@@ -278,7 +312,12 @@ fn a_cluster_is_visited_in_order_and_by_whichever_way_is_open() {
     }
     assert!(scene.read(order[1], "console.log").contains(&workers[0]));
     assert!(!scene.dir.join(control).join("console.log").exists());
+}
 
+#[test]
+fn without_ssh_the_logs_come_through_the_api_server() {
+    let (lab, scene) = (small_frozen_lab(), Scene::new());
+    let control = &lab.instances("control-plane-us-east-1a")[0];
     let listing = r#"<a href="auth.log">a</a> <a href="etcd.log">b</a> <a href="etcd.log.1.gz">c</a> <a href="etcd.log/../x">d</a>"#;
     let log = format!("token={MARKER}\n");
     let served: [(_, &[u8]); 4] = [
@@ -288,7 +327,7 @@ fn a_cluster_is_visited_in_order_and_by_whichever_way_is_open() {
         ("logs/etcd.log.1.gz", b"\x1f\x8b\x08"),
     ];
     served.into_iter().for_each(|(path, body)| lab.front().serve_from_node(control, path, body));
-    let mut without_ssh = dump("--max-nodes 0");
+    let mut without_ssh = plugin::kubectl(&lab, &scene.words(&[], "--max-nodes 0"));
     without_ssh.env("PATH", plugin::folder());
     let without_key = plugin::kubectl(&lab, &scene.words(&[], "--max-nodes 0").replace("/key ", "/host "));
     for (command, cause) in [(without_ssh, "could not run ssh"), (without_key, "Permission denied")] {
@@ -301,9 +340,14 @@ fn a_cluster_is_visited_in_order_and_by_whichever_way_is_open() {
         scene.records(control, "etcd.log.1.gz", "skipped", "compressed");
         assert_eq!(files_in(&scene.dir.join(control)).len(), 3);
     }
+}
 
+#[test]
+fn with_the_api_down_every_instance_is_visited_by_its_address() {
+    let (lab, scene) = (small_frozen_lab(), Scene::new());
+    let (control, workers) = (&lab.instances("control-plane-us-east-1a")[0], lab.instances("nodes"));
     lab.front().set_api(ApiState::Refuse);
-    dump("").run().exits(0).says("partial").prints(control);
+    plugin::kubectl(&lab, &scene.words(&[], "")).run().exits(0).says("partial").prints(control);
     scene.records("nodes", "registered", "failed", "refused");
-    workers.iter().chain([control]).for_each(|id| scene.records(&address(id), "journal.log", "ok", ""));
+    workers.iter().chain([control]).for_each(|id| scene.records(&address(&lab, id), "journal.log", "ok", ""));
 }

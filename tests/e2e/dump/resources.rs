@@ -12,7 +12,10 @@ use kops_model::yaml;
 use serde_json::{Value, json};
 
 use super::{files_in, walk};
-use crate::plugin::{Ended, Launch, kubectl};
+use crate::{
+    labs::small_frozen_lab,
+    plugin::{Ended, Launch, kubectl},
+};
 
 const MARK: &str = "zq7MarkerZq7Marker";
 const ENCODED: &str = "enE3TWFya2VyWnE3TWFya2Vy";
@@ -190,22 +193,25 @@ fn reader(lab: &Lab) -> PathBuf {
     lab.service_account_kubeconfig("shop", "reader")
 }
 
-#[test]
-fn a_dump_holds_what_it_could_get_and_no_secret() {
+fn lab_with_secrets() -> Lab {
     let lab = Lab::builder().workers("nodes", 1).frozen(2).start();
     lab.front().play_kubelets(kubelet);
     plant_objects(&lab);
-    let reader = reader(&lab);
-    let whole = everything_is_saved_and_redacted(&lab);
-    each_failure_costs_its_own_entry(&lab, &reader, &whole);
+    lab
+}
 
+#[test]
+fn a_dump_that_runs_out_of_time_says_so_in_its_summary() {
+    let lab = small_frozen_lab();
     lab.front().set_api(ApiState::Hang);
     let cut = Saved::by(&lab, "cut", "--timeout 5s");
     assert_eq!(cut.gaps(), ["failed "]);
     assert!(cut.file("summary.md").contains("The dump ended early, since --timeout 5s ran out"));
 }
 
-fn everything_is_saved_and_redacted(lab: &Lab) -> Saved {
+#[test]
+fn everything_is_saved_and_redacted() {
+    let lab = &lab_with_secrets();
     let saved = Saved::by(lab, "whole", r"--since 1h --redact employee-\w+");
     saved.assert_valid_and_clean();
     assert_eq!(saved.gaps(), ["skipped /shop/web/gone.log"]);
@@ -239,10 +245,12 @@ fn everything_is_saved_and_redacted(lab: &Lab) -> Saved {
     ] {
         assert!(summary.contains(part), "no {part:?} in:\n{summary}");
     }
-    saved
 }
 
-fn each_failure_costs_its_own_entry(lab: &Lab, reader: &Path, whole: &Saved) {
+#[test]
+fn each_failure_costs_its_own_entry() {
+    let lab = &lab_with_secrets();
+    let (reader, whole) = (reader(lab), Saved::by(lab, "whole", ""));
     let spec = json!({
         "group": "broken.test", "version": "v1", "service": {"namespace": "shop", "name": "absent"},
         "insecureSkipTLSVerify": true, "groupPriorityMinimum": 100, "versionPriority": 100,

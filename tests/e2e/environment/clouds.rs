@@ -1,6 +1,5 @@
 //! Stores and clouds other than AWS' own.
 
-use kops_lab::Lab;
 use serde_json::json;
 
 use crate::{
@@ -8,6 +7,7 @@ use crate::{
         Environment,
         account::{Account, BUCKET, REGION},
     },
+    labs::small_frozen_lab,
     plugin::{Launch, kubectl},
 };
 
@@ -24,7 +24,9 @@ fn each_s3_compatible_scheme_is_read_at_s3_endpoint() {
     }
 }
 
-pub fn each_command_names_another_cloud_and_what_still_works(lab: &Lab) {
+#[test]
+fn each_command_names_another_cloud_and_what_still_works() {
+    let lab = &small_frozen_lab();
     lab.store().edit("config", |cluster| cluster["spec"]["cloudProvider"] = json!("gce"));
     let upgrade = "kops-validate upgrade --kops 1.35";
     kubectl(lab, upgrade).run().exits(0).prints("kops rolling-update cluster lab.example.test --yes");

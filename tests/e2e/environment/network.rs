@@ -15,6 +15,7 @@ use serde_json::{Value, json};
 use super::set_ready;
 use crate::{
     access::{Environment, account::Account, kubernetes::kubeconfig},
+    labs::small_frozen_lab,
     plugin::{Launch, kubectl},
 };
 
@@ -56,7 +57,9 @@ impl Proxy {
     }
 }
 
-pub fn the_api_is_reached_through_a_proxy(lab: &Lab) {
+#[test]
+fn the_api_is_reached_through_a_proxy() {
+    let lab = &small_frozen_lab();
     let (proxy, refusing) = (Proxy::start(lab, REMOTE), Proxy::start(lab, "other.test"));
     let validate = |proxy_url: &str| {
         let config = kubeconfig(lab, |config| {
@@ -87,7 +90,9 @@ pub fn the_api_is_reached_through_a_proxy(lab: &Lab) {
 }
 
 /// The front is no S3, but a request in its log has passed TLS.
-pub fn aws_is_reached_through_a_proxy_and_trusted_by_a_bundle(lab: &Lab) {
+#[test]
+fn aws_is_reached_through_a_proxy_and_trusted_by_a_bundle() {
+    let lab = &small_frozen_lab();
     let host = format!("api.internal.{}", Lab::CLUSTER);
     let (proxy, bundle) = (Proxy::start(lab, &host), lab.home().join("bundle.pem"));
     fs::write(&bundle, lab.ca_certificate()).unwrap();
@@ -115,7 +120,9 @@ fn a_bundle_that_cannot_be_used_is_named_with_the_cause() {
     }
 }
 
-pub fn a_token_that_expires_while_waiting_is_renewed(lab: &Lab) {
+#[test]
+fn a_token_that_expires_while_waiting_is_renewed() {
+    let lab = &small_frozen_lab();
     lab.apply(json!({
         "apiVersion": "rbac.authorization.k8s.io/v1", "kind": "ClusterRoleBinding", "metadata": {"name": "all"},
         "roleRef": {"apiGroup": "rbac.authorization.k8s.io", "kind": "ClusterRole", "name": "cluster-admin"},

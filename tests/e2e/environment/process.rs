@@ -157,8 +157,11 @@ fn one_request_to_stop_cleans_up_however_many_signals_carry_it() {
         assert_eq!(ended.events().last().unwrap()["outcome"], "stopped");
         assert_cleaned_up(lab);
     }
+}
 
-    // A hook that ignores SIGTERM is killed, at a stop and at its time limit.
+#[test]
+fn a_hook_that_ignores_sigterm_is_killed_at_a_stop_and_at_its_time_limit() {
+    let lab = &lab();
     let deaf = format!("trap '' TERM; ({WAIT}) & echo $! >~/ready; wait");
     let running = roll_with_hook(lab, "", &deaf).start();
     let hook = wait_for_hook(lab);
@@ -168,8 +171,11 @@ fn one_request_to_stop_cleans_up_however_many_signals_carry_it() {
     roll_with_hook(lab, "--hook-timeout 2s", &deaf).run().exits(1).says("still running after 2s");
     wait_until_dead(lab, fs::read_to_string(file(lab, "ready")).unwrap().trim());
     assert_cleaned_up(lab);
+}
 
-    // Under nohup a hang-up changes nothing. A daemon that holds the hook's pipes holds up nothing.
+#[test]
+fn a_roll_under_nohup_finishes_despite_a_hang_up_and_a_daemon_that_holds_the_hook_s_pipes() {
+    let lab = &lab();
     let old = lab.instances("nodes");
     let daemon = r#"(while [ -d "$HOME" ]; do echo daemon; sleep 0.1; done) &"#;
     let plain = roll_with_hook(lab, "", &format!("{daemon} echo $$ >~/ready; {WAIT}"));
@@ -210,8 +216,11 @@ fn output_that_nobody_reads_holds_up_neither_the_lock_nor_a_stop() {
     signal(&process.0, libc::SIGTERM);
     process.exits(3);
     assert_cleaned_up(lab);
+}
 
-    // The API holds the clean-up back, and the second signal cannot say that it ends it.
+#[test]
+fn a_second_signal_ends_a_hanging_clean_up_though_nobody_reads_the_output() {
+    let lab = &lab();
     let deaf = format!("trap '' TERM; echo $$ >~/ready; {WAIT}");
     let (_reader, pipe) = full_pipe();
     let mut process = Process::start(roll_with_hook(lab, "", &deaf), pipe.try_clone().unwrap(), pipe);
@@ -248,10 +257,11 @@ fn a_late_reader_gets_the_last_lines_and_a_count_of_those_dropped() {
     assert_eq!(dropped + stderr.matches("before-drain: 000").count(), LINES);
     assert_eq!(stderr.matches("running the before-drain hook").count(), 2);
     assert!(stderr.contains("Rolling update completed: 2 instance(s)"));
+}
 
-    // With nobody at the other end, or nobody who ever reads, it still does its work and exits.
-    lab.outdate("nodes");
-    lab.recorder().restart();
+#[test]
+fn a_roll_finishes_with_its_stdout_closed_and_its_stderr_full() {
+    let lab = &lab();
     let old = lab.instances("nodes");
     let (closed, (_reader, full)) = (io::pipe().unwrap().1, full_pipe());
     Process::start(roll_with_hook(lab, "-o json", "echo hello"), closed, full).exits(0);
@@ -259,9 +269,8 @@ fn a_late_reader_gets_the_last_lines_and_a_count_of_those_dropped() {
 }
 
 #[test]
-fn a_terminal_may_be_stopped_or_closed_and_a_hook_cannot_take_it() {
+fn closing_the_terminal_stops_the_roll_and_cleans_up() {
     let lab = &lab();
-    let old = lab.instances("nodes");
     let hook = format!("echo $$ >~/ready; {WAIT}");
     let (terminal, child) = Terminal::run(roll_with_hook(lab, "", &hook));
     let mut process = Process(child);
@@ -269,11 +278,21 @@ fn a_terminal_may_be_stopped_or_closed_and_a_hook_cannot_take_it() {
     terminal.close();
     process.exits(3);
     assert_cleaned_up(lab);
+}
 
+#[test]
+fn a_hook_cannot_read_from_the_terminal() {
+    let lab = &lab();
     let (terminal, child) = Terminal::run(roll_with_hook(lab, "--hook-timeout 20s", "read answer </dev/tty"));
     Process(child).exits(1);
     assert!(terminal.screen().contains("/dev/tty"));
+}
 
+#[test]
+fn a_roll_goes_on_while_its_terminal_is_paused() {
+    let lab = &lab();
+    let old = lab.instances("nodes");
+    let hook = format!("echo $$ >~/ready; {WAIT}");
     let (terminal, child) = Terminal::run(roll_with_hook(lab, "-o json -v 2", &hook));
     let mut process = Process(child);
     wait_for_hook(lab);
@@ -294,36 +313,59 @@ fn a_terminal_may_be_stopped_or_closed_and_a_hook_cannot_take_it() {
     assert!(!screen.contains("/2 instances in"), "a bar was left behind:\n{screen}");
 }
 
-#[test]
-fn a_result_is_written_whole_to_a_slow_reader_or_the_exit_code_tells() {
-    let folder_of_test = tempfile::TempDir::new().unwrap();
-    let path = folder_of_test.path().join("main.yaml");
-    let comments = "# a comment\n".repeat(30_000);
-    fs::write(&path, Store::etcd_manifest("s3://bucket/cluster", "main", "cp") + &comments).unwrap();
-    let rewrite = || {
+/// An etcd manifest whose rewrite is far larger than a pipe holds.
+struct LargeManifest(tempfile::NamedTempFile);
+
+impl LargeManifest {
+    fn comments() -> String {
+        "# a comment\n".repeat(30_000)
+    }
+
+    fn new() -> Self {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let manifest = Store::etcd_manifest("s3://bucket/cluster", "main", "cp");
+        fs::write(&file, manifest + &Self::comments()).unwrap();
+        Self(file)
+    }
+
+    fn rewrite(&self) -> Command {
         let mut command = Command::new(folder().join("kubectl-kops_etcd_manager"));
-        command.env_clear().args(["migrate", "-f"]).arg(&path);
+        command.env_clear().args(["migrate", "-f"]).arg(self.0.path());
         command
-    };
-    let whole = rewrite().run().exits(0).stdout;
-    assert!(whole.ends_with(&comments));
-    let start_and_read_a_byte = || {
+    }
+
+    fn start_and_read_a_byte(&self) -> (Process, PipeReader) {
         let (mut reader, writer) = io::pipe().unwrap();
-        let process = Process::start(rewrite(), writer, Stdio::null());
+        let process = Process::start(self.rewrite(), writer, Stdio::null());
         reader.read_exact(&mut [0]).unwrap();
         (process, reader)
-    };
+    }
+}
 
+#[test]
+fn a_slow_reader_gets_the_whole_result() {
+    let manifest = LargeManifest::new();
+    let whole = manifest.rewrite().run().exits(0).stdout;
+    assert!(whole.ends_with(&LargeManifest::comments()));
+
+    let (mut process, reader) = manifest.start_and_read_a_byte();
     // This is longer than a roll waits for a reader that takes nothing.
-    let (mut process, reader) = start_and_read_a_byte();
     sleep(Duration::from_secs(23));
     assert!(io::read_to_string(reader).unwrap() == whole[1..]);
     process.exits(0);
+}
 
-    let (mut process, _reader) = start_and_read_a_byte();
+#[test]
+fn a_result_that_a_signal_cuts_short_exits_3() {
+    let manifest = LargeManifest::new();
+    let (mut process, _reader) = manifest.start_and_read_a_byte();
     signal(&process.0, libc::SIGTERM);
     process.exits(3);
+}
 
+#[test]
+fn a_result_that_does_not_fit_on_the_disk_exits_2() {
+    let manifest = LargeManifest::new();
     let full_disk = fs::File::options().write(true).open("/dev/full").unwrap();
-    Process::start(rewrite(), full_disk, Stdio::null()).exits(2);
+    Process::start(manifest.rewrite(), full_disk, Stdio::null()).exits(2);
 }

@@ -5,9 +5,14 @@ use std::io;
 use kops_lab::Lab;
 
 use super::set_ready;
-use crate::plugin::{Launch, kubectl};
+use crate::{
+    labs::small_frozen_lab,
+    plugin::{Launch, kubectl},
+};
 
-pub fn level_1_logs_the_choices_and_level_2_the_requests(lab: &Lab) {
+#[test]
+fn level_1_logs_the_choices_and_level_2_the_requests() {
+    let lab = &small_frozen_lab();
     let run = (kubectl(lab, "kops-validate -v 1").run().exits(0))
         .says(&format!("State store: {}", lab.store().url()))
         .says(&format!("AWS region: {}", Lab::REGION))
@@ -17,7 +22,9 @@ pub fn level_1_logs_the_choices_and_level_2_the_requests(lab: &Lab) {
     kubectl(lab, "kops-validate -v 2").run().exits(0).says("/api/v1/nodes").says("ec2:DescribeInstances");
 }
 
-pub fn a_closed_pipe_leaves_the_exit_code_to_the_verdict(lab: &Lab) {
+#[test]
+fn a_closed_pipe_does_not_change_the_exit_code() {
+    let lab = &small_frozen_lab();
     for (ready, words, code) in [
         ("False", "kops-validate -o json", 1),
         ("True", "kops-validate -v 2", 0),
@@ -31,12 +38,13 @@ pub fn a_closed_pipe_leaves_the_exit_code_to_the_verdict(lab: &Lab) {
     }
 }
 
-pub fn control_characters_from_the_cluster_are_shown_and_not_sent(lab: &Lab) {
+#[test]
+fn control_characters_from_the_cluster_are_shown_and_not_sent() {
+    let lab = &small_frozen_lab();
     set_ready(lab, "False", "marker\x1b[2J\x07\r\u{9b}\u{202e}");
     for words in ["", "-o json", "-o yaml", "-v 2"] {
         let run = kubectl(lab, &format!("kops-validate {words}")).run().exits(1).prints("marker\\");
         let raw = |c: char| c.is_control() && c != '\n' && c != '\t' || c == '\u{202e}';
         assert!(!run.stdout.contains(raw) && !run.stderr.contains(raw), "{run:?}");
     }
-    set_ready(lab, "True", "ready");
 }

@@ -26,14 +26,11 @@ fn entries(folder: &Path) -> Vec<String> {
     sorted(folder.read_dir().unwrap().map(|entry| entry.unwrap().file_name().into_string().unwrap()))
 }
 
-#[test]
-fn a_roll_is_traced_however_it_ends() {
+fn outdated_lab() -> Lab {
     let lab = Lab::builder().workers("nodes", 2).local_store().start();
     lab.deploy("web", 2, Budget::MaxUnavailable(1));
     lab.outdate("nodes");
-    an_interrupted_drain_is_in_the_trace(&lab);
-    each_node_has_a_drain_with_its_steps_and_their_requests(&lab);
-    a_second_interrupt_still_ends_the_trace(&lab);
+    lab
 }
 
 /// Starts a roll that lingers in its first drain, and interrupts it there once `before` has run.
@@ -46,8 +43,9 @@ fn interrupted(lab: &Lab, path: &Path, before: impl FnOnce()) -> Running {
     run
 }
 
-fn a_second_interrupt_still_ends_the_trace(lab: &Lab) {
-    lab.outdate("nodes");
+#[test]
+fn a_second_interrupt_still_ends_the_trace() {
+    let lab = &outdated_lab();
     let path = lab.home().join("cut.otel");
     let run = interrupted(lab, &path, || lab.front().set_api(ApiState::Hang));
     lab.wait_until("it begins to stop", Lab::PATIENCE, || run.so_far("stderr").contains("Stopping"));
@@ -60,7 +58,9 @@ fn a_second_interrupt_still_ends_the_trace(lab: &Lab) {
     assert_eq!(named(&spans, "drain").len(), 1);
 }
 
-fn an_interrupted_drain_is_in_the_trace(lab: &Lab) {
+#[test]
+fn an_interrupted_drain_is_in_the_trace() {
+    let lab = &outdated_lab();
     let path = lab.home().join("stopped.otel");
     interrupted(lab, &path, || {}).wait().exits(3);
     let spans = read(&path);
@@ -68,7 +68,9 @@ fn an_interrupted_drain_is_in_the_trace(lab: &Lab) {
     assert_eq!(spans.last().unwrap().error.as_deref(), Some("exit code 3"));
 }
 
-fn each_node_has_a_drain_with_its_steps_and_their_requests(lab: &Lab) {
+#[test]
+fn each_node_has_a_drain_with_its_steps_and_their_requests() {
+    let lab = &outdated_lab();
     let path = lab.home().join("roll.otel");
     let hook = format!("test -z \"${FILE}\" # hunter2");
     let mut command = roll(lab, "-o json").with(FILE, &path).with("AWS_SESSION_TOKEN", "hunter2");

@@ -10,6 +10,7 @@ use crate::{
         Environment,
         account::{Account, BUCKET, CLUSTER, REGION},
     },
+    labs::small_frozen_lab,
     plugin::{Ended, Launch, kubectl},
 };
 
@@ -79,7 +80,9 @@ fn a_manifest_may_be_in_any_form() {
     });
 }
 
-pub fn a_kubeconfig_may_be_in_any_form_and_in_several_files(lab: &Lab) {
+#[test]
+fn a_kubeconfig_may_be_in_any_form_and_in_several_files() {
+    let lab = &small_frozen_lab();
     let clean = fs::read_to_string(lab.kubeconfig()).unwrap();
     let validate = |paths| kubectl(lab, "kops-validate --use-kubeconfig").with("KUBECONFIG", paths).run();
     let write = |name: &str, bytes: &[u8]| {

@@ -128,8 +128,13 @@ fn a_first_node_without_etcd_is_rolled_back_and_the_others_are_untouched() {
     assert_eq!(terminated(&lab).len(), 2);
     assert_eq!((lab.recorder().leftovers(), lock_holder(&lab)), (vec![], None));
     etcd(&lab, "status").run().exits(0);
+}
 
-    // Killed once the old node is gone, it is undone by the next run, though another group fails a check.
+#[test]
+fn a_killed_migration_that_broke_etcd_is_undone_by_the_next_run_though_another_group_fails_a_check() {
+    let lab = Lab::builder().control_plane(3).etcd_manifests().start();
+    lab.fleet().set_etcd_fault_of_image_volumes(Some(EtcdFault::Hidden));
+    let (before, others) = (files(&lab), instances(&lab, &CONTROL_PLANE[1..]));
     let trap = Trap::set(&lab);
     let mut running = migrate(&lab, "").start();
     trap.spring(|write| write.is("TerminateInstances"), || running.child.kill().unwrap());
@@ -146,11 +151,9 @@ fn a_first_node_without_etcd_is_rolled_back_and_the_others_are_untouched() {
 }
 
 #[test]
-fn what_changes_under_a_run_is_noticed() {
+fn manifests_that_kops_puts_back_before_the_new_node_boots_are_noticed() {
     let lab = Lab::builder().control_plane(3).etcd_manifests().start();
-    let ([a, b, c], before) = (CONTROL_PLANE, kops_files(&lab));
-
-    // kOps puts the originals back between the write and the boot.
+    let (a, before) = (CONTROL_PLANE[0], kops_files(&lab));
     let originals: Vec<_> = manifests(&[a]).iter().map(|path| (key(path), before[path].clone())).collect();
     once_before(
         &lab,
@@ -161,8 +164,12 @@ fn what_changes_under_a_run_is_noticed() {
     );
     migrate(&lab, "").run().exits(1).says("has kOps rewritten them?");
     assert_eq!(terminated(&lab).len(), 1);
+}
 
-    // While the first group rolls, kOps pins the second one's containerd.
+#[test]
+fn a_containerd_that_kops_pins_while_the_first_group_rolls_stops_the_second() {
+    let lab = Lab::builder().control_plane(3).etcd_manifests().start();
+    let ([a, b, _], before) = (CONTROL_PLANE, kops_files(&lab));
     let config = Store::node_config_path(b);
     let (target, pinned) = (key(&config), before[&config].replace("2.1.4", "1.7.28"));
     once_before(
@@ -173,12 +180,16 @@ fn what_changes_under_a_run_is_noticed() {
         },
     );
     migrate(&lab, "").run().exits(1).says(&format!("containerd of next in {b}: 1.7.28"));
-    assert_eq!(terminated(&lab).len(), 2);
+    assert_eq!(terminated(&lab).len(), 1);
     assert_runs(&lab, a, true);
     assert_runs(&lab, b, false);
-    lab.store().write(&config, &before[&config]);
+}
 
-    // The cloud replaces the third group's instance before its turn, and after the second's is proven.
+#[test]
+fn a_group_whose_instance_the_cloud_replaces_just_before_its_turn_does_not_count_as_migrated() {
+    let lab = Lab::builder().control_plane(3).etcd_manifests().start();
+    let [_, b, c] = CONTROL_PLANE;
+    // The second write of a saved manifest records that its group is done.
     let (proof, third) = (key(&format!("{SAVED}/main-{b}.yaml.json")), node(&lab, c));
     let saves = AtomicUsize::new(0);
     let is_proof = move |call: &Call| call.mentions(&proof) && saves.fetch_add(1, Ordering::SeqCst) == 1;
@@ -188,9 +199,9 @@ fn what_changes_under_a_run_is_noticed() {
 }
 
 #[test]
-fn an_edit_under_way_is_kept_and_a_killed_run_resumes() {
+fn a_manifest_that_someone_edits_during_the_run_is_not_overwritten() {
     let lab = Lab::builder().control_plane(3).etcd_manifests().start();
-    let (mut expected, old) = (files(&lab), instances(&lab, &CONTROL_PLANE));
+    let mut expected = files(&lab);
     // The edit comes after the plugin's last read, so only a conditional write can notice it.
     let path = Store::manifest_path("main", CONTROL_PLANE[0]);
     let edited = format!("# reviewed\n{}", expected[&path]);
@@ -211,7 +222,13 @@ fn an_edit_under_way_is_kept_and_a_killed_run_resumes() {
         puts.map(|call| (call.params.contains_key("If-Match"), call.status)).collect::<BTreeSet<_>>(),
         [(true, 412)].into()
     );
+}
 
+#[test]
+fn a_migration_that_is_killed_twice_resumes_and_can_be_rolled_back() {
+    let lab = Lab::builder().control_plane(3).etcd_manifests().start();
+    let (expected, old) = (files(&lab), instances(&lab, &CONTROL_PLANE));
+    let path = Store::manifest_path("main", CONTROL_PLANE[0]);
     let trap = Trap::set(&lab);
     let mut running = migrate(&lab, "").start();
     let is_last_manifest = |write: &Write| matches!(write, Write::Aws(call) if call.mentions(&key(&path)));

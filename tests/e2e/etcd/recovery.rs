@@ -99,11 +99,9 @@ fn no_time_limit_signal_or_unrelated_fault_undoes_a_group_whose_node_still_boots
 }
 
 #[test]
-fn the_store_is_written_under_the_lock_and_a_lost_route_restores_nothing() {
+fn a_stop_while_the_old_node_still_serves_restores_the_manifests_under_the_lock() {
     let lab = &Lab::builder().control_plane(3).etcd_manifests().start();
     let (a, before) = (CONTROL_PLANE[0], kops_files(lab));
-
-    // Stopped while the old node still serves, it takes back what no node has loaded.
     let (trap, running, old) = (Trap::set(lab), migrate(lab, "--post-drain-delay 1h").start(), node(lab, a));
     let mut stopped = false;
     expect_locked_writes(lab, trap, |write| {
@@ -117,9 +115,13 @@ fn the_store_is_written_under_the_lock_and_a_lost_route_restores_nothing() {
         false
     });
     running.wait().exits(3).says(&format!("Restored the original manifests of {a}"));
-    assert_eq!((kops_files(lab), terminated(lab)), (before.clone(), vec![]));
+    assert_eq!((kops_files(lab), terminated(lab)), (before, vec![]));
+}
 
-    // A member that fails is undone under the lock too.
+#[test]
+fn a_member_that_fails_is_rolled_back_under_the_lock() {
+    let lab = &Lab::builder().control_plane(3).etcd_manifests().start();
+    let a = CONTROL_PLANE[0];
     lab.fleet().set_etcd_fault_of_image_volumes(Some(EtcdFault::Hidden));
     let (trap, running) = (Trap::set(lab), migrate(lab, "--validation-timeout 15s").start());
     let mut terminations = 0;
@@ -128,8 +130,13 @@ fn the_store_is_written_under_the_lock_and_a_lost_route_restores_nothing() {
         terminations == 2
     });
     running.wait().exits(1).says(&format!("Restored the original manifests of {a}"));
-    lab.fleet().set_etcd_fault_of_image_volumes(None);
     lab.wait_until("every member serves", Lab::PATIENCE, || etcd(lab, "status").run().code == Some(0));
+}
+
+#[test]
+fn a_lost_route_to_the_api_restores_nothing_and_a_rollback_needs_the_lock() {
+    let lab = &Lab::builder().control_plane(3).etcd_manifests().start();
+    let (a, before) = (CONTROL_PLANE[0], kops_files(lab));
 
     // A rollback does not pull the manifests away from under a live run.
     lab.fleet().bar_group(a, true);
@@ -142,7 +149,7 @@ fn the_store_is_written_under_the_lock_and_a_lost_route_restores_nothing() {
 
     // The route to the API is lost until the node's time is up, which says nothing of the node.
     lab.front().set_api(ApiState::Refuse);
-    let run = assert_begun(lab, running.wait().exits(1), a, 3).says("cannot be seen").says("--cloudonly");
+    let run = assert_begun(lab, running.wait().exits(1), a, 1).says("cannot be seen").says("--cloudonly");
     run.says(&format!("kops-rolling-update --name {} --instance-group {a}", Lab::CLUSTER));
     assert_eq!(files(lab), written);
 

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use super::{etcd, files, migrate, node, remove};
 use crate::{
-    plugin::{Launch, kubectl, roll},
+    plugin::{Ended, Launch, kubectl, roll},
     roll::support::{CONTROL_PLANE, assert_nothing_changed, node_path, only_blocker},
 };
 
@@ -37,9 +37,8 @@ fn edit_config(lab: &Lab, pointer: &str, value: Value) {
 }
 
 #[test]
-fn each_unmet_need_is_named_and_nothing_is_written() {
+fn the_preview_shows_the_diff_and_no_secret() {
     let lab = &Lab::builder().control_plane(3).etcd_manifests().start();
-    let (store, last) = (lab.store(), node(lab, GROUP));
     let plan = etcd(lab, "migrate").run().exits(0).prints("Must specify --yes to migrate.");
     let plan =
         plan.prints("\n-  initContainers:\n").prints("\n+      reference: registry.k8s.io/etcd:v3.5.23\n");
@@ -52,7 +51,12 @@ fn each_unmet_need_is_named_and_nothing_is_written() {
     let json = etcd(lab, "migrate -o json --exit-code").run().exits(1);
     assert_eq!(json.json()["ready"], true);
     assert!(![plan.stdout, plan.stderr, json.stdout].concat().contains(Store::ETCD_SECRET));
+}
 
+#[test]
+fn each_unmet_need_is_named_and_nothing_is_written() {
+    let lab = &Lab::builder().control_plane(3).etcd_manifests().start();
+    let (store, last) = (lab.store(), node(lab, GROUP));
     for (old, new, cause) in [
         ("v3.0.20250917", "v3.0.20241012", "etcd-manager v3.0.20241012 is too old"),
         ("v3.0.20250917", "ours", "does not tell its age"),
@@ -108,29 +112,42 @@ fn each_unmet_need_is_named_and_nothing_is_written() {
     with_canned_acl.env("KOPS_STATE_S3_ACL", "bucket-owner-full-control");
     with_canned_acl.run().exits(0).prints("Must specify --yes to migrate.");
     lab.aws().with(|world| world.faults.denied.clear());
-    let age_backups = || {
-        remove(lab, "backups/etcd/main/2");
-        store.back_up("main", Duration::from_mins(31), "3.5.21");
-    };
-    assert_refused(lab, "the newest backup is 31m", age_backups);
+    assert_refused(lab, "the newest backup is 31m", || age_backups(lab));
     etcd(lab, "migrate").run().exits(0).prints("Must specify --yes to migrate.");
+}
 
-    // The rolling update reads the same facts.
-    let plan = || kubectl(lab, &format!("kops-rolling-update --ig {GROUP} --force -o json")).run().exits(0);
+fn age_backups(lab: &Lab) {
+    remove(lab, "backups/etcd/main/2");
+    lab.store().back_up("main", Duration::from_mins(31), "3.5.21");
+}
+
+fn plan_roll(lab: &Lab) -> Ended {
+    kubectl(lab, &format!("kops-rolling-update --ig {GROUP} --force -o json")).run().exits(0)
+}
+
+#[test]
+fn a_rolling_update_warns_of_a_stale_backup() {
+    let lab = &Lab::builder().control_plane(3).etcd_manifests().frozen(1).start();
     let stale = || {
-        let plan = plan().json();
+        let plan = plan_roll(lab).json();
         let stale = plan["warnings"].each().filter(|warning| warning["kind"] == "stale-backup");
         stale.map(|warning| warning["name"].clone()).collect::<Vec<_>>()
     };
     assert_eq!(stale(), [""; 0]);
-    age_backups();
+    age_backups(lab);
     assert_eq!(stale(), ["etcd main"]);
+}
+
+#[test]
+fn a_rolling_update_is_blocked_by_a_manifest_that_the_next_node_could_not_run() {
+    let lab = &Lab::builder().control_plane(3).etcd_manifests().frozen(1).start();
+    let store = lab.store();
     let (path, file) = (Store::manifest_path("main", GROUP), lab.home().join("main.yaml"));
     std::fs::write(&file, store.read(&path).unwrap()).unwrap();
     store.write(&path, &etcd(lab, &format!("migrate -f {}", file.display())).run().exits(0).stdout);
-    assert_eq!(plan().json()["blockers"], json!([]));
+    assert_eq!(plan_roll(lab).json()["blockers"], json!([]));
     edit_config(lab, "/containerdConfig/version", json!("1.7.28"));
-    assert_eq!(only_blocker(&plan())["kind"], "etcd-manifest");
+    assert_eq!(only_blocker(&plan_roll(lab))["kind"], "etcd-manifest");
     roll(lab, &format!("--ig {GROUP} --force")).run().exits(1).says("containerd: 1.7.28");
     assert_nothing_changed(lab);
 }

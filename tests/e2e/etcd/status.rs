@@ -18,7 +18,7 @@ fn assert_row(ended: &Ended, row: &str) {
 }
 
 #[test]
-fn status_tells_who_serves_and_how_old_the_backups_are_even_with_the_api_down() {
+fn status_tells_which_members_serve() {
     let lab = Lab::builder().control_plane(3).etcd_manifests().start();
     let second = node(&lab, CONTROL_PLANE[1]);
     let table = etcd(&lab, "status").run().exits(0).prints("etcd is sound");
@@ -41,16 +41,23 @@ fn status_tells_who_serves_and_how_old_the_backups_are_even_with_the_api_down() 
     assert!(lab.pods_on(&second).iter().all(Object::is_ready));
     let down = etcd(&lab, "status").run().exits(1).says(&format!("member 1b on {second} is not serving"));
     assert_row(&down, "main 2 of 3 2 0 ");
-    lab.fleet().set_etcd_fault(&second, None);
+    assert_nothing_changed(&lab);
+}
 
+#[test]
+fn with_the_api_down_status_shows_what_the_store_knows_and_exits_2() {
+    let lab = Lab::builder().control_plane(3).etcd_manifests().frozen(1).start();
     lab.front().set_api(ApiState::Refuse);
     let blind = etcd(&lab, "status").run().exits(2);
     assert_row(&blind, "main unknown 2 unknown 3.5.21 ");
     assert_row(&blind, "main 1b unknown unknown init-containers unknown v3.0.20250917");
     assert_eq!(etcd(&lab, "status -o json").run().exits(2).json()["healthy"], false);
     etcd(&lab, "migrate").run().exits(2).says("--rollback");
-    lab.front().set_api(ApiState::Up);
+}
 
+#[test]
+fn old_and_partial_backups_and_a_queued_restore_are_reported() {
+    let lab = Lab::builder().control_plane(3).etcd_manifests().frozen(1).start();
     remove(&lab, "backups/etcd/main/2");
     let old = lab.store().back_up("main", Duration::from_hours(2), "3.5.21");
     let partial = lab.store().back_up("main", Duration::ZERO, "3.5.21");

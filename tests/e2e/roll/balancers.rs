@@ -39,6 +39,19 @@ fn evictions_begin_only_when_the_target_group_has_let_go() {
 }
 
 #[test]
+fn a_roll_without_a_surge_deregisters_one_target_at_a_time() {
+    let (lab, arn) = behind_a_target_group(2, Duration::from_secs(3));
+    let old = lab.instances("nodes");
+    lab.recorder().allow_unavailable(1);
+
+    let rolled = roll(&lab, &format!("{WITHOUT_SURGE} -o json")).run().exits(0);
+
+    assert_eq!(subjects(&rolled, "deregistered"), old);
+    assert_replaced(&lab, &["nodes"], &old);
+    assert!(lab.aws().with(|world| world.balancer(&arn).lowest_healthy) >= 1);
+}
+
+#[test]
 fn a_lone_control_plane_node_is_drained_while_its_target_group_still_serves_the_api() {
     let lab =
         Lab::builder().workers("nodes", 1).target_group(CONTROL_PLANE[0], Duration::from_secs(2)).start();

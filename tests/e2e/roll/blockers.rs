@@ -43,7 +43,7 @@ fn budgets_that_can_never_allow_an_eviction_block_the_roll_and_keep_their_pod() 
 }
 
 #[test]
-fn workers_drain_from_their_target_group_and_its_last_target_blocks() {
+fn the_last_target_of_a_target_group_blocks_the_roll_of_its_own_group_only() {
     let delay = Duration::from_secs(3);
     let builder = Lab::builder().workers("pair", 2).workers("lone", 1);
     let lab = builder.target_group("pair", delay).target_group("lone", delay).start();
@@ -56,14 +56,6 @@ fn workers_drain_from_their_target_group_and_its_last_target_blocks() {
     assert_nothing_changed(&lab);
 
     roll(&lab, "--ig pair").run().exits(0);
-    assert_replaced(&lab, &["pair"], &old);
-
-    lab.recorder().restart();
-    lab.outdate("pair");
-    let old = lab.instances("pair");
-    let without_surge = "--ig pair --max-surge 0 --max-unavailable 1 -o json";
-    lab.recorder().allow_unavailable(1);
-    assert_eq!(subjects(&roll(&lab, without_surge).run().exits(0), "deregistered"), old);
     assert_replaced(&lab, &["pair"], &old);
     assert!(lab.aws().with(|world| world.balancers.values().all(|balancer| balancer.lowest_healthy >= 1)));
 }

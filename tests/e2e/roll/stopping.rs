@@ -26,21 +26,29 @@ fn any_cordoned(lab: &Lab, nodes: &[String]) -> bool {
     nodes.iter().filter_map(|name| lab.node(name)).any(|node| node.is_cordoned())
 }
 
+fn foreign_taint() -> Value {
+    json!({"key": "theirs", "effect": "PreferNoSchedule"})
+}
+
+#[track_caller]
+fn assert_foreign_taints_stay(lab: &Lab, nodes: &[String]) {
+    for node in nodes.iter().map(|name| lab.node(name).unwrap()) {
+        assert_eq!(node["spec"]["taints"].each().filter(|taint| **taint == foreign_taint()).count(), 1);
+    }
+}
+
 #[test]
-fn answering_no_or_ctrl_c_removes_our_marks_and_leaves_those_of_others() {
+fn answering_no_removes_our_marks_and_leaves_those_of_others() {
     let lab = Lab::builder().workers("nodes", 3).start();
     lab.outdate("nodes");
     let old = lab.instances("nodes");
-    let taints = json!([{"key": "theirs", "effect": "PreferNoSchedule"}]);
     for (index, node) in old.iter().enumerate() {
-        lab.patch(&node_path(node), json!({"spec": {"taints": taints, "unschedulable": index > 0}}));
+        lab.patch(
+            &node_path(node),
+            json!({"spec": {"taints": [foreign_taint()], "unschedulable": index > 0}}),
+        );
     }
     lab.recorder().restart();
-    let assert_their_taints_stay = |survivors: &[String]| {
-        for node in survivors.iter().map(|name| lab.node(name).unwrap()) {
-            assert_eq!(node["spec"]["taints"].each().filter(|taint| **taint == taints[0]).count(), 1);
-        }
-    };
 
     let answers = lab.home().join("answers");
     fs::write(&answers, "n\n").unwrap();
@@ -51,12 +59,22 @@ fn answering_no_or_ctrl_c_removes_our_marks_and_leaves_those_of_others() {
     let survivors = sorted(old.iter().filter(|id| !gone.contains(id)));
     assert_eq!(survivors.len(), 2);
     assert_eq!(lab.recorder().leftovers(), [format!("{} has a cordon", survivors[1])]);
-    assert_their_taints_stay(&survivors);
+    assert_foreign_taints_stay(&lab, &survivors);
+    assert_eq!(lock_holder(&lab), None);
+    lab.recorder().assert_no_harm();
+}
 
-    lab.patch(&node_path(&survivors[1]), json!({"spec": {"unschedulable": false}}));
+#[test]
+fn ctrl_c_during_a_drain_removes_our_marks_and_leaves_those_of_others() {
+    let lab = Lab::builder().workers("nodes", 2).start();
+    lab.outdate("nodes");
+    let old = lab.instances("nodes");
+    for node in &old {
+        lab.patch(&node_path(node), json!({"spec": {"taints": [foreign_taint()]}}));
+    }
     lab.deploy_with("slow", 2, Budget::None, |pod| {
         pod["metadata"]["annotations"][annotation::STOP_MS] = json!("600000");
-        let term = json!({"key": "kubernetes.io/hostname", "operator": "In", "values": survivors});
+        let term = json!({"key": "kubernetes.io/hostname", "operator": "In", "values": old});
         let required = json!({"nodeSelectorTerms": [{"matchExpressions": [term]}]});
         pod["spec"]["affinity"]["nodeAffinity"]["requiredDuringSchedulingIgnoredDuringExecution"] = required;
         pod["spec"]["topologySpreadConstraints"][0]["whenUnsatisfiable"] = json!("DoNotSchedule");
@@ -69,8 +87,8 @@ fn answering_no_or_ctrl_c_removes_our_marks_and_leaves_those_of_others() {
     assert_eq!(stopped.events().last().unwrap()["outcome"], "stopped");
     let [drained] = &subjects(&stopped, "cordoned")[..] else { panic!("{stopped:?}") };
     assert_eq!(lab.recorder().leftovers(), [format!("{drained} is detached and still runs")]);
-    assert_their_taints_stay(&survivors);
-    assert_eq!((terminated(&lab), lock_holder(&lab)), (gone, None));
+    assert_foreign_taints_stay(&lab, &old);
+    assert_eq!((terminated(&lab), lock_holder(&lab)), (vec![], None));
     lab.recorder().assert_no_harm();
 }
 

@@ -1,4 +1,4 @@
-//! One cluster, spoiled in one way after another and mended after each.
+//! Findings from a live cluster: its store, its cloud and its API.
 
 use kops_lab::{ApiState, Lab, Object};
 use serde_json::{Value, json};
@@ -39,22 +39,15 @@ fn reports(lab: &Lab, node: &str, field: &str, value: &str) {
     lab.patch(&format!("/api/v1/nodes/{node}/status"), json!({"status": {"nodeInfo": {field: value}}}));
 }
 
-#[test]
-fn a_live_cluster_is_judged_by_its_store_its_cloud_and_its_api() {
+fn sound_lab() -> Lab {
     let lab = Lab::builder().workers("nodes", 2).frozen(1).start();
     launches(&lab, "1.34.3");
-    a_sound_cluster_passes_with_nothing_skipped(&lab);
-    a_group_that_would_launch_a_newer_kubelet_fails(&lab);
-    old_kubelets_fail_before_the_step_that_leaves_them_behind(&lab);
-    a_control_plane_node_on_an_old_containerd_is_named(&lab);
-    a_mismatching_cloud_controller_shows_in_both_commands(&lab);
-    a_load_balancer_without_a_security_group_is_found(&lab);
-    a_denied_right_skips_only_its_rules(&lab);
-    the_api_of_another_cluster_is_not_believed(&lab);
-    an_api_that_is_down_is_no_pass(&lab);
+    lab
 }
 
-fn a_sound_cluster_passes_with_nothing_skipped(lab: &Lab) {
+#[test]
+fn a_sound_cluster_passes_with_nothing_skipped() {
+    let lab = &sound_lab();
     // This API is deprecated, and no release removes it.
     lab.get("/api/v1/endpoints");
     let run = upgrade(lab, &format!("{NEXT} --fail-on warning --ignore control-plane-first")).exits(0);
@@ -71,15 +64,18 @@ fn a_sound_cluster_passes_with_nothing_skipped(lab: &Lab) {
     assert!(samples.iter().any(|it| it.ends_with(sample)), "{samples:?}");
 }
 
-fn a_group_that_would_launch_a_newer_kubelet_fails(lab: &Lab) {
+#[test]
+fn a_group_that_would_launch_a_newer_kubelet_fails() {
+    let lab = &sound_lab();
     launches(lab, "1.35.0");
     let found = finding(&upgrade(lab, NEXT).exits(1), "next-instance-skew");
     assert_eq!((found["field"].text(), found["value"].text()), ("InstanceGroup/nodes next instance", "1.35"));
     assert!(found["remedy"].text().starts_with("Roll the control plane first"));
-    launches(lab, "1.34.3");
 }
 
-fn old_kubelets_fail_before_the_step_that_leaves_them_behind(lab: &Lab) {
+#[test]
+fn old_kubelets_fail_before_the_step_that_leaves_them_behind() {
+    let lab = &sound_lab();
     let run = |version| {
         lab.instances("nodes").iter().for_each(|node| reports(lab, node, "kubeletVersion", version))
     };
@@ -88,10 +84,11 @@ fn old_kubelets_fail_before_the_step_that_leaves_them_behind(lab: &Lab) {
     assert_eq!(warnings(lab), [""; 0]);
     run("v1.30.9");
     assert_eq!(warnings(lab), ["Skew nodes"]);
-    run("v1.34.3");
 }
 
-fn a_control_plane_node_on_an_old_containerd_is_named(lab: &Lab) {
+#[test]
+fn a_control_plane_node_on_an_old_containerd_is_named() {
+    let lab = &sound_lab();
     for file in ["config", "cluster-completed.spec"] {
         lab.store().edit(file, |cluster| cluster["spec"]["containerd"] = json!({"version": "2.1.4"}));
     }
@@ -100,10 +97,11 @@ fn a_control_plane_node_on_an_old_containerd_is_named(lab: &Lab) {
     reports(lab, node, "containerRuntimeVersion", "containerd://1.7.28");
     let found = finding(&upgrade(lab, "--kops 1.37").exits(1), "image-volume-node");
     assert_eq!((found["severity"].text(), found["field"].text()), ("error", &*format!("Node/{node}")));
-    reports(lab, node, "containerRuntimeVersion", "containerd://2.1.4");
 }
 
-fn a_mismatching_cloud_controller_shows_in_both_commands(lab: &Lab) {
+#[test]
+fn a_mismatching_cloud_controller_shows_in_both_commands() {
+    let lab = &sound_lab();
     let path = "/apis/apps/v1/namespaces/kube-system/daemonsets/ccm";
     let image = "registry.k8s.io/provider-aws/cloud-controller-manager:v1.32.5";
     lab.apply(json!({
@@ -123,17 +121,20 @@ fn a_mismatching_cloud_controller_shows_in_both_commands(lab: &Lab) {
     lab.wait_until("kOps' own image is left alone", Lab::PATIENCE, || warnings(lab).is_empty());
 }
 
-fn a_load_balancer_without_a_security_group_is_found(lab: &Lab) {
+#[test]
+fn a_load_balancer_without_a_security_group_is_found() {
+    let lab = &sound_lab();
     lab.store()
         .edit("config", |cluster| cluster["spec"]["api"] = json!({"loadBalancer": {"class": "Network"}}));
     for cluster in [Lab::CLUSTER, "other.example.test"] {
         lab.aws().with(|world| world.add_api_balancer(cluster, "127.0.0.1"));
     }
     assert_eq!(finding(&upgrade(lab, NEXT).exits(0), "nlb-leftover")["field"], "NLB api-lab-example-test");
-    lab.store().edit("config", |cluster| cluster["spec"]["api"] = json!({"dns": {}}));
 }
 
-fn a_denied_right_skips_only_its_rules(lab: &Lab) {
+#[test]
+fn a_denied_right_skips_only_its_rules() {
+    let lab = &sound_lab();
     let kubeconfig = lab.service_account_kubeconfig("default", "powerless");
     let run =
         upgrade(lab, &format!("{NEXT} --kubeconfig {}", kubeconfig.display())).exits(0).prints("forbidden");
@@ -142,7 +143,9 @@ fn a_denied_right_skips_only_its_rules(lab: &Lab) {
     assert!(has("kubelet-skew") && has("removed-api") && !has("nlb-leftover"), "{skipped:?}");
 }
 
-fn the_api_of_another_cluster_is_not_believed(lab: &Lab) {
+#[test]
+fn the_api_of_another_cluster_is_not_believed() {
+    let lab = &sound_lab();
     for node in lab.list("/api/v1/nodes") {
         lab.delete(&format!("/api/v1/nodes/{}", node.name()));
     }
@@ -155,7 +158,9 @@ fn the_api_of_another_cluster_is_not_believed(lab: &Lab) {
     assert!(skipped(&run).contains(&"kubelet-skew".into()));
 }
 
-fn an_api_that_is_down_is_no_pass(lab: &Lab) {
+#[test]
+fn an_api_that_is_down_is_no_pass() {
+    let lab = &sound_lab();
     lab.front().set_api(ApiState::Refuse);
     upgrade(lab, NEXT).exits(2).says("the check is incomplete").says("refused");
     finding(&upgrade(lab, "--kops 1.33 --kubernetes 1.33").exits(1), "kops-downgrade");

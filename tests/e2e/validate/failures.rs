@@ -8,22 +8,13 @@ use super::{column, validate};
 const WORKERS: &str = "nodes";
 const AGENT: &str = "/api/v1/namespaces/default/pods/agent";
 
-#[test]
-fn each_failure_exits_1_with_its_type_name_message_and_cause() {
-    let lab = Lab::builder().control_plane(3).workers(WORKERS, 2).start();
-    for claim in [
-        a_pod_that_cannot_be_scheduled_comes_with_the_schedulers_message,
-        a_pod_that_is_pending_or_unready_comes_with_its_reason,
-        a_critical_workload_without_pods_fails,
-        a_missing_static_pod_fails_its_node,
-        an_etcd_member_that_is_down_fails_though_its_pods_are_ready,
-        a_group_that_the_cloud_lacks_fails,
-        an_unready_node_fails,
-        a_machine_that_has_not_joined_fails_unless_it_is_tolerated,
-    ] {
-        claim(&lab);
-        validate(&lab, "--wait 90s --interval 200ms").exits(0);
-    }
+fn lab() -> Lab {
+    Lab::builder().workers(WORKERS, 2).start()
+}
+
+#[track_caller]
+fn assert_recovers(lab: &Lab) {
+    validate(lab, "--wait 90s --interval 200ms").exits(0);
 }
 
 /// Validates until the kubelets and controllers have caught up and this failure shows, and returns it.
@@ -60,17 +51,22 @@ fn remove_agent(lab: &Lab) {
     lab.wait_until("the pod is gone", Lab::PATIENCE, || lab.find(AGENT).is_none());
 }
 
-fn a_pod_that_cannot_be_scheduled_comes_with_the_schedulers_message(lab: &Lab) {
+#[test]
+fn a_pod_that_cannot_be_scheduled_comes_with_the_schedulers_message() {
+    let lab = &lab();
     let mut pod = critical_pod("system-cluster-critical");
     pod["spec"]["nodeSelector"] = json!({"disk": "tape"});
     lab.apply(pod);
     let message = r#"system-cluster-critical pod "agent" is pending"#;
-    let failure = fails(lab, "Pod", "default/agent", message, "0/5 nodes are available");
+    let failure = fails(lab, "Pod", "default/agent", message, "0/3 nodes are available");
     assert_eq!(failure.get("instanceGroup"), None);
     remove_agent(lab);
+    assert_recovers(lab);
 }
 
-fn a_pod_that_is_pending_or_unready_comes_with_its_reason(lab: &Lab) {
+#[test]
+fn a_pod_that_is_pending_or_unready_comes_with_its_reason() {
+    let lab = &lab();
     let mut pod = critical_pod("system-node-critical");
     pod["metadata"]["annotations"] = json!({annotation::WAITING: "ImagePullBackOff"});
     lab.apply(pod);
@@ -82,9 +78,12 @@ fn a_pod_that_is_pending_or_unready_comes_with_its_reason(lab: &Lab) {
     let message = r#"system-node-critical pod "agent" is not ready (main)"#;
     fails(lab, "Pod", "default/agent", message, "CrashLoopBackOff");
     remove_agent(lab);
+    assert_recovers(lab);
 }
 
-fn a_critical_workload_without_pods_fails(lab: &Lab) {
+#[test]
+fn a_critical_workload_without_pods_fails() {
+    let lab = &lab();
     let mut pod = critical_pod("system-cluster-critical");
     // Admission refuses a pod whose runtime class does not exist.
     pod["spec"]["runtimeClassName"] = json!("absent");
@@ -98,34 +97,46 @@ fn a_critical_workload_without_pods_fails(lab: &Lab) {
     let message = r#"system-cluster-critical Deployment "agent" has none of its 2 pods"#;
     fails(lab, "Workload", "default/agent", message, "absent");
     lab.delete("/apis/apps/v1/namespaces/default/deployments/agent");
+    assert_recovers(lab);
 }
 
-fn a_missing_static_pod_fails_its_node(lab: &Lab) {
-    let node = &lab.instances("control-plane-us-east-1b")[0];
+#[test]
+fn a_missing_static_pod_fails_its_node() {
+    let lab = &lab();
+    let node = &lab.instances("control-plane-us-east-1a")[0];
     lab.fleet().drop_static_pod(node, "kube-scheduler", true);
     let message = format!(r#"control-plane node "{node}" is missing kube-scheduler pod"#);
     assert_eq!(fails(lab, "Node", node, &message, "")["instanceGroup"]["spec"]["role"], "ControlPlane");
     lab.fleet().drop_static_pod(node, "kube-scheduler", false);
+    assert_recovers(lab);
 }
 
-fn an_etcd_member_that_is_down_fails_though_its_pods_are_ready(lab: &Lab) {
+#[test]
+fn an_etcd_member_that_is_down_fails_though_its_pods_are_ready() {
+    let lab = &Lab::builder().control_plane(3).workers(WORKERS, 2).start();
     let node = &lab.instances("control-plane-us-east-1c")[0];
     lab.fleet().set_etcd_fault(node, Some(EtcdFault::Hidden));
     let message = format!(r#"etcd member on node "{node}" is not serving"#);
     fails(lab, "Etcd", node, &message, "its API server is not ready");
     assert!(lab.pods_on(node).iter().all(Value::is_ready));
     lab.fleet().set_etcd_fault(node, None);
+    assert_recovers(lab);
 }
 
-fn a_group_that_the_cloud_lacks_fails(lab: &Lab) {
+#[test]
+fn a_group_that_the_cloud_lacks_fails() {
+    let lab = &lab();
     let asg = lab.asg(WORKERS);
     lab.aws().with(|world| world.group(&asg).status = Some("Delete in progress".into()));
     let message = r#"InstanceGroup "nodes" is missing from the cloud provider"#;
     fails(lab, "InstanceGroup", WORKERS, message, &asg);
     lab.aws().with(|world| world.group(&asg).status = None);
+    assert_recovers(lab);
 }
 
-fn an_unready_node_fails(lab: &Lab) {
+#[test]
+fn an_unready_node_fails() {
+    let lab = &lab();
     let node = &lab.instances(WORKERS)[0];
     lab.fleet().set_unready(node, true);
     let message = format!(r#"node "{node}" of role "node" is not ready"#);
@@ -138,9 +149,12 @@ fn an_unready_node_fails(lab: &Lab) {
         [format!("Tolerating 1 non-ready worker node(s): {node}")]
     );
     lab.fleet().set_unready(node, false);
+    assert_recovers(lab);
 }
 
-fn a_machine_that_has_not_joined_fails_unless_it_is_tolerated(lab: &Lab) {
+#[test]
+fn a_machine_that_has_not_joined_fails_unless_it_is_tolerated() {
+    let lab = &lab();
     let (asg, old) = (lab.asg(WORKERS), lab.instances(WORKERS));
     lab.fleet().bar_group(WORKERS, true);
     lab.aws().with(|world| world.group(&asg).desired = 4);
@@ -159,4 +173,5 @@ fn a_machine_that_has_not_joined_fails_unless_it_is_tolerated(lab: &Lab) {
         .exits(0)
         .prints("Tolerating 2 non-ready");
     lab.fleet().bar_group(WORKERS, false);
+    assert_recovers(lab);
 }

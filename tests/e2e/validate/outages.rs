@@ -5,7 +5,7 @@ use std::time::Instant;
 use kops_lab::{ApiState, Lab, aws::Reachability};
 
 use super::{column, set_condition, validate};
-use crate::plugin::Ended;
+use crate::{labs::small_frozen_lab, plugin::Ended};
 
 /// Validation could not find out, gives no verdict, and names `source`. The time is only shown.
 #[track_caller]
@@ -51,7 +51,7 @@ fn a_dead_api_exits_2_unless_the_cloud_proves_a_failure() {
 
 #[test]
 fn a_dead_cloud_exits_2_unless_the_api_proves_a_failure() {
-    let lab = Lab::builder().workers("nodes", 1).frozen(1).start();
+    let lab = small_frozen_lab();
     let node = &lab.instances("nodes")[0];
     for (state, cause) in [(Reachability::Hang, "no answer"), (Reachability::Refuse, "refused")] {
         lab.aws().set_reachability(state);

@@ -4,15 +4,10 @@ use kops_lab::Lab;
 use serde_json::{Value, json};
 
 use super::{column, set_condition, validate};
+use crate::roll::support::assert_nothing_changed;
 
-#[test]
-fn a_healthy_cluster_exits_0_whatever_it_is_warned_of() {
-    let lab = Lab::builder().workers("nodes", 2).frozen(1).start();
-    the_table_is_that_of_kops(&lab);
-    json_and_yaml_hold_only_the_nodes(&lab);
-    a_stopped_warm_instance_is_shown_as_warm_and_is_no_failed_worker(&lab);
-    each_warning_is_listed(&lab);
-    assert!(lab.front().writes().is_empty() && lab.aws().with(|world| world.writes().is_empty()));
+fn lab() -> Lab {
+    Lab::builder().workers("nodes", 2).frozen(1).start()
 }
 
 /// Each Node's name and role, by name.
@@ -24,7 +19,9 @@ fn nodes(lab: &Lab) -> Vec<(String, &'static str)> {
     nodes
 }
 
-fn the_table_is_that_of_kops(lab: &Lab) {
+#[test]
+fn the_table_is_that_of_kops() {
+    let lab = &lab();
     let row = |(name, role)| format!("{name}\t{role}{}True\n", if role == "node" { "\t\t" } else { "\t" });
     let rows: String = nodes(lab).into_iter().map(row).collect();
     let expected = format!(
@@ -43,14 +40,18 @@ fn the_table_is_that_of_kops(lab: &Lab) {
     }
 }
 
-fn json_and_yaml_hold_only_the_nodes(lab: &Lab) {
+#[test]
+fn json_and_yaml_hold_only_the_nodes() {
+    let lab = &lab();
     let entry = |(name, role)| json!({"name": name, "zone": "us-east-1a", "role": role, "hostname": name, "status": "True"});
     let expected = json!({"nodes": nodes(lab).into_iter().map(entry).collect::<Vec<_>>()});
     assert_eq!(validate(lab, "-o json").exits(0).json(), expected);
     assert_eq!(serde_yaml::from_str::<Value>(&validate(lab, "-oyaml").exits(0).stdout).unwrap(), expected);
 }
 
-fn a_stopped_warm_instance_is_shown_as_warm_and_is_no_failed_worker(lab: &Lab) {
+#[test]
+fn a_stopped_warm_instance_is_shown_as_warm_and_is_no_failed_worker() {
+    let lab = &lab();
     let warm = lab.add_warm_node("nodes");
     validate(lab, "").exits(0).prints(&format!("{warm}\tnode\t\tUnknown (warm)\n"));
 
@@ -64,10 +65,11 @@ fn a_stopped_warm_instance_is_shown_as_warm_and_is_no_failed_worker(lab: &Lab) {
         column(&report["failures"], "message"),
         [r#"InstanceGroup "nodes" did not have enough nodes 2 vs 3"#]
     );
-    lab.aws().with(|world| world.group(&asg).desired = 2);
 }
 
-fn each_warning_is_listed(lab: &Lab) {
+#[test]
+fn each_warning_is_listed_and_none_fails_the_cluster() {
+    let lab = &lab();
     let (first, second) = (&lab.instances("control-plane-us-east-1a")[0], &lab.instances("nodes")[0]);
     let taint = json!({"key": "kops.k8s.io/scheduled-for-update", "effect": "PreferNoSchedule"});
     lab.outdate("nodes");
@@ -81,4 +83,5 @@ fn each_warning_is_listed(lab: &Lab) {
     assert_eq!(column(warnings, "type"), ["Cordoned", "Leftover", "NoInstance", "Outdated", "Pressure"]);
     assert_eq!(column(warnings, "name"), [first, second, "ghost", "nodes", second]);
     validate(lab, "").exits(0).prints("\nWARNINGS\n").prints("Your cluster lab.example.test is ready\n");
+    assert_nothing_changed(lab);
 }

@@ -9,6 +9,7 @@ use kops_model::{KubeView, snapshot::Snapshot};
 use serde_json::{Value, json};
 
 use super::{column, validate};
+use crate::labs::small_frozen_lab;
 
 const CRITICAL: &str = "system-cluster-critical";
 
@@ -109,7 +110,7 @@ fn the_cheap_listing_finds_what_the_full_one_does_in_pods_of_every_shape() {
 fn five_thousand_pending_pods_hide_no_critical_one_and_cost_one_more_list() {
     const PODS: usize = 5000;
     const WRITERS: usize = 4;
-    let lab = &Lab::builder().workers("nodes", 1).frozen(1).start();
+    let lab = &small_frozen_lab();
     let id = |n: usize| format!("default/pending-{n:04}");
     let is_critical = |n: &usize| n % 10 == 9;
     thread::scope(|scope| {

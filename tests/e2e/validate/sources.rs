@@ -8,15 +8,13 @@ use serde_json::json;
 use super::{column, set_condition, validate};
 use crate::plugin::{Launch, kubectl};
 
-#[test]
-fn what_cannot_be_checked_is_listed_as_skipped() {
-    let lab = Lab::builder().workers("nodes", 2).frozen(1).start();
-    without_the_cloud_a_kubeconfig_is_enough(&lab);
-    without_a_store_groups_come_from_tags(&lab);
-    the_rights_of_kops_are_enough(&lab);
+fn lab() -> Lab {
+    Lab::builder().workers("nodes", 2).frozen(1).start()
 }
 
-fn without_the_cloud_a_kubeconfig_is_enough(lab: &Lab) {
+#[test]
+fn without_the_cloud_a_kubeconfig_is_enough() {
+    let lab = &lab();
     let run = || {
         let mut command = kubectl(lab, "kops-validate --no-cloud -o json");
         let unneeded =
@@ -31,11 +29,12 @@ fn without_the_cloud_a_kubeconfig_is_enough(lab: &Lab) {
     let node = &lab.instances("nodes")[0];
     set_condition(lab, node, "Ready", "False");
     assert_eq!(column(&run().exits(1).json()["failures"], "name"), [node]);
-    set_condition(lab, node, "Ready", "True");
     assert!(lab.aws().with(|world| world.calls.is_empty()));
 }
 
-fn without_a_store_groups_come_from_tags(lab: &Lab) {
+#[test]
+fn without_a_store_groups_come_from_tags() {
+    let lab = &lab();
     let mut command = kubectl(lab, "kops-validate");
     command.env_remove("KOPS_STATE_STORE").env_remove("AWS_REGION");
     command
@@ -48,7 +47,9 @@ fn without_a_store_groups_come_from_tags(lab: &Lab) {
     assert!(calls.iter().all(|call| call.service != "s3" && call.region == Lab::REGION), "{calls:?}");
 }
 
-fn the_rights_of_kops_are_enough(lab: &Lab) {
+#[test]
+fn the_rights_of_kops_are_enough() {
+    let lab = &lab();
     let (version, metadata) = ("rbac.authorization.k8s.io/v1", json!({"name": "reader"}));
     let rules = json!([{"apiGroups": [""], "resources": ["nodes", "pods"], "verbs": ["list"]}]);
     lab.apply(json!({"apiVersion": version, "kind": "ClusterRole", "metadata": metadata, "rules": rules}));

@@ -4,37 +4,33 @@ use kops_lab::{Budget, Lab, Object, Reply};
 use serde_json::{Value, json};
 
 use super::{column, validate};
+use crate::labs::small_frozen_lab;
 
 const PATIENT: &str = "--wait 90s --interval 200ms -o json";
 
-#[test]
-fn what_is_usable_passes_and_what_is_not_fails() {
+fn healthy_lab() -> Lab {
     let lab = Lab::builder().workers("nodes", 2).start();
-    for claim in [
-        a_cordoned_worker_fails_unless_it_is_tolerated,
-        a_hand_set_taint_fails_until_a_workload_runs_there,
-        a_dead_pod_fails_only_while_its_workload_is_not_seen_whole,
-        workload_lists_that_fail_are_skipped,
-    ] {
-        validate(&lab, PATIENT).exits(0);
-        claim(&lab);
-    }
+    validate(&lab, PATIENT).exits(0);
+    lab
 }
 
 fn set_spec(lab: &Lab, node: &str, spec: Value) {
     lab.patch(&format!("/api/v1/nodes/{node}"), json!({"spec": spec}));
 }
 
-fn a_cordoned_worker_fails_unless_it_is_tolerated(lab: &Lab) {
+#[test]
+fn a_cordoned_worker_fails_unless_it_is_tolerated() {
+    let lab = &Lab::builder().workers("nodes", 2).frozen(1).start();
     let node = &lab.instances("nodes")[0];
     set_spec(lab, node, json!({"unschedulable": true}));
     let message = format!(r#"node "{node}" of role "node" cannot take pods: it is cordoned"#);
     assert_eq!(column(&validate(lab, "-o json").exits(1).json()["failures"], "message"), [message]);
     validate(lab, "--max-unready-nodes 1").exits(0).prints("Tolerating 1");
-    set_spec(lab, node, json!({"unschedulable": false}));
 }
 
-fn a_hand_set_taint_fails_until_a_workload_runs_there(lab: &Lab) {
+#[test]
+fn a_hand_set_taint_fails_until_a_workload_runs_there() {
+    let lab = &healthy_lab();
     let is_workload = |pod: &Value| pod["metadata"]["ownerReferences"][0]["kind"] == "ReplicaSet";
     let node = lab.instances("nodes").remove(0);
     set_spec(lab, &node, json!({"taints": [{"key": "team", "value": "db", "effect": "NoSchedule"}]}));
@@ -55,11 +51,11 @@ fn a_hand_set_taint_fails_until_a_workload_runs_there(lab: &Lab) {
 
     lab.front().intercept(|path, _| path.contains("spec.nodeName").then(|| Reply::Failure(500, "no".into())));
     validate(lab, "").exits(2).says("HTTP 500");
-    lab.front().intercept(|_, _| None);
-    set_spec(lab, &node, json!({"taints": null}));
 }
 
-fn a_dead_pod_fails_only_while_its_workload_is_not_seen_whole(lab: &Lab) {
+#[test]
+fn a_dead_pod_fails_only_while_its_workload_is_not_seen_whole() {
+    let lab = &healthy_lab();
     lab.deploy_with("dns", 1, Budget::None, |template| {
         template["spec"]["priorityClassName"] = json!("system-cluster-critical");
     });
@@ -77,16 +73,15 @@ fn a_dead_pod_fails_only_while_its_workload_is_not_seen_whole(lab: &Lab) {
     let report = validate(lab, "-o json").exits(1).json();
     assert_eq!(column(&report["failures"], "name"), [format!("default/{}", pod.name())]);
     assert!(column(&report["skipped"], "check").contains(&"workloads of dead pods"));
-    lab.front().intercept(|_, _| None);
-    lab.delete(&path);
 }
 
-fn workload_lists_that_fail_are_skipped(lab: &Lab) {
+#[test]
+fn workload_lists_that_fail_are_skipped() {
+    let lab = &small_frozen_lab();
     lab.front()
         .intercept(|path, _| path.starts_with("/apis/apps/").then(|| Reply::Failure(500, "no".into())));
     let report = validate(lab, "-o json").exits(0).json();
     assert_eq!(column(&report["skipped"], "check"), ["critical workloads without pods"]);
-    lab.front().intercept(|_, _| None);
 }
 
 #[test]

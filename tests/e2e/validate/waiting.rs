@@ -5,17 +5,10 @@ use std::fs;
 use kops_lab::{ApiState, Lab, aws::Reachability};
 
 use super::{column, set_condition, validate};
-use crate::plugin::{Launch, Running, kubectl};
-
-#[test]
-fn waiting_ends_with_enough_passes_or_at_the_deadline() {
-    let lab = Lab::builder().workers("nodes", 1).frozen(1).start();
-    count_asks_for_passes_in_a_row(&lab);
-    errors_of_set_up_and_failures_are_retried_and_one_document_is_printed(&lab);
-    a_kubeconfig_that_is_exported_meanwhile_is_used(&lab);
-    the_deadline_holds_while_a_call_hangs(&lab);
-    a_failure_that_outlasts_the_deadline_exits_1(&lab);
-}
+use crate::{
+    labs::small_frozen_lab,
+    plugin::{Launch, Running, kubectl},
+};
 
 fn retries(lab: &Lab, run: &Running, text: &str) {
     let is_retry = |line: &str| line.contains("(will retry)") && line.contains(text);
@@ -24,14 +17,18 @@ fn retries(lab: &Lab, run: &Running, text: &str) {
     });
 }
 
-fn count_asks_for_passes_in_a_row(lab: &Lab) {
+#[test]
+fn count_asks_for_passes_in_a_row() {
+    let lab = &small_frozen_lab();
     let looks = || lab.front().requests().iter().filter(|it| it.path.starts_with("/api/v1/nodes")).count();
     let before = looks();
     validate(lab, "--wait 4m --count 3 --interval 10ms").exits(0).says("passed validation 2 of 3");
     assert_eq!(looks() - before, 3);
 }
 
-fn errors_of_set_up_and_failures_are_retried_and_one_document_is_printed(lab: &Lab) {
+#[test]
+fn errors_of_set_up_and_failures_are_retried_and_one_document_is_printed() {
+    let lab = &small_frozen_lab();
     let (node, config) = (&lab.instances("nodes")[0], lab.store().read("config").unwrap());
     lab.store().write("config", "spec: [");
     set_condition(lab, node, "Ready", "False");
@@ -43,7 +40,9 @@ fn errors_of_set_up_and_failures_are_retried_and_one_document_is_printed(lab: &L
     assert_eq!(column(&run.wait().exits(0).json()["nodes"], "status"), ["True", "True"]);
 }
 
-fn a_kubeconfig_that_is_exported_meanwhile_is_used(lab: &Lab) {
+#[test]
+fn a_kubeconfig_that_is_exported_meanwhile_is_used() {
+    let lab = &small_frozen_lab();
     let late = lab.home().join("late");
     let mut command = kubectl(lab, "kops-validate --use-kubeconfig --wait 90s --interval 100ms");
     command.env("KUBECONFIG", &late);
@@ -53,17 +52,20 @@ fn a_kubeconfig_that_is_exported_meanwhile_is_used(lab: &Lab) {
     run.wait().exits(0);
 }
 
-fn the_deadline_holds_while_a_call_hangs(lab: &Lab) {
+#[test]
+fn the_deadline_holds_while_a_call_hangs() {
+    let lab = &small_frozen_lab();
     let cut_short = "wait time exceeded during validation: the cluster had not answered after 1s";
     lab.front().set_api(ApiState::Hang);
     validate(lab, "--wait 1s").exits(2).says(cut_short);
     lab.front().set_api(ApiState::Up);
     lab.aws().set_reachability(Reachability::Hang);
     validate(lab, "--wait 1s").exits(2).says(cut_short);
-    lab.aws().set_reachability(Reachability::Up);
 }
 
-fn a_failure_that_outlasts_the_deadline_exits_1(lab: &Lab) {
+#[test]
+fn a_failure_that_outlasts_the_deadline_exits_1() {
+    let lab = &small_frozen_lab();
     let node = &lab.instances("nodes")[0];
     set_condition(lab, node, "Ready", "False");
     // On a busy machine not even one look may fit in, which is exit 2.
