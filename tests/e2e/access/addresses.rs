@@ -59,5 +59,5 @@ fn the_second_address_is_used_when_the_first_drops_packets() {
     lab.outdate("nodes");
     run(roll(&lab, "--use-kubeconfig")).exits(0);
     assert!(!lab.instances("nodes").contains(&old[0]));
-    lab.recorder().assert_no_harm();
+    lab.recorder().assert_no_violations();
 }

@@ -43,7 +43,7 @@ impl Evictor {
 
     #[track_caller]
     fn wait_until_allowed(&self, lab: &Lab) {
-        lab.wait_until("a dry run passes", Lab::PATIENCE, || self.would_evict() == Ok(Eviction::Accepted));
+        lab.wait_until("a dry run passes", Lab::TIMEOUT, || self.would_evict() == Ok(Eviction::Accepted));
     }
 
     /// Admission takes a moment to learn of a rule, so dry runs go first.
@@ -51,7 +51,7 @@ impl Evictor {
     fn is_refused(&self, lab: &Lab, words: &str) {
         let says =
             |answer: &Result<_, _>| matches!(answer, Ok(Eviction::Refused(why)) if why.contains(words));
-        lab.wait_until(&format!("a dry run is refused with: {words}"), Lab::PATIENCE, || {
+        lab.wait_until(&format!("a dry run is refused with: {words}"), Lab::TIMEOUT, || {
             says(&self.would_evict())
         });
         let answer = self.evict();
@@ -72,7 +72,7 @@ fn lab_and_admin() -> (Lab, Evictor) {
 fn an_eviction_removes_the_pod_only_if_it_is_no_dry_run() {
     let (lab, admin) = &lab_and_admin();
     let budget = || lab.get("/apis/policy/v1/namespaces/default/poddisruptionbudgets/web");
-    lab.wait_until("the budget allows one", Lab::PATIENCE, || budget()["status"]["disruptionsAllowed"] == 1);
+    lab.wait_until("the budget allows one", Lab::TIMEOUT, || budget()["status"]["disruptionsAllowed"] == 1);
     let before = (lab.pods("web"), budget());
     for _ in 0..3 {
         assert_eq!(admin.would_evict(), Ok(Eviction::Accepted));
@@ -81,7 +81,7 @@ fn an_eviction_removes_the_pod_only_if_it_is_no_dry_run() {
     assert!(lab.front().writes().is_empty());
 
     assert_eq!(admin.evict(), Ok(Eviction::Accepted));
-    lab.wait_until("the pod is gone", Lab::PATIENCE, || admin.would_evict() == Ok(Eviction::Gone));
+    lab.wait_until("the pod is gone", Lab::TIMEOUT, || admin.would_evict() == Ok(Eviction::Gone));
 }
 
 fn evictions() -> Value {

@@ -168,7 +168,7 @@ fn an_interrupted_dump_keeps_the_small_files_and_records_what_it_missed() {
     let running = account.kubectl(&scene.words(&[], "--parallel 1")).start();
     let began = Instant::now();
     while !fs::read(scene.dir.join(&nodes[0]).join("etchosts")).is_ok_and(|text| !text.is_empty()) {
-        assert!(began.elapsed() < Lab::PATIENCE, "{}", running.so_far("stderr"));
+        assert!(began.elapsed() < Lab::TIMEOUT, "{}", running.so_far("stderr"));
         std::thread::sleep(Duration::from_millis(20));
     }
     assert!(

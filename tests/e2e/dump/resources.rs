@@ -109,7 +109,7 @@ fn define(lab: &Lab, kind: &str, version: &str) {
     let definition = json!({"metadata": {"name": format!("{plural}.a.test")}, "spec": spec});
     lab.post("/apis/apiextensions.k8s.io/v1/customresourcedefinitions", definition);
     let served = || lab.find(&format!("/apis/a.test/{version}/{plural}")).is_some();
-    lab.wait_until("the resource is served", Lab::PATIENCE, served);
+    lab.wait_until("the resource is served", Lab::TIMEOUT, served);
 }
 
 fn plant_objects(lab: &Lab) {
@@ -260,7 +260,7 @@ fn each_failure_costs_its_own_entry() {
         json!({"metadata": {"name": "v1.broken.test"}, "spec": spec}),
     );
     let is_broken = || lab.request("GET", "/apis/broken.test/v1", Value::Null).0 == 503;
-    lab.wait_until("the API is broken", Lab::PATIENCE, is_broken);
+    lab.wait_until("the API is broken", Lab::TIMEOUT, is_broken);
     let is_dead = |path: &str| path.contains("/kube-system/pods/");
     lab.front()
         .play_kubelets(move |path| if is_dead(path) { (500, "i/o timeout".into()) } else { kubelet(path) });

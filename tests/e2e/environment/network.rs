@@ -142,7 +142,7 @@ fn a_token_that_expires_while_waiting_is_renewed() {
         json!({"apiVersion": version, "command": "sh", "args": ["-c", script], "interactiveMode": "Never"});
     let config = kubeconfig(lab, |config| config["users"][0]["user"] = json!({"exec": exec}));
     let await_looks = |account: &str, count: usize| {
-        lab.wait_until(&format!("{account} has looked {count} times"), Lab::PATIENCE, || {
+        lab.wait_until(&format!("{account} has looked {count} times"), Lab::TIMEOUT, || {
             let own = lab.front().requests().into_iter().filter(|it| it.user.ends_with(account));
             own.filter(|it| it.status == 200 && it.path.starts_with("/api/v1/nodes")).count() >= count
         });

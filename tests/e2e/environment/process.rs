@@ -110,7 +110,7 @@ fn roll_with_hook(lab: &Lab, words: &str, script: &str) -> Command {
 /// Waits until the hook has written its process id to `ready`, and returns that.
 fn wait_for_hook(lab: &Lab) -> String {
     let read = || fs::read_to_string(file(lab, "ready")).unwrap_or_default();
-    lab.wait_until("the hook is ready", Lab::PATIENCE * 2, || read().ends_with('\n'));
+    lab.wait_until("the hook is ready", Lab::TIMEOUT * 2, || read().ends_with('\n'));
     assert!(!lab.recorder().leftovers().is_empty() && lock_holder(lab).is_some());
     read().trim().into()
 }
@@ -118,11 +118,11 @@ fn wait_for_hook(lab: &Lab) -> String {
 fn wait_for_a_renewal(lab: &Lab) {
     let renewed = || lab.get(LEASE)["spec"]["renewTime"].take();
     let before = renewed();
-    lab.wait_until("the lock is renewed", Lab::PATIENCE, || renewed() != before);
+    lab.wait_until("the lock is renewed", Lab::TIMEOUT, || renewed() != before);
 }
 
 fn wait_until_rolled(lab: &Lab) {
-    lab.wait_until("the roll is done", Lab::PATIENCE * 3, || {
+    lab.wait_until("the roll is done", Lab::TIMEOUT * 3, || {
         terminated(lab).len() == 2 && lock_holder(lab).is_none()
     });
 }
@@ -133,7 +133,7 @@ fn assert_cleaned_up(lab: &Lab) {
 }
 
 fn wait_until_dead(lab: &Lab, pid: &str) {
-    lab.wait_until("the hook is dead", Lab::PATIENCE, || {
+    lab.wait_until("the hook is dead", Lab::TIMEOUT, || {
         fs::read_to_string(format!("/proc/{pid}/stat")).map_or(true, |stat| stat.contains(") Z "))
     });
 }
@@ -211,7 +211,7 @@ fn output_that_nobody_reads_holds_up_neither_the_lock_nor_a_stop() {
     let before = process.peak_memory();
     fs::write(file(lab, "go"), "").unwrap();
     wait_for_a_renewal(lab);
-    lab.wait_until("the hook has written it all", Lab::PATIENCE * 4, || file(lab, "flooded").exists());
+    lab.wait_until("the hook has written it all", Lab::TIMEOUT * 4, || file(lab, "flooded").exists());
     assert!(process.peak_memory() < before + 40, "{} MiB after {before}", process.peak_memory());
     signal(&process.0, libc::SIGTERM);
     process.exits(3);
@@ -296,7 +296,7 @@ fn a_roll_goes_on_while_its_terminal_is_paused() {
     let (terminal, child) = Terminal::run(roll_with_hook(lab, "-o json -v 2", &hook));
     let mut process = Process(child);
     wait_for_hook(lab);
-    lab.wait_until("there are bars", Lab::PATIENCE, || terminal.so_far().contains("0/2 instances in"));
+    lab.wait_until("there are bars", Lab::TIMEOUT, || terminal.so_far().contains("0/2 instances in"));
     terminal.press(Terminal::CTRL_S);
     fs::write(file(lab, "go"), "").unwrap();
     wait_until_rolled(lab);

@@ -37,7 +37,7 @@ fn outdated_lab() -> Lab {
 fn interrupted(lab: &Lab, path: &Path, before: impl FnOnce()) -> Running {
     let words = format!("kops-rolling-update --yes {} --post-drain-delay=4m", BRISK[0]);
     let run = kubectl(lab, &words).with(FILE, path).start();
-    lab.wait_until("the cordon's span is flushed", Lab::PATIENCE, || holds(path, "cordon"));
+    lab.wait_until("the cordon's span is flushed", Lab::TIMEOUT, || holds(path, "cordon"));
     before();
     interrupt(&run);
     run
@@ -48,7 +48,7 @@ fn a_second_interrupt_still_ends_the_trace() {
     let lab = &outdated_lab();
     let path = lab.home().join("cut.otel");
     let run = interrupted(lab, &path, || lab.front().set_api(ApiState::Hang));
-    lab.wait_until("it begins to stop", Lab::PATIENCE, || run.so_far("stderr").contains("Stopping"));
+    lab.wait_until("it begins to stop", Lab::TIMEOUT, || run.so_far("stderr").contains("Stopping"));
     // Signals that come together count as one.
     sleep(Duration::from_millis(600));
     interrupt(&run);

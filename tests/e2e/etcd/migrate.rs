@@ -141,7 +141,7 @@ fn a_killed_migration_that_broke_etcd_is_undone_by_the_next_run_though_another_g
     running.wait();
     clear_dead_holder(&lab);
     lab.outdate(CONTROL_PLANE[2]);
-    lab.wait_until("its node has joined", Lab::PATIENCE, || {
+    lab.wait_until("its node has joined", Lab::TIMEOUT, || {
         lab.instances(CONTROL_PLANE[0]).first().is_some_and(|id| lab.node(id).is_some())
     });
     migrate(&lab, "--validation-timeout 15s").run().exits(1).says("it runs the original manifests");

@@ -46,7 +46,7 @@ fn expect_locked_writes(lab: &Lab, trap: Trap, mut wanted: impl FnMut(&Write) ->
 fn no_time_limit_signal_or_unrelated_fault_undoes_a_group_whose_node_still_boots() {
     let lab = &Lab::builder().control_plane(3).etcd_manifests().start();
     let [a, b, c] = CONTROL_PLANE;
-    lab.fleet().bar_group(a, true);
+    lab.fleet().block_group_from_joining(a, true);
     let run = migrate(lab, "--timeout 25s").run().exits(1).says("within --timeout 25s");
     assert_begun(lab, run, a, 1).says("its instance has not joined").says("may be short of that member");
     assert_eq!(etcd(lab, "migrate -o json").run().exits(0).json()["groups"][0]["stage"], "begun");
@@ -55,7 +55,7 @@ fn no_time_limit_signal_or_unrelated_fault_undoes_a_group_whose_node_still_boots
     assert_begun(lab, migrate(lab, "--timeout 5s").run().exits(1).says("within --timeout 5s"), a, 1);
     let start_waiting = |words| {
         let running = migrate(lab, words).start();
-        lab.wait_until("it waits for the node", Lab::PATIENCE, || {
+        lab.wait_until("it waits for the node", Lab::TIMEOUT, || {
             running.so_far("stderr").contains("waiting for")
         });
         running
@@ -66,7 +66,7 @@ fn no_time_limit_signal_or_unrelated_fault_undoes_a_group_whose_node_still_boots
 
     // One look is no evidence, even when the node's time is up.
     let running = start_waiting("--validation-timeout 12s");
-    lab.wait_until("it watches the member", Lab::PATIENCE, || {
+    lab.wait_until("it watches the member", Lab::TIMEOUT, || {
         running.so_far("stderr").contains("watching it before anything is undone")
     });
     interrupt(&running);
@@ -79,20 +79,18 @@ fn no_time_limit_signal_or_unrelated_fault_undoes_a_group_whose_node_still_boots
     lab.fleet().set_etcd_fault(&other, None);
 
     // The node comes up after all. While the next group's node boots, AWS takes a right away.
-    lab.fleet().bar_group(a, false);
-    lab.fleet().bar_group(b, true);
-    lab.wait_until("every member serves", Lab::PATIENCE, || etcd(lab, "status").run().code == Some(0));
+    lab.fleet().block_group_from_joining(a, false);
+    lab.fleet().block_group_from_joining(b, true);
+    lab.wait_until("every member serves", Lab::TIMEOUT, || etcd(lab, "status").run().code == Some(0));
     let (trap, running) = (Trap::set(lab), migrate(lab, "").start());
     expect_locked_writes(lab, trap, is_termination);
-    lab.wait_until("it has heard of that", Lab::PATIENCE, || {
-        running.so_far("stderr").contains(" terminated")
-    });
+    lab.wait_until("it has heard of that", Lab::TIMEOUT, || running.so_far("stderr").contains(" terminated"));
     lab.aws().with(|world| world.faults.denied.insert("ec2:DescribeInstances".into()));
     assert_begun(lab, running.wait().exits(1).says("ec2:DescribeInstances"), b, 2);
     assert_runs(lab, a, true);
     lab.aws().with(|world| world.faults.denied.clear());
 
-    lab.fleet().bar_group(b, false);
+    lab.fleet().block_group_from_joining(b, false);
     migrate(lab, "").run().exits(0);
     CONTROL_PLANE.iter().for_each(|group| assert_runs(lab, group, true));
     assert_eq!((terminated(lab).len(), lock_holder(lab)), (3, None));
@@ -130,7 +128,7 @@ fn a_member_that_fails_is_rolled_back_under_the_lock() {
         terminations == 2
     });
     running.wait().exits(1).says(&format!("Restored the original manifests of {a}"));
-    lab.wait_until("every member serves", Lab::PATIENCE, || etcd(lab, "status").run().code == Some(0));
+    lab.wait_until("every member serves", Lab::TIMEOUT, || etcd(lab, "status").run().code == Some(0));
 }
 
 #[test]
@@ -139,11 +137,9 @@ fn a_lost_route_to_the_api_restores_nothing_and_a_rollback_needs_the_lock() {
     let (a, before) = (CONTROL_PLANE[0], kops_files(lab));
 
     // A rollback does not pull the manifests away from under a live run.
-    lab.fleet().bar_group(a, true);
+    lab.fleet().block_group_from_joining(a, true);
     let running = migrate(lab, "--validation-timeout 30s").start();
-    lab.wait_until("the old node is gone", Lab::PATIENCE, || {
-        running.so_far("stderr").contains(" terminated")
-    });
+    lab.wait_until("the old node is gone", Lab::TIMEOUT, || running.so_far("stderr").contains(" terminated"));
     let written = files(lab);
     etcd(lab, "migrate --rollback --yes").run().exits(1).says("another roll holds the lock");
 
@@ -170,7 +166,7 @@ fn one_member_is_rolled_back_without_the_api_only_if_its_load_balancer_sees_it_f
     migrate(lab, "").run().exits(1).says("--allow-downtime");
     assert_nothing_changed(lab);
     let serves_again = || {
-        lab.wait_until("the member serves", Lab::PATIENCE, || etcd(lab, "status").run().code == Some(0));
+        lab.wait_until("the member serves", Lab::TIMEOUT, || etcd(lab, "status").run().code == Some(0));
         assert_runs(lab, group, false);
         assert_eq!(kops_files(lab), before);
         clear_dead_holder(lab);
@@ -227,7 +223,7 @@ fn a_member_that_is_left_down_beside_its_originals_is_reported_with_the_way_out(
     trap.spring(is_termination, || running.child.kill().unwrap());
     running.wait();
     clear_dead_holder(lab);
-    lab.wait_until("the new node has joined", Lab::PATIENCE, || {
+    lab.wait_until("the new node has joined", Lab::TIMEOUT, || {
         lab.instances(group).first().is_some_and(|id| *id != old && lab.node(id).is_some())
     });
     // This leaves what an undo leaves if it ends before it has replaced the node.
@@ -247,7 +243,7 @@ fn a_slow_write_does_not_keep_the_next_manifest_from_being_taken_back() {
     let lab = &Lab::builder().control_plane(3).etcd_manifests().start();
     let (old, before) = (node(lab, CONTROL_PLANE[0]), kops_files(lab));
     let running = migrate(lab, "--post-drain-delay 1h").start();
-    lab.wait_until("the old node is cordoned", Lab::PATIENCE, || {
+    lab.wait_until("the old node is cordoned", Lab::TIMEOUT, || {
         lab.node(&old).is_some_and(|node| kops_lab::Object::is_cordoned(&node))
     });
     let trap = Trap::set(lab);

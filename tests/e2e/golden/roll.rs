@@ -18,7 +18,7 @@ fn remove_add_ons(lab: &Lab) {
             &format!("/apis/apps/v1/namespaces/kube-system/deployments/{name}"),
             json!({"spec": {"replicas": 0}}),
         );
-        lab.wait_until("its pods are gone", Lab::PATIENCE, || lab.pods(name).is_empty());
+        lab.wait_until("its pods are gone", Lab::TIMEOUT, || lab.pods(name).is_empty());
     }
 }
 
@@ -62,7 +62,7 @@ fn a_roll_prints_its_golden_log_and_events() {
     for (id, format) in old.iter().zip(["table", "json"]) {
         transcript.run(roll(lab, &format!("--instance {id} {WITHOUT_SURGE} -o {format}")));
         lab.aws().with(|world| world.complete_termination_hook(id));
-        lab.wait_until("its Node is gone", Lab::PATIENCE, || lab.node(id).is_none());
+        lab.wait_until("its Node is gone", Lab::TIMEOUT, || lab.node(id).is_none());
     }
 
     transcript.heading("A hook fails, and the detached worker may not be put back into its load balancers");
@@ -81,7 +81,7 @@ fn a_roll_whose_replacement_fails_prints_its_golden_errors() {
     remove_add_ons(lab);
     let asg = lab.asg("broken");
     lab.outdate("broken");
-    lab.fleet().bar_group("broken", true);
+    lab.fleet().block_group_from_joining("broken", true);
     let mut transcript = roll_transcript();
 
     transcript.heading("The replacement cannot launch");
@@ -91,7 +91,7 @@ fn a_roll_whose_replacement_fails_prints_its_golden_errors() {
 
     transcript.heading("The replacement does not join");
     lab.aws().with(|world| world.group(&asg).launch_error = None);
-    lab.wait_until("the replacement runs", Lab::PATIENCE, || {
+    lab.wait_until("the replacement runs", Lab::TIMEOUT, || {
         lab.aws().with(|world| world.members(&asg).iter().any(|id| world.instances[id].is_running()))
     });
     transcript.run(roll(lab, "--ig broken --validation-timeout 3s"));

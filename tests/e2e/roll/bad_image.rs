@@ -9,7 +9,7 @@ use super::support::*;
 use crate::plugin::{Launch, kubectl, roll};
 
 /// Long enough for a replacement to boot on a busy machine.
-const PATIENCE: &str = "--validation-timeout 20s";
+const VALIDATION_TIMEOUT: &str = "--validation-timeout 20s";
 
 /// Three outdated workers with a pod of `web` each. It has no budget, and waits with `reason` on new nodes.
 fn lab_where_web_fails(reason: &str) -> Lab {
@@ -24,7 +24,7 @@ fn lab_where_web_fails(reason: &str) -> Lab {
 fn assert_all_still_serve(lab: &Lab, old: &[String]) {
     assert_eq!(terminated(lab), [""; 0]);
     assert!(old.iter().all(|node| !lab.node(node).unwrap().is_cordoned()));
-    lab.recorder().assert_no_harm();
+    lab.recorder().assert_no_violations();
 }
 
 #[test]
@@ -32,14 +32,15 @@ fn an_app_that_crashes_on_new_nodes_stops_the_roll_at_the_first_drain_and_a_reru
     let lab = lab_where_web_fails("CrashLoopBackOff");
     let old = lab.instances("nodes");
 
-    let failed = roll(&lab, PATIENCE).run().exits(1).says("CrashLoopBackOff");
+    let failed = roll(&lab, VALIDATION_TIMEOUT).run().exits(1).says("CrashLoopBackOff");
 
     let crashing = lab.pods("web").into_iter().find(|pod| !pod.is_ready()).unwrap();
     failed.says(crashing.name());
     assert_all_still_serve(&lab, &old);
     assert_eq!(lab.recorder().nodes(EventKind::Cordoned).len(), 1);
 
-    lab.recorder().assert_keeps_capacity(|| roll(&lab, PATIENCE).run().exits(1).says("CrashLoopBackOff"));
+    lab.recorder()
+        .assert_keeps_capacity(|| roll(&lab, VALIDATION_TIMEOUT).run().exits(1).says("CrashLoopBackOff"));
     assert_all_still_serve(&lab, &old);
     assert_eq!(lab.recorder().lowest_ready("default", "web"), 2);
 }
@@ -48,11 +49,11 @@ fn an_app_that_crashes_on_new_nodes_stops_the_roll_at_the_first_drain_and_a_reru
 fn abort_keeps_the_old_node_while_a_moved_app_cannot_pull_its_image() {
     let lab = lab_where_web_fails("ImagePullBackOff");
     let old = lab.instances("nodes");
-    roll(&lab, PATIENCE).run().exits(1).says("ImagePullBackOff");
+    roll(&lab, VALIDATION_TIMEOUT).run().exits(1).says("ImagePullBackOff");
     let status = kubectl(&lab, "kops-rolling-update status").run().exits(0).stdout;
     assert!(!status.to_lowercase().contains("undo"), "{status}");
 
-    lab.recorder().assert_keeps_capacity(|| abort(&lab, PATIENCE).run().exits(1));
+    lab.recorder().assert_keeps_capacity(|| abort(&lab, VALIDATION_TIMEOUT).run().exits(1));
 
     assert_all_still_serve(&lab, &old);
     assert_eq!(lab.recorder().lowest_ready("default", "web"), 2);
@@ -66,7 +67,7 @@ fn an_app_with_all_its_pods_on_the_first_node_loses_only_one_to_a_bad_image() {
     lab.outdate("nodes");
     let old = lab.instances("nodes");
 
-    roll(&lab, PATIENCE).run().exits(1).says("CrashLoopBackOff");
+    roll(&lab, VALIDATION_TIMEOUT).run().exits(1).says("CrashLoopBackOff");
 
     assert_all_still_serve(&lab, &old);
     assert_eq!(lab.recorder().lowest_ready("default", "web"), 2);
@@ -80,7 +81,7 @@ fn a_taint_that_stays_on_new_nodes_is_named_and_costs_no_old_node() {
     lab.outdate("nodes");
     let old = lab.instances("nodes");
 
-    roll(&lab, PATIENCE).run().exits(1).says(KEY);
+    roll(&lab, VALIDATION_TIMEOUT).run().exits(1).says(KEY);
     assert_eq!(lab.recorder().nodes(EventKind::Cordoned), [""; 0]);
     assert_all_still_serve(&lab, &old);
 }
@@ -112,7 +113,7 @@ fn groups_that_drain_together_risk_one_pod_of_an_app_between_them() {
     lab.fleet().set_failure_on_new_nodes("web", Some("CrashLoopBackOff"));
     groups.iter().for_each(|group| lab.outdate(group));
 
-    roll(&lab, &format!("{PATIENCE} --max-parallel-groups 3 --max-draining 3")).run().exits(1);
+    roll(&lab, &format!("{VALIDATION_TIMEOUT} --max-parallel-groups 3 --max-draining 3")).run().exits(1);
 
     assert_eq!(lab.recorder().lowest_ready("default", "web"), 2);
 }

@@ -17,7 +17,7 @@ fn behind_a_target_group(workers: usize, deregistration_delay: Duration) -> (Lab
 
 #[track_caller]
 fn await_healthy(lab: &Lab, arn: &str, targets: &[String]) {
-    lab.wait_until(&format!("{targets:?} are healthy targets"), Lab::PATIENCE, || {
+    lab.wait_until(&format!("{targets:?} are healthy targets"), Lab::TIMEOUT, || {
         let all = lab.aws().with(|world| world.balancer(arn).targets.clone());
         targets.iter().all(|key| all.get(key).is_some_and(|target| target.state == TargetState::Healthy))
     });
@@ -83,11 +83,11 @@ fn a_wide_surge_stays_wide_and_takes_one_target_out_at_a_time() {
         detaches += usize::from(write.is("DetachInstances"));
         detaches == 2
     };
-    trap.spring(is_second_detach, || lab.fleet().bar_group("nodes", true));
-    lab.wait_until("all are detached", Lab::PATIENCE, || {
+    trap.spring(is_second_detach, || lab.fleet().block_group_from_joining("nodes", true));
+    lab.wait_until("all are detached", Lab::TIMEOUT, || {
         lab.instances("nodes").iter().all(|id| !old.contains(id))
     });
-    lab.fleet().bar_group("nodes", false);
+    lab.fleet().block_group_from_joining("nodes", false);
 
     running.wait().exits(0);
 
@@ -106,7 +106,7 @@ fn ctrl_c_just_after_a_detach_outwaits_the_late_deregistration() {
     trap.spring(|write| write.is("DetachInstances"), || interrupt(&running));
     running.wait().exits(3);
 
-    lab.wait_until("the detach is over", Lab::PATIENCE, || {
+    lab.wait_until("the detach is over", Lab::TIMEOUT, || {
         lab.aws().with(|world| world.instances.values().any(|it| it.lifecycle == "Detached"))
     });
     await_healthy(&lab, &arn, &old);
@@ -114,13 +114,13 @@ fn ctrl_c_just_after_a_detach_outwaits_the_late_deregistration() {
 
 #[test]
 fn ctrl_c_registers_a_node_again_on_every_port_that_it_had() {
-    let (lab, arn) = behind_a_target_group(2, Lab::PATIENCE * 2);
+    let (lab, arn) = behind_a_target_group(2, Lab::TIMEOUT * 2);
     let old = lab.instances("nodes");
     lab.aws().with(|world| old.iter().for_each(|id| world.add_target(&arn, id, 8080)));
     let targets = lab.aws().with(|world| sorted(world.balancer(&arn).targets.keys()));
 
     let running = roll(&lab, WITHOUT_SURGE).start();
-    lab.wait_until("both ports of one drain", Lab::PATIENCE, || {
+    lab.wait_until("both ports of one drain", Lab::TIMEOUT, || {
         lab.aws().with(|world| world.balancer(&arn).healthy() == 2)
     });
     interrupt(&running);

@@ -36,7 +36,7 @@ fn budgets_that_can_never_allow_an_eviction_block_the_roll_and_keep_their_pod() 
     let failed = lab.front().writes().iter().filter(|request| request.status == 500).count();
     assert_eq!(failed, 1, "the eviction is not repeated");
 
-    lab.recorder().assert_no_harm();
+    lab.recorder().assert_no_violations();
     assert!(!lab.recorder().timeline().iter().any(|event| event.kind == EventKind::PodLeaving(name.clone())));
     assert_eq!(terminated(&lab), [""; 0]);
     assert_eq!(lab.recorder().leftovers(), [format!("{} is detached and still runs", pod.node_name())]);

@@ -56,7 +56,7 @@ fn a_drained_worker_goes_through_its_hook_and_the_summary_names_one_that_still_h
     assert_eq!(fate(&lab, &id), (Some(EndedBy::AutoScalingCall), false));
     let notes = rolled.events().pop().unwrap()["notes"].take();
     assert!(notes.each().any(|note| note.text().contains(&id) && note.text().contains("hook")), "{notes}");
-    lab.recorder().assert_no_harm();
+    lab.recorder().assert_no_violations();
 }
 
 #[test]

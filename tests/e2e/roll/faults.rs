@@ -36,18 +36,18 @@ fn the_roll_rides_out_resets_server_errors_and_a_hang_that_outlasts_its_lease() 
     };
     let await_server_errors = || {
         let before = front.requests().len();
-        lab.wait_until("requests fail", Lab::PATIENCE, || front.requests().len() > before + 8);
+        lab.wait_until("requests fail", Lab::TIMEOUT, || front.requests().len() > before + 8);
     };
 
     let trap = Trap::set(&lab);
     let running = roll(&lab, "").start();
     trap.spring(after_a_termination(), || front.set_api(ApiState::Reset));
-    lab.wait_until("it notices", Lab::PATIENCE, || running.so_far("stderr").contains("to succeed again"));
+    lab.wait_until("it notices", Lab::TIMEOUT, || running.so_far("stderr").contains("to succeed again"));
     front.set_api(ApiState::ServerErrors);
     await_server_errors();
 
     resume(1).spring(after_a_termination(), || front.set_api(ApiState::Hang));
-    lab.wait_until("the Lease has run out", Lab::PATIENCE, || {
+    lab.wait_until("the Lease has run out", Lab::TIMEOUT, || {
         let renewed: Timestamp = lab.get(LEASE)["spec"]["renewTime"].text().parse().unwrap();
         Timestamp::now().duration_since(renewed) > HANG
     });
@@ -85,7 +85,7 @@ fn a_bad_image_stops_the_roll_at_the_first_replacement_and_shows_its_console() {
     let lab = Lab::builder().workers("nodes-a", 2).workers("nodes-b", 1).start();
     ["nodes-a", "nodes-b"].iter().for_each(|group| lab.outdate(group));
     let old = instances(&lab, &["nodes-a", "nodes-b"]);
-    lab.fleet().bar_group("nodes-a", true);
+    lab.fleet().block_group_from_joining("nodes-a", true);
 
     let failed = roll(&lab, "--validation-timeout 8s --max-surge 2").run().exits(1);
 
@@ -119,7 +119,7 @@ fn an_optional_read_that_always_fails_is_skipped_and_stops_no_roll() {
 fn a_timeout_while_a_control_plane_node_boots_says_what_etcd_is_left_with() {
     let lab = Lab::builder().control_plane(3).start();
     lab.outdate(CONTROL_PLANE[0]);
-    lab.fleet().bar_group(CONTROL_PLANE[0], true);
+    lab.fleet().block_group_from_joining(CONTROL_PLANE[0], true);
 
     let summary = roll(&lab, "--timeout 25s -o json").run().exits(1).events().pop().unwrap();
 

@@ -125,9 +125,9 @@ fn the_policy_allows_every_call_of_a_failed_a_finished_and_an_aborted_roll_and_n
     roll(&lab, "--ig nodes").run().exits(1).says("autoscaling:DetachInstances");
     lab.aws().with(|world| world.faults.denied.clear());
     kubectl(&lab, "kops-rolling-update abort --yes").run().exits(0);
-    lab.fleet().bar_group("nodes", true);
+    lab.fleet().block_group_from_joining("nodes", true);
     roll(&lab, "--ig nodes --validation-timeout 8s").run().exits(1).says("console output");
-    lab.fleet().bar_group("nodes", false);
+    lab.fleet().block_group_from_joining("nodes", false);
     roll(&lab, "").run().exits(0);
 
     let (statements, calls) = (statements(), lab.aws().with(|world| world.calls.clone()));

@@ -18,7 +18,7 @@ fn apply(lab: &Lab, file: &str) {
 
 fn next_pod(lab: &Lab) -> Value {
     let running = || lab.pods(NAME).into_iter().find(|pod| pod.is_ready() && !pod.is_terminating());
-    lab.wait_until("the Job has a pod", Lab::PATIENCE, || running().is_some());
+    lab.wait_until("the Job has a pod", Lab::TIMEOUT, || running().is_some());
     running().unwrap()
 }
 
@@ -75,7 +75,7 @@ fn the_job_evicts_itself_and_its_next_pod_finishes_under_the_shipped_rbac() {
     assert_eq!(lab.get(JOB)["status"]["failed"], Value::Null, "the hand-over counts as no failure");
 
     report_exit(&lab, &second, 1);
-    lab.wait_until("the Job fails", Lab::PATIENCE, || {
+    lab.wait_until("the Job fails", Lab::TIMEOUT, || {
         lab.get(JOB)["status"]["conditions"].each().any(|it| it["reason"] == "PodFailurePolicy")
     });
 }

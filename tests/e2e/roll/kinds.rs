@@ -21,7 +21,7 @@ fn add_karpenter_node(lab: &Lab) -> String {
     store.write(path, &store.read("instancegroup/nodes").unwrap().replace("nodes", "karpenter"));
     store.edit(path, |group| group["spec"]["manager"] = json!("Karpenter"));
     let id = lab.aws().with(|world| world.add_karpenter_instance(Lab::CLUSTER, "karpenter"));
-    lab.wait_until("it has joined", Lab::PATIENCE, || lab.pods_on(&id).iter().any(Object::is_ready));
+    lab.wait_until("it has joined", Lab::TIMEOUT, || lab.pods_on(&id).iter().any(Object::is_ready));
     id
 }
 
@@ -39,7 +39,7 @@ fn force_replaces_every_kind_of_instance_with_only_the_rights_of_kops_and_a_leas
     command.env("KUBECONFIG", kubeconfig);
     command.run().exits(0).prints("disruption budgets").prints("instance refreshes");
 
-    lab.recorder().assert_no_harm();
+    lab.recorder().assert_no_violations();
     assert_eq!(terminated(&lab), old);
     assert_eq!(instances(&lab, &groups).len(), attached.len());
     assert_eq!(lab.recorder().leftovers(), [""; 0]);

@@ -96,8 +96,8 @@ fn moto_accepts_our_signatures_through_a_whole_roll_and_refuses_a_wrong_secret()
 
     roll_with(&secret).run().exits(0);
 
-    lab.wait_until("the lab has seen them end", Lab::PATIENCE, || terminated(&lab) == old);
-    lab.recorder().assert_no_harm();
+    lab.wait_until("the lab has seen them end", Lab::TIMEOUT, || terminated(&lab) == old);
+    lab.recorder().assert_no_violations();
     assert_eq!(lab.recorder().leftovers(), [""; 0]);
     let new = running();
     assert!(new.len() == 3 && new.iter().all(|id| !old.contains(id)), "{old:?} became {new:?}");

@@ -29,7 +29,7 @@ fn assert_the_node_was_kept(lab: &Lab, failed: Ended) {
     assert!(evictions(lab) <= 2, "{} evictions", evictions(lab));
     assert!(lab.pods("pinned").iter().any(|pod| failed.stderr.contains(pod.name())), "{}", failed.stderr);
     failed.exits(1).says("--fail-on-drain-error=false");
-    lab.recorder().assert_no_harm();
+    lab.recorder().assert_no_violations();
 }
 
 #[test]

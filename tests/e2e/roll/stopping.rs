@@ -61,7 +61,7 @@ fn answering_no_removes_our_marks_and_leaves_those_of_others() {
     assert_eq!(lab.recorder().leftovers(), [format!("{} has a cordon", survivors[1])]);
     assert_foreign_taints_stay(&lab, &survivors);
     assert_eq!(lock_holder(&lab), None);
-    lab.recorder().assert_no_harm();
+    lab.recorder().assert_no_violations();
 }
 
 #[test]
@@ -89,7 +89,7 @@ fn ctrl_c_during_a_drain_removes_our_marks_and_leaves_those_of_others() {
     assert_eq!(lab.recorder().leftovers(), [format!("{drained} is detached and still runs")]);
     assert_foreign_taints_stay(&lab, &old);
     assert_eq!((terminated(&lab), lock_holder(&lab)), (vec![], None));
-    lab.recorder().assert_no_harm();
+    lab.recorder().assert_no_violations();
 }
 
 #[test]
@@ -154,10 +154,10 @@ fn one_of_two_runs_acts_and_once_it_is_dead_abort_undoes_its_work() {
     assert_eq!(status(0)["state"], "idle");
 
     // The winner waits for a replacement that cannot join, and so holds the lock for as long as it lives.
-    lab.fleet().bar_group("nodes", true);
+    lab.fleet().block_group_from_joining("nodes", true);
     let mut runs = vec![roll(&lab, "-o json").start(), roll(&lab, "-o json").start()];
     let mut first = None;
-    lab.wait_until("one gives up", Lab::PATIENCE, || {
+    lab.wait_until("one gives up", Lab::TIMEOUT, || {
         first = runs.iter_mut().position(|run| run.child.try_wait().unwrap().is_some());
         first.is_some()
     });
@@ -168,7 +168,7 @@ fn one_of_two_runs_acts_and_once_it_is_dead_abort_undoes_its_work() {
     assert!(refused.iter().all(|event| ["planned", "waiting", "finished"].contains(&event["event"].text())));
     assert_eq!(refused.last().unwrap()["outcome"], "refused");
 
-    lab.wait_until("it has detached", Lab::PATIENCE, || {
+    lab.wait_until("it has detached", Lab::TIMEOUT, || {
         winner.so_far("stdout").contains(r#""event":"detached""#)
     });
     let running = status(1);
@@ -187,16 +187,16 @@ fn one_of_two_runs_acts_and_once_it_is_dead_abort_undoes_its_work() {
         .prints(&format!("abort --name {} --yes", Lab::CLUSTER));
 
     clear_dead_holder(&lab);
-    lab.fleet().bar_group("nodes", false);
+    lab.fleet().block_group_from_joining("nodes", false);
     // Until then an abort keeps the detached instance.
-    lab.wait_until("the replacement can take pods", Lab::PATIENCE, || {
+    lab.wait_until("the replacement can take pods", Lab::TIMEOUT, || {
         let nodes = lab.ready_nodes("nodes");
         let is_barred = |node: Value| node["spec"]["taints"].each().any(|t| t["effect"] == "NoSchedule");
         nodes.len() == 3 && !nodes.iter().filter_map(|name| lab.node(name)).any(is_barred)
     });
     kubectl(&lab, "kops-rolling-update abort").run().exits(0).prints("Must specify --yes to abort.");
     abort(&lab, "").run().exits(0);
-    lab.recorder().assert_no_harm();
+    lab.recorder().assert_no_violations();
     assert_eq!(terminated(&lab), detached);
     assert_eq!(lab.instances("nodes").len(), 2);
     assert_eq!(lab.recorder().leftovers(), [""; 0]);
@@ -216,7 +216,7 @@ fn a_stopped_roll_unmarks_many_nodes_at_once_and_the_cordoned_one_first() {
     });
     lab.wait_for_deployment("slow");
     let running = roll(&lab, "").start();
-    lab.wait_until("it drains", Lab::PATIENCE, || lab.pods("slow").iter().any(Object::is_terminating));
+    lab.wait_until("it drains", Lab::TIMEOUT, || lab.pods("slow").iter().any(Object::is_terminating));
 
     // No other node's patch is answered until the cordoned node's has come, and several more.
     let (cordoned, seen) = (last.clone(), Mutex::new(Vec::new()));

@@ -89,7 +89,7 @@ impl Trap {
     pub fn spring(self, mut wanted: impl FnMut(&Write) -> bool, act: impl FnOnce()) {
         let began = Instant::now();
         loop {
-            let left = (Lab::PATIENCE * 2).saturating_sub(began.elapsed());
+            let left = (Lab::TIMEOUT * 2).saturating_sub(began.elapsed());
             let (write, _release) = self.0.recv_timeout(left).expect("the awaited write");
             if wanted(&write) {
                 return act();
@@ -203,7 +203,7 @@ pub fn assert_nothing_changed(lab: &Lab) {
 /// Exactly `old` was terminated, without harm; `groups` have their old size; no mark or lock is left.
 #[track_caller]
 pub fn assert_replaced(lab: &Lab, groups: &[&str], old: &[String]) {
-    lab.recorder().assert_no_harm();
+    lab.recorder().assert_no_violations();
     assert_eq!(terminated(lab), old);
     let new = instances(lab, groups);
     assert_eq!(new.len(), old.len());

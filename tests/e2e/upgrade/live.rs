@@ -112,13 +112,11 @@ fn a_mismatching_cloud_controller_shows_in_both_commands() {
     }));
     let found = finding(&upgrade(lab, NEXT).exits(1), "cloud-controller-running");
     assert!(found["value"] == image && found["remedy"].text().contains("v1.35.x"), "{found}");
-    lab.wait_until("validation warns", Lab::PATIENCE, || {
-        warnings(lab) == ["CloudController kube-system/ccm"]
-    });
+    lab.wait_until("validation warns", Lab::TIMEOUT, || warnings(lab) == ["CloudController kube-system/ccm"]);
 
     lab.patch(path, json!({"metadata": {"labels": {"app.kubernetes.io/managed-by": "kops"}}}));
     upgrade(lab, NEXT).exits(0);
-    lab.wait_until("kOps' own image is left alone", Lab::PATIENCE, || warnings(lab).is_empty());
+    lab.wait_until("kOps' own image is left alone", Lab::TIMEOUT, || warnings(lab).is_empty());
 }
 
 #[test]

@@ -21,7 +21,7 @@ fn assert_recovers(lab: &Lab) {
 #[track_caller]
 fn fails(lab: &Lab, kind: &str, name: &str, message: &str, hint: &str) -> Value {
     let mut found = None;
-    lab.wait_until(&format!("{kind} {name} fails with: {message} ({hint})"), Lab::PATIENCE, || {
+    lab.wait_until(&format!("{kind} {name} fails with: {message} ({hint})"), Lab::TIMEOUT, || {
         let run = validate(lab, "-o json");
         let is_it = |it: &&Value| {
             it["type"] == kind
@@ -48,7 +48,7 @@ fn critical_pod(class: &str) -> Value {
 
 fn remove_agent(lab: &Lab) {
     lab.delete(AGENT);
-    lab.wait_until("the pod is gone", Lab::PATIENCE, || lab.find(AGENT).is_none());
+    lab.wait_until("the pod is gone", Lab::TIMEOUT, || lab.find(AGENT).is_none());
 }
 
 #[test]
@@ -156,9 +156,9 @@ fn an_unready_node_fails() {
 fn a_machine_that_has_not_joined_fails_unless_it_is_tolerated() {
     let lab = &lab();
     let (asg, old) = (lab.asg(WORKERS), lab.instances(WORKERS));
-    lab.fleet().bar_group(WORKERS, true);
+    lab.fleet().block_group_from_joining(WORKERS, true);
     lab.aws().with(|world| world.group(&asg).desired = 4);
-    lab.wait_until("two more have launched", Lab::PATIENCE, || lab.instances(WORKERS).len() == 4);
+    lab.wait_until("two more have launched", Lab::TIMEOUT, || lab.instances(WORKERS).len() == 4);
     for id in lab.instances(WORKERS).iter().filter(|id| !old.contains(id)) {
         fails(
             lab,
@@ -172,6 +172,6 @@ fn a_machine_that_has_not_joined_fails_unless_it_is_tolerated() {
     validate(lab, "--max-unready-nodes 2 --wait 90s --interval 200ms")
         .exits(0)
         .prints("Tolerating 2 non-ready");
-    lab.fleet().bar_group(WORKERS, false);
+    lab.fleet().block_group_from_joining(WORKERS, false);
     assert_recovers(lab);
 }

@@ -32,7 +32,7 @@ fn a_dead_api_exits_2_unless_the_cloud_proves_a_failure() {
         world.group(&asg).launch_error = Some(reason.into());
         world.group(&asg).desired = 3;
     });
-    lab.wait_until("a launch has failed", Lab::PATIENCE, || {
+    lab.wait_until("a launch has failed", Lab::TIMEOUT, || {
         lab.aws().with(|world| world.group(&asg).activities.iter().any(|it| it.error.is_some()))
     });
     for (state, skipped) in [(ApiState::Refuse, &["a source that failed"][..]), (ApiState::Up, &[])] {

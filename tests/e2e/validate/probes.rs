@@ -93,5 +93,5 @@ fn the_control_plane_is_rolled_though_the_port_drops_packets() {
     });
     roll(&lab, "").run().exits(0);
     assert!(groups.iter().zip(old).all(|(group, old)| lab.instances(group) != old));
-    lab.recorder().assert_no_harm();
+    lab.recorder().assert_no_violations();
 }

@@ -140,7 +140,7 @@ fn assert_found(lab: &Lab, expected: &[(String, &str)]) -> Vec<String> {
         |query: &str| lab.get(&format!("/api/v1/pods?{query}"))["metadata"]["resourceVersion"].take();
     let last = create(lab, "default/last", json!({"priorityClassName": ""}));
     let written = lab.get(&last)["metadata"]["resourceVersion"].take();
-    lab.wait_until("the cache has every pod", Lab::PATIENCE, || {
+    lab.wait_until("the cache has every pod", Lab::TIMEOUT, || {
         version("resourceVersion=0&fieldSelector=metadata.name%3Dlast") == written
     });
 

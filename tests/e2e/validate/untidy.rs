@@ -37,7 +37,7 @@ fn a_hand_set_taint_fails_until_a_workload_runs_there() {
     for pod in lab.pods_on(&node).into_iter().filter(is_workload) {
         lab.delete(&format!("/api/v1/namespaces/{}/pods/{}", pod.namespace(), pod.name()));
     }
-    lab.wait_until("its add-ons have moved", Lab::PATIENCE, || !lab.pods_on(&node).iter().any(is_workload));
+    lab.wait_until("its add-ons have moved", Lab::TIMEOUT, || !lab.pods_on(&node).iter().any(is_workload));
     validate(lab, &format!("--max-unready-nodes 1 {PATIENT}")).exits(0);
     validate(lab, "").exits(1).prints("it has the taint team=db:NoSchedule");
 
@@ -66,7 +66,7 @@ fn a_dead_pod_fails_only_while_its_workload_is_not_seen_whole() {
     containers[0]["ready"] = json!(false);
     let evicted = json!({"phase": "Failed", "reason": "Evicted", "containerStatuses": containers});
     lab.patch(&format!("{path}/status"), json!({"status": evicted}));
-    lab.wait_until("it is replaced", Lab::PATIENCE, || lab.pods("dns").len() == 2);
+    lab.wait_until("it is replaced", Lab::TIMEOUT, || lab.pods("dns").len() == 2);
     validate(lab, PATIENT).exits(0);
 
     lab.front().intercept(|path, _| path.contains("/deployments").then(|| Reply::Failure(403, "no".into())));

@@ -12,7 +12,7 @@ use crate::{
 
 fn retries(lab: &Lab, run: &Running, text: &str) {
     let is_retry = |line: &str| line.contains("(will retry)") && line.contains(text);
-    lab.wait_until(&format!("it retries {text}"), Lab::PATIENCE, || {
+    lab.wait_until(&format!("it retries {text}"), Lab::TIMEOUT, || {
         run.so_far("stderr").lines().any(is_retry)
     });
 }

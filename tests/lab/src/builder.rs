@@ -8,16 +8,16 @@ use anyhow::{Context, Result};
 use serde_json::Value;
 
 use crate::aws::{self, Aws, EndedBy, GroupSetup};
-use crate::front::Gate;
-use crate::kubelet::{Kubelet, Surroundings};
+use crate::front::Switch;
+use crate::kubelet::{Handles, Kubelet};
 use crate::machine::Machines;
 use crate::objects;
 use crate::pki::Authority;
 use crate::process::{Scratch, Slot};
-use crate::recorder::{Termination, Witness};
+use crate::recorder::{Checker, Termination};
 use crate::servers::Servers;
 use crate::{Fleet, Front, Lab, Machine, Object, Power, Recorder, Role, Store};
-use crate::{etcd, frozen, handler, kubeconfig, or_panic, tools, workloads};
+use crate::{etcd, frozen, kubeconfig, or_panic, termination_handler, tools, workloads};
 
 /// How long things take. Change a few with `Timing { boot, ..Timing::default() }`.
 #[derive(Clone, Copy, Debug)]
@@ -56,16 +56,16 @@ impl Default for Timing {
 
 /// The ways in which a lab is like a cluster that kOps builds. See [`Builder::tidy`].
 #[derive(Clone, Copy)]
-pub(crate) struct Habits {
+pub(crate) struct KopsTraits {
     pub group_labels: bool,
     pub startup_taints: Duration,
     termination_hooks: bool,
-    lone_add_ons: bool,
+    single_replica_add_ons: bool,
     slow_detaches: bool,
     targets_await_nodes: bool,
 }
 
-/// A lab to be. It begins as one control-plane node, with no workers and nothing outdated.
+/// The description of a lab. It begins as one control-plane node, with no workers and nothing outdated.
 pub struct Builder {
     control_plane: usize,
     groups: Vec<GroupSetup>,
@@ -78,7 +78,7 @@ pub struct Builder {
     etcd_manifests: bool,
     frozen_pods: Option<usize>,
     timing: Timing,
-    habits: Habits,
+    kops_traits: KopsTraits,
     machines: Option<Machines>,
 }
 
@@ -95,11 +95,11 @@ impl Builder {
             etcd_manifests: false,
             frozen_pods: None,
             timing: Timing::default(),
-            habits: Habits {
+            kops_traits: KopsTraits {
                 group_labels: false,
                 startup_taints: Duration::from_millis(500),
                 termination_hooks: true,
-                lone_add_ons: true,
+                single_replica_add_ons: true,
                 slow_detaches: true,
                 targets_await_nodes: true,
             },
@@ -160,7 +160,7 @@ impl Builder {
         self
     }
 
-    /// Does away with what a lab otherwise shares with a cluster that kOps builds:
+    /// Turns off these traits of a cluster that kOps builds, which a lab has by default:
     /// - Every group has a termination hook of 300 s. A handler completes it once it has drained the Node.
     /// - No Node has the label `kops.k8s.io/instancegroup`.
     /// - New Nodes have start-up taints for a moment.
@@ -169,11 +169,11 @@ impl Builder {
     /// - A detach takes a while: see [`World::detach_delay`](aws::World::detach_delay).
     /// - A new instance is no healthy target of a load balancer until its Node has joined.
     pub fn tidy(mut self) -> Self {
-        self.habits = Habits {
+        self.kops_traits = KopsTraits {
             group_labels: true,
             startup_taints: Duration::ZERO,
             termination_hooks: false,
-            lone_add_ons: false,
+            single_replica_add_ons: false,
             slow_detaches: false,
             targets_await_nodes: false,
         };
@@ -182,13 +182,13 @@ impl Builder {
 
     /// Labels each Node with `kops.k8s.io/instancegroup`, through `nodeLabels` in its group's spec.
     pub fn group_labels(mut self) -> Self {
-        self.habits.group_labels = true;
+        self.kops_traits.group_labels = true;
         self
     }
 
     /// How long a new Node keeps its start-up taints. 500 ms by default; with zero it has none.
     pub fn startup_taints(mut self, time: Duration) -> Self {
-        self.habits.startup_taints = time;
+        self.kops_traits.startup_taints = time;
         self
     }
 
@@ -240,8 +240,8 @@ impl Builder {
         }
 
         let aws = runtime.block_on(Aws::start(Lab::REGION))?;
-        let gate = Gate::new();
-        let fleet = Fleet::new(self.timing, self.habits, gate.clone());
+        let switch = Switch::new();
+        let fleet = Fleet::new(self.timing, self.kops_traits, switch.clone());
         let groups = self.fill_cloud(&aws, &fleet);
         let mut machines = self.machines.clone().unwrap_or_else(|| {
             let aws = aws.clone();
@@ -249,11 +249,11 @@ impl Builder {
         });
         fleet.sync(&machines());
         let front =
-            runtime.block_on(async { Front::start(Lab::CLUSTER, &ca, &servers, fleet.clone(), gate) })?;
+            runtime.block_on(async { Front::start(Lab::CLUSTER, &ca, &servers, fleet.clone(), switch) })?;
 
         let folder = self.local_store.then(|| scratch.path().join("state"));
         let store = Store { cluster: Lab::CLUSTER.into(), aws, folder };
-        store.fill(&groups, &ca, front.port(), self.habits.group_labels);
+        store.fill(&groups, &ca, front.port(), self.kops_traits.group_labels);
         if self.etcd_manifests {
             store.fill_etcd(&groups);
             machines = etcd::booting(machines, store.clone(), fleet.clone());
@@ -269,10 +269,15 @@ impl Builder {
             Some(pods) => {
                 let joined: Vec<_> =
                     fleet.hosts().into_iter().filter(|it| it.joined).map(|it| it.machine).collect();
-                runtime.block_on(frozen::write(&mut servers, &joined, pods, self.habits.group_labels))?;
+                runtime.block_on(frozen::write(
+                    &mut servers,
+                    &joined,
+                    pods,
+                    self.kops_traits.group_labels,
+                ))?;
                 None
             }
-            None => Some(runtime.block_on(self.bring_to_life(&mut servers, &fleet, &store, machines))?),
+            None => Some(runtime.block_on(self.start_simulation(&mut servers, &fleet, &store, machines))?),
         };
         recorder.iter().for_each(Recorder::restart);
         Ok(Lab { runtime, servers, front, fleet, store, recorder, ca, bin, scratch, _slot: slot })
@@ -284,7 +289,7 @@ impl Builder {
         let mut groups: Vec<_> = control_plane.chain(self.groups.iter().cloned()).collect();
         aws.with(|world| {
             world.timing = self.timing.aws;
-            if !self.habits.slow_detaches {
+            if !self.kops_traits.slow_detaches {
                 world.detach_delay = Duration::ZERO;
             }
             for group in &mut groups {
@@ -292,11 +297,11 @@ impl Builder {
                     group.target_groups.push(world.add_target_group(name, *delay));
                 }
                 let asg = world.add_group(group.clone());
-                if !self.habits.termination_hooks {
+                if !self.kops_traits.termination_hooks {
                     world.group(&asg).termination_hook = None;
                 }
                 let absent = self.never_joined.iter().filter(|name| **name == group.name).count();
-                world.members(&asg).iter().take(absent).for_each(|id| fleet.bar_instance(id, true));
+                world.members(&asg).iter().take(absent).for_each(|id| fleet.block_from_joining(id, true));
                 if self.outdated {
                     world.outdate(&asg);
                 }
@@ -306,7 +311,7 @@ impl Builder {
     }
 
     /// Starts the recorder, the kubelets and the add-ons, and waits for all of them.
-    async fn bring_to_life(
+    async fn start_simulation(
         &self,
         servers: &mut Servers,
         fleet: &Fleet,
@@ -314,48 +319,50 @@ impl Builder {
         machines: Machines,
     ) -> Result<Recorder> {
         let client = servers.admin.clone();
-        if self.habits.targets_await_nodes {
+        if self.kops_traits.targets_await_nodes {
             tokio::spawn(report_joined(store.aws.clone(), fleet.clone()));
         }
-        let witness = Witness::start(&client, fleet.clone(), store.clone(), machines.clone());
-        let (nodes, pods) = (witness.nodes.clone(), witness.pods.clone());
+        let checker = Checker::start(&client, fleet.clone(), store.clone(), machines.clone());
+        let (nodes, pods) = (checker.nodes.clone(), checker.pods.clone());
         let (for_nodes, for_pods) = (fleet.clone(), fleet.clone());
-        nodes.listen(move |_, node| for_nodes.ring(node.name()));
-        pods.listen(move |old, new| for_pods.ring(if new.is_null() { old } else { new }.node_name()));
-        report_terminations(&store.aws, &witness, fleet.clone());
+        nodes.listen(move |_, node| for_nodes.wake_kubelet(node.name()));
+        pods.listen(move |old, new| for_pods.wake_kubelet(if new.is_null() { old } else { new }.node_name()));
+        report_terminations(&store.aws, &checker, fleet.clone());
 
-        let recorder = Recorder(witness);
-        let lab = Surroundings { client, fleet: fleet.clone(), nodes, pods, recorder };
+        let recorder = Recorder(checker);
+        let lab = Handles { client, fleet: fleet.clone(), nodes, pods, recorder };
         let hosts = fleet.hosts();
         for host in &hosts {
             tokio::spawn(Kubelet::run(host.machine.id.clone(), lab.clone()));
         }
         tokio::spawn(follow_machines(machines, self.machines.is_some(), lab.clone()));
-        tokio::spawn(handler::run(store.aws.clone(), lab.clone()));
+        tokio::spawn(termination_handler::run(store.aws.clone(), lab.clone()));
 
         let roles: Vec<_> = hosts.iter().filter(|host| host.joined).map(|host| host.machine.role).collect();
-        let is_open = |node: &Value| {
+        let is_schedulable = |node: &Value| {
             node.is_ready()
                 && !node["spec"]["taints"].each().any(|it| it["key"] == "node.kubernetes.io/not-ready")
         };
-        // Pods that came sooner would crowd onto the first Node to open.
-        servers.wait_for("the Nodes", async || lab.nodes.matching(is_open).len() >= roles.len()).await?;
+        // Pods that were created earlier would all land on the first schedulable Node.
+        servers
+            .wait_for("the Nodes", async || lab.nodes.matching(is_schedulable).len() >= roles.len())
+            .await?;
         let has_workers = roles.contains(&Role::Node);
         let mut add_ons = workloads::add_ons(has_workers);
         let per_node = roles.iter().map(|&role| objects::static_apps(role).len() + 1);
         let mut expected = per_node.sum::<usize>() + workloads::DNS_REPLICAS;
-        if self.habits.lone_add_ons && roles.contains(&Role::ControlPlane) {
-            add_ons.extend(workloads::lone_add_ons(has_workers));
-            expected += workloads::LONE_ADD_ONS;
+        if self.kops_traits.single_replica_add_ons && roles.contains(&Role::ControlPlane) {
+            add_ons.extend(workloads::single_replica_add_ons(has_workers));
+            expected += workloads::SINGLE_REPLICA_ADD_ONS;
         }
         for add_on in add_ons {
             lab.client.apply(&add_on).await?;
         }
-        let is_open = |budget: &Value| budget["status"]["disruptionsAllowed"] == 1;
+        let allows_one = |budget: &Value| budget["status"]["disruptionsAllowed"] == 1;
         let is_healthy = async || {
             lab.pods.matching(Value::is_ready).len() >= expected
                 && (lab.client.list("/apis/policy/v1/poddisruptionbudgets").await)
-                    .is_ok_and(|all| all.iter().all(is_open))
+                    .is_ok_and(|all| all.iter().all(allows_one))
         };
         servers.wait_for("the add-ons", is_healthy).await?;
         Ok(lab.recorder)
@@ -370,13 +377,13 @@ fn setup(name: &str, role: Role, size: usize, zone_index: usize) -> GroupSetup {
     GroupSetup { zone: zone(zone_index), ..GroupSetup::new(Lab::CLUSTER, name, role, size) }
 }
 
-/// Acts before the caller gets its answer, so that it cannot see a machine outlive its termination.
-fn report_terminations(aws: &Aws, witness: &Arc<Witness>, fleet: Fleet) {
-    let witness = Arc::downgrade(witness);
+/// Stops a machine before the call that terminated it is answered, so that the caller never sees it still running.
+fn report_terminations(aws: &Aws, checker: &Arc<Checker>, fleet: Fleet) {
+    let checker = Arc::downgrade(checker);
     aws.on_end(Box::new(move |instance| {
-        let (Some(witness), Some(ending)) = (witness.upgrade(), &instance.ended) else { return };
+        let (Some(checker), Some(ending)) = (checker.upgrade(), &instance.ended) else { return };
         let (by_call, still_in_balancers) = (ending.by != EndedBy::Cloud, ending.still_in_balancers.clone());
-        witness.terminated(Termination { machine: instance.into(), by_call, still_in_balancers });
+        checker.terminated(Termination { machine: instance.into(), by_call, still_in_balancers });
         if ending.by == EndedBy::Ec2Call {
             fleet.power_off(&instance.id);
         }
@@ -395,11 +402,11 @@ async fn report_joined(aws: Aws, fleet: Fleet) {
     }
 }
 
-async fn follow_machines(machines: Machines, is_foreign: bool, lab: Surroundings) {
+async fn follow_machines(machines: Machines, is_other_cloud: bool, lab: Handles) {
     loop {
         let (list, began) = (machines.clone(), Instant::now());
         let Ok(listed) = tokio::task::spawn_blocking(move || list()).await else { return };
-        if is_foreign {
+        if is_other_cloud {
             let live: BTreeSet<_> =
                 listed.iter().filter(|it| it.power <= Power::Running).map(|it| &it.id).collect();
             for host in
@@ -413,7 +420,7 @@ async fn follow_machines(machines: Machines, is_foreign: bool, lab: Surroundings
         for id in lab.fleet.sync(&listed) {
             tokio::spawn(Kubelet::run(id, lab.clone()));
         }
-        // A slow cloud is asked less often.
+        // Poll a slow cloud, such as moto, less often.
         tokio::time::sleep((began.elapsed() * 2).clamp(Duration::from_millis(40), Duration::from_secs(1)))
             .await;
     }

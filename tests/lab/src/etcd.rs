@@ -1,4 +1,4 @@
-//! etcd's side of the store: manifests, boot configuration and backups, and the machines that load them.
+//! The etcd manifests, boot configuration and backups in the store, and how a booting machine loads them.
 
 use std::sync::Arc;
 use std::time::Duration;

@@ -1,6 +1,6 @@
-//! What is true on each machine: whether it has booted, what is broken, and whether its etcd member serves.
+//! The state of each machine: whether it has booted, what is broken, and whether its etcd member serves.
 //!
-//! The kubelets report this truth to the API server; the front and the recorder read it directly.
+//! The kubelets report this state to the API server; the front and the recorder read it directly.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex};
@@ -9,8 +9,8 @@ use std::time::Instant;
 use serde_json::Value;
 use tokio::sync::Notify;
 
-use crate::builder::Habits;
-use crate::front::Gate;
+use crate::builder::KopsTraits;
+use crate::front::Switch;
 use crate::{Locked, Machine, Power, Role, Timing};
 
 /// How an etcd member is broken. Either way it does not serve, and its node's `/readyz` answers 500.
@@ -22,13 +22,13 @@ pub enum EtcdFault {
     Hidden,
 }
 
-/// Breaks and mends the simulated machines. The API server learns of a change a moment later.
+/// Breaks and repairs the simulated machines. The API server learns of a change a moment later.
 #[derive(Clone)]
 pub struct Fleet {
     state: Arc<Mutex<State>>,
-    gate: Gate,
+    switch: Switch,
     pub(crate) timing: Timing,
-    pub(crate) habits: Habits,
+    pub(crate) kops_traits: KopsTraits,
 }
 
 #[derive(Default)]
@@ -36,7 +36,7 @@ struct State {
     hosts: BTreeMap<String, Host>,
     /// Faults of instances that have not been listed yet.
     early_faults: BTreeMap<String, Faults>,
-    barred_groups: BTreeSet<String>,
+    groups_that_cannot_join: BTreeSet<String>,
     image_volume_fault: Option<EtcdFault>,
     image: Image,
     /// What each instance loaded at boot, by instance and etcd cluster.
@@ -55,7 +55,7 @@ pub(crate) struct Image {
 pub(crate) struct Faults {
     pub unready: bool,
     pub dead: bool,
-    barred: bool,
+    cannot_join: bool,
     etcd: Option<EtcdFault>,
     pub dropped: BTreeSet<String>,
 }
@@ -65,8 +65,8 @@ pub(crate) struct Host {
     pub machine: Machine,
     pub faults: Faults,
     pub joined: bool,
-    /// Rung at each change that the kubelet should look at.
-    pub bell: Arc<Notify>,
+    /// Wakes the kubelet after each change that concerns it.
+    pub wakeup: Arc<Notify>,
     arrival: usize,
     running_since: Option<Instant>,
     holding_volumes_since: Option<Instant>,
@@ -106,13 +106,13 @@ impl Fleet {
 
     /// Keeps an instance that has no Node yet from joining, or lets it. For one that a lab starts with,
     /// see [`Builder::never_joined`](crate::Builder::never_joined).
-    pub fn bar_instance(&self, id: &str, barred: bool) {
-        self.fault(id, |faults| faults.barred = barred);
+    pub fn block_from_joining(&self, id: &str, cannot_join: bool) {
+        self.fault(id, |faults| faults.cannot_join = cannot_join);
     }
 
     /// Keeps every new instance of an instance group from joining, or lets them, waiting ones too.
-    pub fn bar_group(&self, group: &str, barred: bool) {
-        self.change(|state| set_member(&mut state.barred_groups, group, barred));
+    pub fn block_group_from_joining(&self, group: &str, cannot_join: bool) {
+        self.change(|state| set_member(&mut state.groups_that_cannot_join, group, cannot_join));
     }
 
     /// Makes new Nodes register with a taint that nothing lifts, as when a driver's agent fails on their
@@ -122,7 +122,7 @@ impl Fleet {
     }
 
     /// Makes the pods labelled `app=<app>` wait with a reason, such as `CrashLoopBackOff`, on every Node
-    /// that the lab did not start with. `None` mends them.
+    /// that the lab did not start with. `None` repairs them.
     pub fn set_failure_on_new_nodes(&self, app: &str, reason: Option<&str>) {
         self.change_image(|image| match reason {
             Some(reason) => _ = image.failing_apps.insert(app.into(), reason.into()),
@@ -130,7 +130,7 @@ impl Fleet {
         });
     }
 
-    /// Breaks the etcd member on a control-plane node, or with `None` mends it.
+    /// Breaks the etcd member on a control-plane node, or with `None` repairs it.
     pub fn set_etcd_fault(&self, node: &str, fault: Option<EtcdFault>) {
         self.fault(node, |faults| faults.etcd = fault);
     }
@@ -146,8 +146,10 @@ impl Fleet {
     }
 
     pub(crate) fn load_manifest(&self, node: &str, etcd: &str, text: String, has_image_volumes: bool) {
-        let fault = self.state.locked().image_volume_fault.filter(|_| has_image_volumes);
-        self.fault(node, |faults| faults.etcd = faults.etcd.or(fault));
+        if has_image_volumes {
+            let fault = self.state.locked().image_volume_fault;
+            self.fault(node, |faults| faults.etcd = faults.etcd.or(fault));
+        }
         self.state.locked().manifests.entry((node.into(), etcd.into())).or_insert(text);
     }
 
@@ -168,8 +170,8 @@ impl Fleet {
         members.into_iter().filter(|(_, serves)| !serves).map(|(group, _)| group).collect()
     }
 
-    pub(crate) fn new(timing: Timing, habits: Habits, gate: Gate) -> Self {
-        Self { state: Arc::default(), gate, timing, habits }
+    pub(crate) fn new(timing: Timing, kops_traits: KopsTraits, switch: Switch) -> Self {
+        Self { state: Arc::default(), switch, timing, kops_traits }
     }
 
     pub(crate) fn image_of(&self, machine: &Machine) -> Image {
@@ -179,7 +181,7 @@ impl Fleet {
     fn change_image(&self, edit: impl FnOnce(&mut Image)) {
         let mut state = self.state.locked();
         edit(&mut state.image);
-        state.hosts.values().for_each(|host| host.bell.notify_one());
+        state.hosts.values().for_each(|host| host.wakeup.notify_one());
     }
 
     pub(crate) fn host(&self, id: &str) -> Option<Host> {
@@ -190,9 +192,9 @@ impl Fleet {
         self.state.locked().hosts.values().cloned().collect()
     }
 
-    pub(crate) fn ring(&self, id: &str) {
+    pub(crate) fn wake_kubelet(&self, id: &str) {
         if let Some(host) = self.state.locked().hosts.get(id) {
-            host.bell.notify_one();
+            host.wakeup.notify_one();
         }
     }
 
@@ -205,7 +207,7 @@ impl Fleet {
         });
     }
 
-    /// Takes in a fresh listing, and returns the ids that are new.
+    /// Updates the hosts from the cloud's list of machines, and returns the ids that are new.
     pub(crate) fn sync(&self, machines: &[Machine]) -> Vec<String> {
         let mut new = Vec::new();
         self.change(|state| {
@@ -217,7 +219,7 @@ impl Fleet {
             }
             let listed: BTreeMap<_, _> = machines.iter().map(|machine| (&machine.id, machine)).collect();
             for (id, host) in &mut state.hosts {
-                // A warm instance loses this as it starts.
+                // A warm instance stops counting as seeded when it starts, so that it gets the boot delay.
                 host.machine.seeded &= listed.get(id).is_some_and(|machine| machine.seeded);
                 self.set_power(host, listed.get(id).map_or(Power::Terminated, |machine| machine.power));
             }
@@ -230,10 +232,10 @@ impl Fleet {
             return;
         }
         if host.machine.power == Power::Running && host.machine.role != Role::Node {
-            self.gate.cut();
+            self.switch.cut();
         }
         host.machine.power = power;
-        host.bell.notify_one();
+        host.wakeup.notify_one();
     }
 
     fn fault(&self, id: &str, edit: impl FnOnce(&mut Faults)) {
@@ -241,7 +243,7 @@ impl Fleet {
             Some(host) => edit(&mut host.faults),
             None => edit(state.early_faults.entry(id.into()).or_default()),
         });
-        self.ring(id);
+        self.wake_kubelet(id);
     }
 
     fn change(&self, edit: impl FnOnce(&mut State)) {
@@ -249,7 +251,7 @@ impl Fleet {
         edit(&mut state);
         state.advance(&self.timing);
         let members = state.members();
-        self.gate.set_quorum(members.values().filter(|&&serves| serves).count() * 2 > members.len());
+        self.switch.set_quorum(members.values().filter(|&&serves| serves).count() * 2 > members.len());
     }
 }
 
@@ -260,7 +262,7 @@ impl State {
             machine: machine.clone(),
             faults,
             joined: false,
-            bell: Arc::default(),
+            wakeup: Arc::default(),
             arrival: self.hosts.len(),
             running_since: None,
             holding_volumes_since: None,
@@ -291,7 +293,9 @@ impl State {
             let Machine { group, seeded, .. } = &host.machine;
             let before = (host.joined, host.member_started);
             let booted = host.running_since.get_or_insert_with(Instant::now).elapsed() >= timing.boot;
-            host.joined |= (*seeded || booted) && !host.faults.barred && !self.barred_groups.contains(group);
+            host.joined |= (*seeded || booted)
+                && !host.faults.cannot_join
+                && !self.groups_that_cannot_join.contains(group);
             let has_predecessor =
                 unterminated.iter().any(|(of, arrival)| of == group && *arrival < host.arrival);
             if host.joined && host.machine.role != Role::Node && !has_predecessor {
@@ -299,7 +303,7 @@ impl State {
                 host.member_started |= *seeded || held_for >= timing.member_start;
             }
             if before != (host.joined, host.member_started) {
-                host.bell.notify_one();
+                host.wakeup.notify_one();
             }
         }
     }

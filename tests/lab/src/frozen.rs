@@ -58,7 +58,7 @@ pub(crate) async fn write(
     for batch in copies.chunks(BATCH) {
         let puts: Vec<_> = batch.iter().map(|(pod, node)| pod.copy_to(node)).collect::<Result<_>>()?;
         let done = etcd(servers, "txn", json!({"success": puts})).await?;
-        // Served only once the API server's cache has the batch, which also keeps it from falling behind.
+        // This list is answered only once the API server's cache has the batch. Waiting keeps the cache from lagging.
         let version = done["header"]["revision"].text();
         let cached = format!("{PODS}?fieldSelector=spec.nodeName%3Dnone&resourceVersion={version}");
         servers.wait_for("the copied pods", async || client.get(&cached).await.is_ok()).await?;
@@ -119,7 +119,7 @@ impl Stored {
         Ok(Self { key, bytes: BASE64_STANDARD.decode(value)?, node: machine.id.clone(), uid })
     }
 
-    /// The etcd operation that puts its twin on `node`. The host address stays that of the original.
+    /// The etcd operation that puts a copy of the pod on `node`. The host address stays that of the original.
     fn copy_to(&self, node: &str) -> Result<Value> {
         let mut bytes = self.bytes.clone();
         let uid = format!("{}{:012x}", &self.uid[..24], fastrand::u64(..1 << 48));
@@ -152,7 +152,7 @@ async fn etcd(servers: &Servers, verb: &str, body: Value) -> Result<Value> {
         ensure!(status.is_success(), "etcd answered {status}: {}", String::from_utf8_lossy(&answer));
         Ok(serde_json::from_slice(&answer)?)
     };
-    tokio::time::timeout(Lab::PATIENCE, call).await.context("etcd did not answer")?
+    tokio::time::timeout(Lab::TIMEOUT, call).await.context("etcd did not answer")?
 }
 
 /// A pod of everyday size: about 5 kB of JSON once it has a status and managed fields.

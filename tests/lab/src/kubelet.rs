@@ -11,34 +11,34 @@ use tokio::time::{sleep, timeout_at};
 
 use crate::client::{Client, JSON, pod_path, pods_on_path};
 use crate::fleet::Host;
-use crate::mirror::{Mirror, version_of};
 use crate::objects::{self, Containers, LEASES, MIRROR_ANNOTATION, NODES, SYSTEM_PODS};
+use crate::watch_cache::{WatchCache, version_of};
 use crate::{Fleet, Object, Recorder, annotation, etcd};
 
 const RETRY: Duration = Duration::from_millis(200);
 
 /// What all kubelets of a lab share.
 #[derive(Clone)]
-pub(crate) struct Surroundings {
+pub(crate) struct Handles {
     pub client: Client,
     pub fleet: Fleet,
-    pub nodes: Arc<Mirror>,
-    pub pods: Arc<Mirror>,
+    pub nodes: Arc<WatchCache>,
+    pub pods: Arc<WatchCache>,
     pub recorder: Recorder,
 }
 
 pub(crate) struct Kubelet {
     id: String,
-    lab: Surroundings,
+    lab: Handles,
     registered: Option<Instant>,
     /// The taints that its Node registered with, and that have yet to be lifted.
     taints: Vec<Value>,
     lease_due: Instant,
     /// When the next delay runs out.
-    alarm: Instant,
+    wake_at: Instant,
     /// By uid.
     pods: BTreeMap<String, PodClock>,
-    /// By uid, the version of our last write. An older copy is no ground for another.
+    /// By uid, the resource version of our last write. A cached copy that is older must not cause a second write.
     written: BTreeMap<String, u64>,
     /// By name: how long a volume outlasts its pod, and since when it has.
     volumes: BTreeMap<String, (Duration, Option<Instant>)>,
@@ -52,21 +52,21 @@ struct PodClock {
 
 impl Kubelet {
     /// Runs the kubelet of a machine, and removes its Node once the machine is gone.
-    pub async fn run(id: String, lab: Surroundings) {
+    pub async fn run(id: String, lab: Handles) {
         let now = Instant::now();
         let (taints, pods, written, volumes) = Default::default();
         let mut kubelet =
-            Self { id, lab, registered: None, taints, lease_due: now, alarm: now, pods, written, volumes };
+            Self { id, lab, registered: None, taints, lease_due: now, wake_at: now, pods, written, volumes };
         while let Some(host) = kubelet.lab.fleet.host(&kubelet.id).filter(|host| !host.is_gone()) {
-            kubelet.alarm = Instant::now() + Duration::from_secs(60);
+            kubelet.wake_at = Instant::now() + Duration::from_secs(60);
             if host.joined && !host.faults.dead && kubelet.report(&host).await.is_err() {
-                kubelet.alarm = Instant::now() + RETRY;
+                kubelet.wake_at = Instant::now() + RETRY;
             }
-            let _ = timeout_at(kubelet.alarm.into(), host.bell.notified()).await;
+            let _ = timeout_at(kubelet.wake_at.into(), host.wakeup.notified()).await;
         }
         sleep(kubelet.lab.fleet.timing.node_removal).await;
-        // The pods are the evidence against whoever ended the machine.
-        kubelet.lab.recorder.audits_done().await;
+        // The recorder must list the pods before they go, to check whether the machine was drained.
+        kubelet.lab.recorder.wait_for_termination_checks().await;
         while kubelet.remove_node().await.is_err() {
             sleep(RETRY).await;
         }
@@ -91,13 +91,13 @@ impl Kubelet {
     }
 
     async fn register(&mut self, host: &Host) -> Result<()> {
-        let habits = self.lab.fleet.habits;
+        let kops_traits = self.lab.fleet.kops_traits;
         self.taints = Vec::from_iter(self.lab.fleet.image_of(&host.machine).stuck_taint);
-        if !host.machine.seeded && !habits.startup_taints.is_zero() {
+        if !host.machine.seeded && !kops_traits.startup_taints.is_zero() {
             self.taints.extend(objects::startup_taints());
         }
         let ready = objects::node_ready(Some(!host.faults.unready));
-        let mut node = objects::node(&host.machine, ready, habits.group_labels);
+        let mut node = objects::node(&host.machine, ready, kops_traits.group_labels);
         node["spec"]["taints"] = node["spec"]["taints"].each().chain(&self.taints).cloned().collect();
         self.create(NODES, &node).await?;
         self.registered = Some(Instant::now());
@@ -109,13 +109,13 @@ impl Kubelet {
         let stuck = self.lab.fleet.image_of(&host.machine).stuck_taint;
         let (kept, lifted): (Vec<_>, Vec<_>) =
             self.taints.iter().cloned().partition(|taint| Some(taint) == stuck.as_ref());
-        let due = self.registered.map(|at| at + self.lab.fleet.habits.startup_taints);
+        let due = self.registered.map(|at| at + self.lab.fleet.kops_traits.startup_taints);
         if lifted.is_empty() || !due.is_some_and(|due| self.has_passed(due)) {
             return Ok(());
         }
         let is_lifted = |taint: &Value| lifted.iter().any(|it| it["key"] == taint["key"]);
         let left: Vec<_> = node["spec"]["taints"].each().filter(|taint| !is_lifted(taint)).collect();
-        // The list is replaced whole, so the version keeps another's new taint from being lost.
+        // The patch replaces the whole list. The resource version keeps it from dropping a taint that was just added.
         let version = &node["metadata"]["resourceVersion"];
         let patch = json!({"metadata": {"resourceVersion": version}, "spec": {"taints": left}});
         self.lab.client.patch(&format!("{NODES}/{}", self.id), &patch).await?;
@@ -129,7 +129,7 @@ impl Kubelet {
             let lease = objects::lease(node).to_string();
             self.lab.client.call(Method::PATCH, &path, "application/apply-patch+yaml", lease).await?;
             self.lease_due = Instant::now() + self.lab.fleet.timing.node_grace / 5;
-            self.alarm = self.alarm.min(self.lease_due);
+            self.wake_at = self.wake_at.min(self.lease_due);
         }
         Ok(())
     }
@@ -140,7 +140,8 @@ impl Kubelet {
         }
         for pod in pods {
             if let Some(linger) = millis(pod, annotation::VOLUME_DETACH_MS) {
-                let id = note(pod, annotation::VOLUME_ID).map_or(format!("vol-{}", pod.name()), String::from);
+                let id = annotation_of(pod, annotation::VOLUME_ID)
+                    .map_or(format!("vol-{}", pod.name()), String::from);
                 self.volumes.insert(format!("kubernetes.io/csi/ebs.csi.aws.com^{id}"), (linger, None));
             }
         }
@@ -202,17 +203,17 @@ impl Kubelet {
             return Ok(());
         }
         let started = clock.arrived + millis(pod, annotation::START_MS).unwrap_or(timing.pod_start);
-        let is_api_server = note(pod, MIRROR_ANNOTATION).is_some()
+        let is_api_server = annotation_of(pod, MIRROR_ANNOTATION).is_some()
             && pod["metadata"]["labels"]["k8s-app"] == "kube-apiserver";
         let image = self.lab.fleet.image_of(&host.machine);
         let failure = image.failing_apps.get(pod["metadata"]["labels"]["app"].text());
-        let containers = match (note(pod, annotation::WAITING), failure) {
+        let containers = match (annotation_of(pod, annotation::WAITING), failure) {
             (Some(reason), _) => Containers::Waiting(reason),
             _ if !self.has_passed(started) => Containers::Waiting("ContainerCreating"),
             (_, Some(reason)) => Containers::Waiting(reason),
             _ => Containers::Running {
                 ready: !host.faults.unready
-                    && note(pod, annotation::UNREADY).is_none()
+                    && annotation_of(pod, annotation::UNREADY).is_none()
                     && (!is_api_server || host.api_server_looks_ready()),
             },
         };
@@ -222,7 +223,7 @@ impl Kubelet {
         self.write_status(&pod_path(pod), pod, containers.status(pod, &host.machine)).await
     }
 
-    /// The watch echoes each write and rings the bell, so one that is skipped here is not lost.
+    /// Skips the write while the cache lacks our previous one. The watch wakes the kubelet when that arrives.
     async fn write_status(&mut self, path: &str, object: &Value, mut patch: Value) -> Result<()> {
         let uid = object["metadata"]["uid"].text();
         if self.written.get(uid).is_none_or(|&written| version_of(object) >= written) {
@@ -261,16 +262,16 @@ impl Kubelet {
     fn has_passed(&mut self, moment: Instant) -> bool {
         let passed = moment <= Instant::now();
         if !passed {
-            self.alarm = self.alarm.min(moment);
+            self.wake_at = self.wake_at.min(moment);
         }
         passed
     }
 }
 
-fn note<'a>(pod: &'a Value, key: &str) -> Option<&'a str> {
+fn annotation_of<'a>(pod: &'a Value, key: &str) -> Option<&'a str> {
     pod["metadata"]["annotations"][key].as_str()
 }
 
 fn millis(pod: &Value, key: &str) -> Option<Duration> {
-    note(pod, key)?.parse().ok().map(Duration::from_millis)
+    annotation_of(pod, key)?.parse().ok().map(Duration::from_millis)
 }

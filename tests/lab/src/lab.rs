@@ -49,7 +49,7 @@ impl Lab {
     /// The user of [`Lab::kubeconfig`].
     pub const ADMIN: &str = "admin";
     /// A deadline for [`Lab::wait_until`] that is long enough on a busy machine.
-    pub const PATIENCE: Duration = Duration::from_secs(90);
+    pub const TIMEOUT: Duration = Duration::from_secs(90);
 
     /// Begins to describe a lab.
     pub fn builder() -> Builder {
@@ -117,7 +117,7 @@ impl Lab {
         self.ca.pem()
     }
 
-    /// The whole environment that a plugin needs, but for `PATH`.
+    /// The whole environment that a plugin needs, except `PATH`.
     pub fn env(&self) -> BTreeMap<&'static str, String> {
         BTreeMap::from([
             ("HOME", self.home().display().to_string()),
@@ -176,7 +176,10 @@ impl Lab {
             let id = world.add_warm(&asg);
             Machine::from(&world.instances[&id])
         });
-        self.post(NODES, objects::node(&machine, objects::node_ready(None), self.fleet.habits.group_labels));
+        self.post(
+            NODES,
+            objects::node(&machine, objects::node_ready(None), self.fleet.kops_traits.group_labels),
+        );
         machine.id
     }
 
@@ -202,7 +205,7 @@ impl Lab {
         let replicas =
             &self.get(&format!("/apis/apps/v1/namespaces/default/deployments/{name}"))["spec"]["replicas"];
         let budget = format!("/apis/policy/v1/namespaces/default/poddisruptionbudgets/{name}");
-        self.wait_until(&format!("{name} is ready"), Self::PATIENCE, || {
+        self.wait_until(&format!("{name} is ready"), Self::TIMEOUT, || {
             *replicas == self.pods(name).iter().filter(|pod| pod.is_ready() && !pod.is_terminating()).count()
                 && self.find(&budget).is_none_or(|budget| budget["status"]["currentHealthy"] == *replicas)
         });
@@ -287,7 +290,7 @@ impl Lab {
                 ensure!(response.status().is_success(), "GET {path} answered {}", response.status());
                 Ok(response.into_body().collect().await?.to_bytes())
             };
-            tokio::time::timeout(Self::PATIENCE, answer).await?
+            tokio::time::timeout(Self::TIMEOUT, answer).await?
         })
     }
 
@@ -296,7 +299,7 @@ impl Lab {
     pub fn wait_until(&self, what: &str, deadline: Duration, mut holds: impl FnMut() -> bool) {
         let began = Instant::now();
         while !holds() {
-            assert!(began.elapsed() < deadline, "waited {deadline:?} in vain until {what}");
+            assert!(began.elapsed() < deadline, "timed out after {deadline:?} while waiting until {what}");
             std::thread::sleep(Duration::from_millis(50));
         }
     }

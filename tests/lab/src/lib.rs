@@ -1,10 +1,10 @@
 //! A throwaway kOps cluster on loopback, for tests, benchmarks and the demo.
 //!
 //! etcd, the API server, the controllers and the scheduler are real. AWS and the kubelets are
-//! simulated. A [`Front`] before the API server plays outages, and a [`Recorder`] watches for harm.
+//! simulated. A proxy, the [`Front`], simulates outages of the API server. A [`Recorder`] lists unsafe acts.
 //! The lab shares no code with the plugins, so that it cannot share their mistakes.
 //!
-//! By default it is as untidy as a cluster that kOps builds: see [`Builder::tidy`].
+//! By default it has the hooks, taints and delays of a cluster that kOps builds. [`Builder::tidy`] removes them.
 //!
 //! The API blocks, so tests are plain `#[test]` functions. It panics on failure, as an assertion does.
 //! A Node is named after its instance: one string stands for both.
@@ -16,7 +16,7 @@
 //! lab.deploy("web", 3, Budget::MaxUnavailable(1));
 //! let roll = lab.kubectl("target/debug").args(["kops-rolling-update", "--yes"]).status();
 //! assert!(roll.is_ok_and(|status| status.success()));
-//! lab.recorder().assert_no_harm();
+//! lab.recorder().assert_no_violations();
 //! assert!(lab.recorder().leftovers().is_empty());
 //! ```
 //!
@@ -29,16 +29,15 @@ pub mod annotation;
 pub mod aws;
 mod builder;
 mod client;
+mod compat;
 mod etcd;
 mod fleet;
 mod front;
 mod frozen;
-mod handler;
 mod kubeconfig;
 mod kubelet;
 mod lab;
 mod machine;
-mod mirror;
 mod moto;
 mod objects;
 mod pki;
@@ -47,7 +46,9 @@ mod recorder;
 mod servers;
 mod sshd;
 mod store;
+mod termination_handler;
 pub mod tools;
+mod watch_cache;
 mod workloads;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -66,7 +67,7 @@ pub use sshd::Sshd;
 pub use store::Store;
 pub use workloads::Budget;
 
-/// Locks past poisoning, so that one failed assertion is not buried by later panics.
+/// Ignores a poisoned lock, so that further panics do not hide the first failed assertion.
 trait Locked<T> {
     fn locked(&self) -> MutexGuard<'_, T>;
 }

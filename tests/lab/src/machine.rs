@@ -1,4 +1,4 @@
-//! The seam between a cloud and the kubelets: a list of machines.
+//! The list of machines, which is all that the kubelets know of a cloud.
 
 use std::sync::Arc;
 
@@ -21,7 +21,7 @@ pub struct Machine {
     pub address: String,
     /// Whether it runs.
     pub power: Power,
-    /// Whether it has been there all along, and so joins with no boot delay.
+    /// Whether the lab started with it. Such a machine joins with no boot delay.
     pub seeded: bool,
 }
 

@@ -86,7 +86,7 @@ impl Moto {
     fn post(&self, path: &str, headers: &str, body: &str) -> Result<String> {
         let (host, length) = (self.host(), body.len());
         let mut stream = TcpStream::connect(host)?;
-        stream.set_read_timeout(Some(Lab::PATIENCE))?;
+        stream.set_read_timeout(Some(Lab::TIMEOUT))?;
         let head = format!("POST {path} HTTP/1.0\r\nHost: {host}\r\nContent-Length: {length}\r\n{headers}");
         stream.write_all(format!("{head}\r\n{body}").as_bytes())?;
         let mut answer = String::new();

@@ -50,16 +50,16 @@ impl Drop for Server {
 ///
 /// The child leads its own process group, so Ctrl-C at the terminal does not reach it.
 pub fn spawn(mut command: Command) -> io::Result<Child> {
-    type Order = (Command, mpsc::Sender<io::Result<Child>>);
+    type SpawnRequest = (Command, mpsc::Sender<io::Result<Child>>);
     // The death signal follows the *thread* that forked, so one that never ends does all the forking.
-    static SPAWNER: LazyLock<mpsc::Sender<Order>> = LazyLock::new(|| {
-        let (orders, queue) = mpsc::channel::<Order>();
+    static SPAWNER: LazyLock<mpsc::Sender<SpawnRequest>> = LazyLock::new(|| {
+        let (requests, queue) = mpsc::channel::<SpawnRequest>();
         thread::spawn(move || {
             for (mut command, reply) in queue {
                 let _ = reply.send(command.spawn());
             }
         });
-        orders
+        requests
     });
     die_with_parent(&mut command);
     let (reply, answer) = mpsc::channel();
@@ -147,7 +147,7 @@ fn free_kib(path: &str) -> Option<u64> {
     table.lines().nth(1)?.split_whitespace().nth(3)?.parse().ok()
 }
 
-/// The right to run one of the few labs that a small machine carries at once.
+/// A permit to run a lab. It limits how many run at once, since a small machine can carry only a few.
 pub(crate) struct Slot(());
 
 static SLOTS_TAKEN: Mutex<usize> = Mutex::new(0);

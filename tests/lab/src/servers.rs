@@ -26,7 +26,7 @@ pub(crate) struct Servers {
     pub address: SocketAddr,
     /// Its keys start with `/lab-` and the port of `address`.
     pub etcd: SocketAddr,
-    /// The certificate whose holder may speak for any user.
+    /// The front-proxy client certificate, with which the front may act as any user.
     pub front_identity: Identity,
     bin: PathBuf,
     dir: PathBuf,

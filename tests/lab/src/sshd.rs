@@ -1,4 +1,4 @@
-//! A real OpenSSH server on loopback that plays every node, or a bastion.
+//! A real OpenSSH server on loopback that stands in for every node, or a bastion.
 //!
 //! Its forced command gives a script stand-in tools over a fixture folder, and none of the host's.
 
@@ -138,7 +138,7 @@ fn listen(prefix: &Path, dir: &Path, port: u16) -> Result<Server> {
         .contains(&format!("Server listening on 127.0.0.1 port {port}"))
     {
         server.ensure_running()?;
-        ensure!(began.elapsed() < Lab::PATIENCE, "sshd did not listen");
+        ensure!(began.elapsed() < Lab::TIMEOUT, "sshd did not listen");
         std::thread::sleep(Duration::from_millis(10));
     }
     Ok(server)

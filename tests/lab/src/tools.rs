@@ -76,8 +76,8 @@ fn cache() -> Result<PathBuf> {
     Ok(base.context("neither XDG_CACHE_HOME nor HOME is set")?.join("kops-plugins"))
 }
 
-/// Environments hold their own path and cannot be moved into place, so a marker, written last,
-/// is what makes one exist. Whatever lacks it is the remains of an interrupted install.
+/// An environment contains its own path, so it cannot be built elsewhere and renamed. A marker file is written
+/// last instead. A folder without the marker is left from an interrupted install.
 fn install_once(name: &str, install: impl FnOnce(&Path) -> Result<()>) -> Result<PathBuf> {
     let cache = cache()?;
     let dir = cache.join(name);

@@ -73,11 +73,11 @@ pub(crate) fn add_ons(has_workers: bool) -> Vec<Value> {
     Budget::MaxUnavailablePercent(50).covering(&dns).into_iter().chain([daemon, dns]).collect()
 }
 
-pub(crate) const LONE_ADD_ONS: usize = 2;
+pub(crate) const SINGLE_REPLICA_ADD_ONS: usize = 2;
 
 /// Two of kOps' add-ons that have one replica. The disk controller tolerates even a cordon, so after an
 /// eviction it may come straight back.
-pub(crate) fn lone_add_ons(has_workers: bool) -> Vec<Value> {
+pub(crate) fn single_replica_add_ons(has_workers: bool) -> Vec<Value> {
     let [mut scaler, mut disks] = ["coredns-autoscaler", "ebs-csi-controller"].map(|name| {
         let mut add_on = deployment("kube-system", name, 1);
         add_on["spec"]["template"]["spec"]["priorityClassName"] = json!("system-cluster-critical");

@@ -8,7 +8,7 @@ use super::world::{ACCOUNT, INSTANCE_TYPE, SUBNET};
 use super::{Activity, Call, EndedBy, Group, Instance, Launch, Version, World};
 
 const PAGING: Paging = Paging { token: "NextToken", size: "MaxRecords", default: 50, least: 1, most: 100 };
-const MOST_IDS: usize = 20;
+const MAX_IDS: usize = 20;
 
 type Outcome = Result<(), Failure>;
 
@@ -208,7 +208,7 @@ fn describe_activities(world: &World, call: &Call, xml: &mut Xml) -> Outcome {
     };
     let mut all: Vec<_> = groups.iter().flat_map(|g| g.activities.iter().map(|a| (&g.name, a))).collect();
     all.sort_by_key(|(_, activity)| activity.at);
-    // Newest first. Counting from the oldest keeps keys the same as more are added.
+    // Activities are listed newest first. Their paging keys count from the oldest, so that new ones shift none.
     let all = all.into_iter().enumerate().rev();
     let paging = Paging { default: 100, ..PAGING };
     let (page, next) = paging.cut(world, call, all, |(n, _)| (usize::MAX - n).to_string())?;
@@ -296,7 +296,8 @@ fn attach(world: &mut World, call: &Call) -> Outcome {
 fn terminate(world: &mut World, call: &Call, xml: &mut Xml) -> Outcome {
     let id = call.param("InstanceId");
     let is_managed = world.instances.get(id).is_some_and(|i| !i.is_warm() && i.lifecycle != "Terminated");
-    let Some(asg) = world.group_of(id).filter(|_| is_managed).map(|group| group.name.clone()) else {
+    let group = if is_managed { world.group_of(id) } else { None };
+    let Some(asg) = group.map(|group| group.name.clone()) else {
         let message = format!("Instance Id not found - No managed instance found for instance ID: {id}");
         return Err(Failure::invalid(call, message));
     };
@@ -347,8 +348,8 @@ fn decrement(group: &mut Group, call: &Call, count: usize) -> Outcome {
 
 fn instance_ids(call: &Call) -> Result<Vec<&str>, Failure> {
     let ids = call.list("InstanceIds.member", "");
-    if !(1..=MOST_IDS).contains(&ids.len()) {
-        return Err(Failure::invalid(call, format!("Between 1 and {MOST_IDS} instance ids must be given.")));
+    if !(1..=MAX_IDS).contains(&ids.len()) {
+        return Err(Failure::invalid(call, format!("Between 1 and {MAX_IDS} instance ids must be given.")));
     }
     Ok(ids)
 }

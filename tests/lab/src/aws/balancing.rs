@@ -6,7 +6,7 @@ use super::world::VPC;
 use super::{Balancer, BalancerKind, Call, Tags, TargetState, World};
 
 const PAGING: Paging = Paging { token: "Marker", size: "PageSize", default: 400, least: 1, most: 400 };
-const MOST_TAGGED: usize = 20;
+const MAX_TAGGED: usize = 20;
 
 type Outcome = Result<(), Failure>;
 
@@ -49,8 +49,8 @@ fn no_balancer(key: &str) -> Failure {
 fn describe_tags(world: &World, call: &Call, kind: BalancerKind, xml: &mut Xml) -> Outcome {
     let element = if kind == BalancerKind::Classic { "LoadBalancerName" } else { "ResourceArn" };
     let keys = call.list(&format!("{element}s.member"), "");
-    if !(1..=MOST_TAGGED).contains(&keys.len()) {
-        return Err(Failure::invalid(call, format!("Between 1 and {MOST_TAGGED} resources must be given")));
+    if !(1..=MAX_TAGGED).contains(&keys.len()) {
+        return Err(Failure::invalid(call, format!("Between 1 and {MAX_TAGGED} resources must be given")));
     }
     let tags_of = |key| match world.api_balancers.get(key) {
         Some(balancer) => Ok((key, &balancer.tags)),

@@ -1,4 +1,4 @@
-//! The record of calls, and the faults that they meet on the way to a service.
+//! The log of calls, and the faults that are injected before a call reaches its service.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant, SystemTime};

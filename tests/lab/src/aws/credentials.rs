@@ -33,7 +33,7 @@ pub fn sso(world: &World, call: &Call, request: &Request) -> Answer {
     if !request.header("x-amz-sso_bearer_token").is_some_and(|token| world.sso_tokens.contains(token)) {
         return Err(Failure::new(401, "UnauthorizedException", "Session token not found or invalid"));
     }
-    let expiry = world.on_its_clock(SystemTime::now() + world.credential_lifetime);
+    let expiry = world.aws_time(SystemTime::now() + world.credential_lifetime);
     let body = serde_json::json!({ "roleCredentials": {
         "accessKeyId": next_key(world, call, "ASIASSO"),
         "secretAccessKey": ISSUED_SECRET,

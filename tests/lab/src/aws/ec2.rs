@@ -13,7 +13,7 @@ use super::{Call, EndedBy, Instance, State, Tags, World};
 
 const PAGING: Paging =
     Paging { token: "NextToken", size: "MaxResults", default: usize::MAX, least: 5, most: 1000 };
-const MOST_FILTER_VALUES: usize = 200;
+const MAX_FILTER_VALUES: usize = 200;
 /// The interfaces of a bulky instance, and the addresses of each: the limits of a 4xlarge type, half used.
 const BULK: (u8, u8) = (4, 30);
 
@@ -86,9 +86,9 @@ fn select<'a, T: Copy>(
     field: impl Fn(T, &str) -> Option<&'a str>,
 ) -> Result<Vec<T>, Failure> {
     let filters = call.filters("Filter", "Value");
-    if filters.iter().map(|(_, values)| values.len()).sum::<usize>() > MOST_FILTER_VALUES {
+    if filters.iter().map(|(_, values)| values.len()).sum::<usize>() > MAX_FILTER_VALUES {
         let message =
-            format!("The maximum number of filter values specified on a single call is {MOST_FILTER_VALUES}");
+            format!("The maximum number of filter values specified on a single call is {MAX_FILTER_VALUES}");
         return Err(Failure::new(400, "FilterLimitExceeded", message));
     }
     let mut kept = Vec::new();

@@ -107,8 +107,8 @@ impl World {
             let holder = volume.attached_to.as_ref().and_then(|id| self.instances.get(id));
             if holder.is_none_or(|holder| holder.state == State::Terminated) {
                 let can_take = |i: &&Instance| i.is_running() && i.asg.as_ref() == Some(&volume.asg);
-                let heir = self.instances.values().find(can_take).filter(|_| !volume.stuck);
-                volume.attached_to = heir.map(|heir| heir.id.clone());
+                let next_holder = if volume.stuck { None } else { self.instances.values().find(can_take) };
+                volume.attached_to = next_holder.map(|next_holder| next_holder.id.clone());
             }
         }
     }

@@ -34,7 +34,7 @@ pub type EndHook = Box<dyn Fn(&Instance) + Send + Sync>;
 /// See [`Aws::before_call`].
 pub type CallHook = Box<dyn Fn(&Call, &mut World) + Send + Sync>;
 
-/// What a client meets on the network.
+/// How the server behaves towards its clients.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Reachability {
     /// Requests are answered.

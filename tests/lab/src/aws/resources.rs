@@ -218,7 +218,7 @@ pub struct Instance {
     pub tags: Tags,
     /// What `GetConsoleOutput` returns.
     pub console: String,
-    /// Set at the point of no return. Auto Scaling may keep it running a while longer, for load balancers
+    /// Set once its termination is accepted. Auto Scaling may keep it running a while longer, for load balancers
     /// to drain and for its hook.
     pub ended: Option<Ending>,
     /// How many accepted calls, to either service, asked to terminate it.

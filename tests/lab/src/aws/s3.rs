@@ -71,7 +71,7 @@ fn no_such_key() -> Failure {
 fn get(world: &World, bucket: &Bucket, call: &Call) -> Answer {
     let object = match bucket.objects.get(call.param("Key")) {
         Some(object) => object,
-        // S3 admits that a key is missing only to those who may list.
+        // S3 answers 404 only to a caller who may list the bucket, and 403 to others.
         None if world.hides_missing_keys || world.faults.denied.contains("s3:ListBucket") => {
             return Err(Failure::new(403, "AccessDenied", "Access Denied"));
         }
@@ -122,10 +122,13 @@ fn list(world: &World, bucket: &Bucket, call: &Call) -> Answer {
     let mut entries = BTreeMap::new();
     for (key, object) in bucket.objects.iter().filter(|(key, _)| key.as_str() > call.param("start-after")) {
         let Some(rest) = key.strip_prefix(prefix) else { continue };
-        match rest.find(delimiter).filter(|_| !delimiter.is_empty()) {
-            Some(at) => entries.insert(&key[..prefix.len() + at + delimiter.len()], None),
-            None => entries.insert(key.as_str(), Some(object)),
-        };
+        if !delimiter.is_empty()
+            && let Some(at) = rest.find(delimiter)
+        {
+            entries.insert(&key[..prefix.len() + at + delimiter.len()], None);
+        } else {
+            entries.insert(key.as_str(), Some(object));
+        }
     }
     let (page, next) = PAGING.cut(world, call, entries, |(key, _)| key.to_string())?;
     let objects = page.iter().filter_map(|(key, object)| Some((key, (*object)?)));

@@ -140,13 +140,13 @@ async fn respond(
         response = response.header(name, value);
     }
     let body = match speed {
-        Some(bytes_per_second) => trickle(&reply.body, bytes_per_second),
+        Some(bytes_per_second) => throttled_body(&reply.body, bytes_per_second),
         None => Full::new(reply.body.into()).boxed_unsync(),
     };
     Ok(response.body(body)?)
 }
 
-fn trickle(body: &[u8], bytes_per_second: usize) -> Body {
+fn throttled_body(body: &[u8], bytes_per_second: usize) -> Body {
     let pieces: Vec<_> = body.chunks((bytes_per_second / 20).max(1)).map(Bytes::copy_from_slice).collect();
     let frames = futures::stream::iter(pieces).then(move |piece| async move {
         tokio::time::sleep(Duration::from_secs_f64(piece.len() as f64 / bytes_per_second as f64)).await;

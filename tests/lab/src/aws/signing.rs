@@ -42,7 +42,7 @@ pub fn check(world: &World, call: &Call, request: &Request) -> Result<(), Failur
         let message = "The provided 'x-amz-content-sha256' header does not match what was computed.";
         return Err(Failure::new(400, "XAmzContentSHA256Mismatch", message));
     }
-    check_time(call, signed.at, world.on_its_clock(SystemTime::now()))
+    check_time(call, signed.at, world.aws_time(SystemTime::now()))
 }
 
 /// What a request claims, and the text that it should have signed.
@@ -117,7 +117,7 @@ fn check_time(call: &Call, signed: Timestamp, now: Timestamp) -> Result<(), Fail
             let message = "The difference between the request time and the current time is too large.";
             Failure::new(403, "RequestTimeTooSkewed", message)
         }
-        // A moderate skew looks to EC2's callers just like a wrong secret.
+        // EC2 gives the same error for a moderate clock skew as for a wrong secret.
         "ec2" if skew <= SignedDuration::from_mins(15) => mismatch(call),
         "ec2" => Failure::new(400, "RequestExpired", "Request has expired."),
         _ => {

@@ -314,17 +314,17 @@ impl Xml {
 
 impl World {
     /// What AWS's clock shows when this machine's shows `time`.
-    pub(super) fn on_its_clock(&self, time: SystemTime) -> jiff::Timestamp {
+    pub(super) fn aws_time(&self, time: SystemTime) -> jiff::Timestamp {
         jiff::Timestamp::try_from(time).unwrap_or_default()
             + jiff::SignedDuration::from_secs(self.clock_ahead_seconds)
     }
 
     /// ISO 8601 with milliseconds.
     pub(super) fn timestamp(&self, time: SystemTime) -> String {
-        format!("{:.3}", self.on_its_clock(time))
+        format!("{:.3}", self.aws_time(time))
     }
 
     pub(super) fn http_date(&self, time: SystemTime) -> String {
-        self.on_its_clock(time).strftime("%a, %d %b %Y %H:%M:%S GMT").to_string()
+        self.aws_time(time).strftime("%a, %d %b %Y %H:%M:%S GMT").to_string()
     }
 }

@@ -75,12 +75,12 @@ pub struct World {
     pub(crate) joined: Option<BTreeSet<String>>,
     /// What each new instance weighs, by group.
     pub(super) weights: BTreeMap<String, usize>,
-    /// The words reported for unhealthy targets, by balancer and target.
+    /// The state names reported for unhealthy targets, by balancer and target.
     pub(super) raw_target_states: BTreeMap<(String, String), String>,
     pub(super) now: Instant,
     pub(super) end_hooks: Vec<EndHook>,
     pub(super) call_hooks: Vec<Arc<CallHook>>,
-    /// Apart from `ids`, so that faults do not change which ids come up.
+    /// Separate from `ids`, so that random faults do not change which ids are generated.
     pub(super) dice: fastrand::Rng,
     ids: fastrand::Rng,
 }

@@ -1,4 +1,4 @@
-//! Accepts, refuses, stalls and resets connections, as the gate says.
+//! Accepts, refuses, stalls and resets connections, as the `Switch` says.
 
 use std::convert::Infallible;
 use std::io;
@@ -13,19 +13,19 @@ use hyper_util::rt::TokioIo;
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::sync::watch;
 
-use super::{ApiState, Conditions, Gate, Relay};
+use super::{ApiState, Conditions, Relay, Switch};
 
 pub(super) const OTHER_ADDRESS: Ipv4Addr = Ipv4Addr::new(127, 0, 0, 2);
 
 /// Returns the port, and a view of the conditions that the listener has acted on.
-pub(super) fn start(gate: &Gate, relay: Arc<Relay>) -> Result<(u16, watch::Receiver<Conditions>)> {
+pub(super) fn start(switch: &Switch, relay: Arc<Relay>) -> Result<(u16, watch::Receiver<Conditions>)> {
     // A socket that is bound but never listens refuses connections, and keeps the port from others.
     let holder = bind(Ipv4Addr::LOCALHOST, 0)?;
     let port = holder.local_addr()?.port();
     let holders = (holder, bind(OTHER_ADDRESS, port).ok());
     let mut listener = Some((Ipv4Addr::LOCALHOST, listen(Ipv4Addr::LOCALHOST, port)?));
-    let mut conditions = gate.0.subscribe();
-    let (applied, view) = watch::channel(gate.now());
+    let mut conditions = switch.0.subscribe();
+    let (applied, view) = watch::channel(switch.now());
     tokio::spawn(async move {
         let _holders = holders;
         loop {

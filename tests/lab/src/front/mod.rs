@@ -1,4 +1,4 @@
-//! The TLS front that clients take for the API server. It plays outages and keeps a log.
+//! The front proxy, which clients take for the API server. It simulates outages and logs each request.
 
 mod listener;
 mod relay;
@@ -20,7 +20,7 @@ use crate::servers::Servers;
 use crate::{Fleet, Locked};
 use relay::Relay;
 
-/// What a client of the API meets.
+/// How the API behaves towards its clients.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ApiState {
     /// Requests are answered, as long as a majority of etcd members serves. Otherwise as `Refuse`.
@@ -88,9 +88,9 @@ impl Conditions {
 
 /// Tells the listener and every connection how to behave.
 #[derive(Clone)]
-pub(crate) struct Gate(watch::Sender<Conditions>);
+pub(crate) struct Switch(watch::Sender<Conditions>);
 
-impl Gate {
+impl Switch {
     pub fn new() -> Self {
         let conditions =
             Conditions { wanted: ApiState::Up, quorum: true, address: Ipv4Addr::LOCALHOST, cuts: 0 };
@@ -130,7 +130,7 @@ impl Gate {
 pub struct Front {
     port: u16,
     ca_bundle: String,
-    gate: Gate,
+    switch: Switch,
     /// What the listener has acted on.
     applied: watch::Receiver<Conditions>,
     relay: Arc<Relay>,
@@ -142,20 +142,20 @@ impl Front {
         ca: &Authority,
         servers: &Servers,
         fleet: Fleet,
-        gate: Gate,
+        switch: Switch,
     ) -> Result<Self> {
         let internal = format!("api.internal.{cluster}");
         let tls = tls::Tls::new(ca, &["127.0.0.1", "127.0.0.2", "localhost", &internal])?;
         let trusted = Client::new(servers.address, ca, Some(&servers.front_identity))?;
         let plain = Client::new(servers.address, ca, None)?;
-        let relay = Arc::new(Relay::new(tls, trusted, plain, fleet, gate.clone()));
-        let (port, applied) = listener::start(&gate, relay.clone())?;
-        Ok(Self { port, ca_bundle: BASE64_STANDARD.encode(ca.pem()), gate, applied, relay })
+        let relay = Arc::new(Relay::new(tls, trusted, plain, fleet, switch.clone()));
+        let (port, applied) = listener::start(&switch, relay.clone())?;
+        Ok(Self { port, ca_bundle: BASE64_STANDARD.encode(ca.pem()), switch, applied, relay })
     }
 
     /// Where it listens now: `https://127.0.0.1:PORT`, until it moves.
     pub fn url(&self) -> String {
-        format!("https://{}:{}", self.gate.now().address, self.port)
+        format!("https://{}:{}", self.switch.now().address, self.port)
     }
 
     /// The `caBundle` by which the API server trusts the front as a webhook.
@@ -199,8 +199,8 @@ impl Front {
         self.relay.allows_anonymous.store(allowed, Ordering::SeqCst);
     }
 
-    /// Answers in the API server's place, whoever asks, wherever `answer` makes a reply of the path with
-    /// its query and of the JSON body. This replaces any earlier `answer`.
+    /// Calls `answer` with each request's path, query included, and JSON body. If it returns a reply, the front
+    /// sends that, to any caller, instead of asking the API server. This replaces any earlier `answer`.
     pub fn intercept(&self, answer: impl Fn(&str, &Value) -> Option<Reply> + Send + Sync + 'static) {
         *self.relay.interceptor.locked() = Some(Arc::new(answer));
     }
@@ -234,9 +234,9 @@ impl Front {
     }
 
     fn change(&self, edit: impl FnOnce(&mut Conditions)) {
-        self.gate.change(edit);
+        self.switch.change(edit);
         let deadline = Instant::now() + Duration::from_secs(30);
-        while *self.applied.borrow() != self.gate.now() {
+        while *self.applied.borrow() != self.switch.now() {
             assert!(Instant::now() < deadline, "the front could not listen on {}", self.url());
             std::thread::sleep(Duration::from_millis(1));
         }

@@ -16,7 +16,7 @@ use rustls::pki_types::CertificateDer;
 use serde_json::{Value, json};
 
 use super::tls::Tls;
-use super::{ApiRequest, ApiState, Gate, Reply};
+use super::{ApiRequest, ApiState, Reply, Switch};
 use crate::client::{Client, JSON};
 use crate::objects::SYSTEM_PODS;
 use crate::{Fleet, Locked};
@@ -35,16 +35,16 @@ pub(super) struct Relay {
     pub log: Mutex<Vec<ApiRequest>>,
     pub callbacks: Mutex<Vec<Callback>>,
     pub kubelets: Mutex<Option<Kubelets>>,
-    /// Its word on who the user is counts with the API server.
+    /// Has the front-proxy certificate, so the API server believes its `X-Remote-User` header.
     trusted: Client,
-    /// Has no identity of its own.
+    /// Has no certificate, and passes on the caller's token.
     plain: Client,
     fleet: Fleet,
-    gate: Gate,
+    switch: Switch,
 }
 
 impl Relay {
-    pub fn new(tls: Tls, trusted: Client, plain: Client, fleet: Fleet, gate: Gate) -> Self {
+    pub fn new(tls: Tls, trusted: Client, plain: Client, fleet: Fleet, switch: Switch) -> Self {
         let (log, kubelets, callbacks) = Default::default();
         Self {
             tls,
@@ -58,7 +58,7 @@ impl Relay {
             trusted,
             plain,
             fleet,
-            gate,
+            switch,
         }
     }
 
@@ -71,7 +71,7 @@ impl Relay {
         let user =
             identity.as_ref().map(|(user, _)| user.clone()).or_else(|| token_subject(request.headers()));
         let (method, path) = (request.method().to_string(), request.uri().to_string());
-        let response = if self.gate.now().state() == ApiState::ServerErrors {
+        let response = if self.switch.now().state() == ApiState::ServerErrors {
             match self.log.locked().len() % 2 {
                 0 => {
                     failure(StatusCode::INTERNAL_SERVER_ERROR, "InternalError", "etcdserver: leader changed")
@@ -137,7 +137,8 @@ impl Relay {
                 None => no_route(),
             });
         }
-        let probed = readyz_node(parts.uri.path()).filter(|_| self.answers_readyz.load(Ordering::SeqCst));
+        let probed =
+            if self.answers_readyz.load(Ordering::SeqCst) { readyz_node(parts.uri.path()) } else { None };
         for name in ["x-remote-user", "x-remote-group", "connection", "transfer-encoding"] {
             parts.headers.remove(name);
         }
@@ -150,7 +151,10 @@ impl Relay {
         let client = if identity.is_some() { &self.trusted } else { &self.plain };
         let response = client.send(Request::from_parts(parts, Full::new(body))).await?;
         // No pod here has an address, so 400 means that the caller is allowed and the pod exists.
-        Ok(match probed.filter(|_| response.status() == StatusCode::BAD_REQUEST) {
+        if response.status() != StatusCode::BAD_REQUEST {
+            return Ok(response.map(BoxBody::new));
+        }
+        Ok(match probed {
             None => response.map(BoxBody::new),
             Some(node) => match self.fleet.host(&node).filter(|host| !host.is_gone()) {
                 Some(host) if host.serves() => whole(StatusCode::OK, "text/plain", "ok".into()),

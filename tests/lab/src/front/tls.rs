@@ -29,7 +29,7 @@ impl Tls {
         let config = |provider| -> Result<_> {
             let config = ServerConfig::builder_with_provider(provider)
                 .with_safe_default_protocol_versions()?
-                .with_client_cert_verifier(Arc::new(JudgeLater(verifier.clone())))
+                .with_client_cert_verifier(Arc::new(DeferredVerifier(verifier.clone())))
                 .with_single_cert(serving.chain(), serving.key_der())?;
             Ok(Arc::new(config))
         };
@@ -59,9 +59,9 @@ impl Tls {
 
 /// Checks that the client holds its key, and leaves the chain to [`Tls::identify`].
 #[derive(Debug)]
-struct JudgeLater(Arc<dyn ClientCertVerifier>);
+struct DeferredVerifier(Arc<dyn ClientCertVerifier>);
 
-impl ClientCertVerifier for JudgeLater {
+impl ClientCertVerifier for DeferredVerifier {
     fn client_auth_mandatory(&self) -> bool {
         false
     }

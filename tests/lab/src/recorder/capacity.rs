@@ -1,17 +1,17 @@
-//! Judges capacity: Nodes that can take pods, and healthy targets of load balancers.
+//! Checks capacity: Nodes that can take pods, and healthy targets of load balancers.
 
 use std::collections::BTreeMap;
 use std::time::Instant;
 
 use serde_json::Value;
 
-use super::Witness;
+use super::Checker;
 use super::limits::{self, is_healthy};
 use crate::aws::{Group, TargetState};
 use crate::objects::{needs_eviction, role_label};
 use crate::{Locked, Machine, Object, Role};
 
-impl Witness {
+impl Checker {
     /// Whether it is Ready and uncordoned, with no hard taint but its role's and those of its group's spec.
     pub(super) fn takes_pods(&self, node: &Value, machine: &Machine) -> bool {
         // The controller lifts this one a moment after an uncordon.
@@ -35,13 +35,13 @@ impl Witness {
         host.is_some_and(|host| host.machine.group == group && self.takes_pods(node, &host.machine))
     }
 
-    pub(super) fn check_capacity(&self, machine: &Machine, deed: &str, left: usize) {
+    pub(super) fn check_capacity(&self, machine: &Machine, action: &str, left: usize) {
         let Machine { id, group, .. } = machine;
         let Some(asg) = self.groups().into_iter().find(|asg| asg.instance_group == *group) else { return };
-        let floor = asg.desired.saturating_sub(self.may_lack(&asg));
+        let floor = asg.desired.saturating_sub(self.allowed_unavailable(&asg));
         if left < floor {
-            self.object(format!(
-                "{id} was {deed}, which left {group} with {left} of the required {floor} nodes in service"
+            self.add_violation(format!(
+                "{id} was {action}, which left {group} with {left} of the required {floor} nodes in service"
             ));
         }
     }
@@ -60,19 +60,20 @@ impl Witness {
             holders.map(|(key, _)| key.clone()).collect()
         });
         for balancer in holders {
-            self.object(format!("{pod} was evicted while {node} was in the load balancer {balancer}"));
+            self.add_violation(format!("{pod} was evicted while {node} was in the load balancer {balancer}"));
         }
     }
 
-    /// Each time since `began` that a call left a load balancer short of too many targets.
-    pub(super) fn emptied_balancers(&self, began: Option<Instant>) -> Vec<String> {
+    /// A violation for each call since `began` that left a load balancer with too few healthy targets.
+    pub(super) fn balancer_violations(&self, began: Option<Instant>) -> Vec<String> {
         let (groups, mut found) = (self.groups(), Vec::new());
         let withdrawals = self.store.aws.with(|world| world.withdrawals.clone());
         for withdrawal in withdrawals.iter().filter(|withdrawal| Some(withdrawal.at) >= began) {
             let (id, key, left) = (&withdrawal.instance, &withdrawal.balancer, withdrawal.healthy_left);
             let behind = groups.iter().filter(|group| group.balancers().contains(key));
-            let may_lack = behind.map(|group| self.may_lack(group)).max().unwrap_or(0).max(1);
-            let floor = withdrawal.wanted.saturating_sub(may_lack);
+            let allowed_unavailable =
+                behind.map(|group| self.allowed_unavailable(group)).max().unwrap_or(0).max(1);
+            let floor = withdrawal.wanted.saturating_sub(allowed_unavailable);
             if left < floor {
                 found.push(format!("without {id}, {key} had {left} of the required {floor} healthy targets"));
             }
@@ -105,7 +106,7 @@ impl Witness {
         counts
     }
 
-    fn may_lack(&self, asg: &Group) -> usize {
+    fn allowed_unavailable(&self, asg: &Group) -> usize {
         let spec = self.stored(&format!("instancegroup/{}", asg.instance_group));
         let by_spec = limits::max_unavailable(&self.stored("config"), &spec, asg.role, asg.desired);
         by_spec.max(self.rules.locked().unavailable.unwrap_or(0))

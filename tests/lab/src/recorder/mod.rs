@@ -1,9 +1,9 @@
-//! Watches the cluster from outside, and writes down every harm done to it.
+//! Watches the cluster from outside, and records each violation of a safety rule.
 
 mod capacity;
+mod checker;
 mod limits;
 mod moves;
-mod witness;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
@@ -15,9 +15,9 @@ use serde_json::Value;
 
 use crate::objects::{CONTROL_PLANE_LABEL, EXCLUDE_LABEL, NODES, PODS};
 use crate::{Locked, Object, or_panic};
-pub(crate) use witness::{Termination, Witness};
+pub(crate) use checker::{Checker, Termination};
 
-const TIME_TO_SETTLE: Duration = Duration::from_secs(20);
+const RECOVERY_TIMEOUT: Duration = Duration::from_secs(20);
 const TAINT: &str = "kops.k8s.io/scheduled-for-update";
 const ANNOTATIONS: [&str; 2] = ["kops-plugins/marks", "cluster-autoscaler.kubernetes.io/scale-down-disabled"];
 
@@ -100,7 +100,7 @@ struct Rules {
 /// It cannot tell who acted: after arranging a cordon or the like, call [`Recorder::restart`].
 /// What the cloud takes away by itself is never a violation.
 #[derive(Clone)]
-pub struct Recorder(pub(crate) Arc<Witness>);
+pub struct Recorder(pub(crate) Arc<Checker>);
 
 impl Recorder {
     /// Forgets what has been recorded, and takes the instances there are now as the original ones.
@@ -111,8 +111,8 @@ impl Recorder {
         *self.0.record.locked() = Record { began: Some(Instant::now()), originals, ..Record::default() };
     }
 
-    /// Also objects to a worker's cordon or termination while a control-plane instance is outdated or an
-    /// etcd member does not serve.
+    /// Also counts it as a violation if a worker is cordoned or terminated while a control-plane instance is
+    /// outdated or an etcd member does not serve.
     pub fn expect_control_plane_first(&self) {
         self.0.rules.locked().control_plane_first = true;
     }
@@ -122,10 +122,10 @@ impl Recorder {
         self.0.rules.locked().unavailable = Some(nodes);
     }
 
-    /// Each harm done so far, as a sentence.
+    /// Each violation so far, as a sentence.
     pub fn violations(&self) -> Vec<String> {
         let (violations, began) = self.read(|record| (record.violations.clone(), record.began));
-        [violations, self.0.emptied_balancers(began)].concat()
+        [violations, self.0.balancer_violations(began)].concat()
     }
 
     /// Runs a recovery, such as a rerun or `abort`, and panics if it leaves less capacity than it found:
@@ -144,7 +144,8 @@ impl Recorder {
         self.catch_up();
         let mut lost = losses(&nodes, self.0.usable_nodes());
         let began = Instant::now();
-        while began.elapsed() < TIME_TO_SETTLE && !losses(&others, self.0.ready_pods_and_targets()).is_empty()
+        while began.elapsed() < RECOVERY_TIMEOUT
+            && !losses(&others, self.0.ready_pods_and_targets()).is_empty()
         {
             std::thread::sleep(Duration::from_millis(50));
         }
@@ -155,7 +156,7 @@ impl Recorder {
 
     /// Panics, with the timeline, if there is a violation.
     #[track_caller]
-    pub fn assert_no_harm(&self) {
+    pub fn assert_no_violations(&self) {
         let violations = self.violations();
         let timeline: Vec<_> = self.timeline().iter().map(Event::to_string).collect();
         assert!(
@@ -219,8 +220,8 @@ impl Recorder {
         self.timeline().into_iter().filter(|event| event.kind == kind).map(|event| event.node).collect()
     }
 
-    pub(crate) async fn audits_done(&self) {
-        let _ = self.0.open_audits.subscribe().wait_for(|&open| open == 0).await;
+    pub(crate) async fn wait_for_termination_checks(&self) {
+        let _ = self.0.pending_termination_checks.subscribe().wait_for(|&open| open == 0).await;
     }
 
     fn read<T>(&self, read: impl FnOnce(&Record) -> T) -> T {
@@ -229,16 +230,16 @@ impl Recorder {
     }
 
     fn catch_up(&self) {
-        let witness = &self.0;
+        let checker = &self.0;
         let caught_up = async {
-            let (nodes, pods) = (witness.client.list(NODES).await?, witness.client.list(PODS).await?);
-            while !(witness.nodes.has_seen(&nodes) && witness.pods.has_seen(&pods)) {
+            let (nodes, pods) = (checker.client.list(NODES).await?, checker.client.list(PODS).await?);
+            while !(checker.nodes.has_seen(&nodes) && checker.pods.has_seen(&pods)) {
                 tokio::time::sleep(Duration::from_millis(10)).await;
             }
-            self.audits_done().await;
+            self.wait_for_termination_checks().await;
             Ok(())
         };
-        or_panic(witness.runtime.block_on(async {
+        or_panic(checker.runtime.block_on(async {
             tokio::time::timeout(Duration::from_secs(120), caught_up)
                 .await
                 .context("the recorder fell behind")?

@@ -10,13 +10,13 @@ use crate::Object;
 use crate::objects::Containers;
 
 const FAILURES: [&str; 3] = ["CrashLoopBackOff", "ErrImagePull", "ImagePullBackOff"];
-/// Nobody can be blamed for missing a failure that is younger than this.
+/// A roll may not have seen a failure that is younger than this, so that is no violation.
 const TIME_TO_NOTICE: Duration = Duration::from_secs(2);
 
 #[derive(Default)]
 pub(super) struct Moves {
     /// By node and owner, the pods that were there when the first of them was removed.
-    residents: BTreeMap<(String, String), BTreeSet<String>>,
+    original_pods: BTreeMap<(String, String), BTreeSet<String>>,
     /// The owners that lost a healthy pod.
     moved: BTreeSet<String>,
     /// When each pod began to fail.
@@ -24,10 +24,10 @@ pub(super) struct Moves {
 }
 
 impl Moves {
-    pub fn removed(&mut self, pod: &Value, neighbours: &[Arc<Value>]) {
+    pub fn removed(&mut self, pod: &Value, pods_on_node: &[Arc<Value>]) {
         let Some(owner) = owner(pod) else { return };
-        let present = || neighbours.iter().map(|pod| uid(pod).to_owned()).collect();
-        self.residents.entry((pod.node_name().into(), owner.into())).or_insert_with(present);
+        let present = || pods_on_node.iter().map(|pod| uid(pod).to_owned()).collect();
+        self.original_pods.entry((pod.node_name().into(), owner.into())).or_insert_with(present);
         if pod.is_ready() {
             self.moved.insert(owner.into());
         }
@@ -44,8 +44,8 @@ impl Moves {
     /// Whether its owner put it on a node from which one of its pods had been removed.
     pub fn came_back(&self, pod: &Value) -> bool {
         let Some(owner) = owner(pod) else { return false };
-        let residents = self.residents.get(&(pod.node_name().into(), owner.into()));
-        residents.is_some_and(|residents| !residents.contains(uid(pod)))
+        let original_pods = self.original_pods.get(&(pod.node_name().into(), owner.into()));
+        original_pods.is_some_and(|original_pods| !original_pods.contains(uid(pod)))
     }
 
     /// Whether it belongs to a moved workload, and has been failing for long enough to be noticed.

@@ -18,7 +18,7 @@ fn a_lab_starts_healthy_and_replaces_a_terminated_instance() {
 
     let old = &lab.instances("nodes")[0];
     terminate(&lab, old);
-    lab.wait_until("a new Node has taken its place", Lab::PATIENCE, || {
+    lab.wait_until("a new Node has taken its place", Lab::TIMEOUT, || {
         let ready = lab.ready_nodes("nodes");
         ready.len() == 2 && ready == lab.instances("nodes") && lab.pods_on(old).is_empty()
     });
@@ -33,7 +33,7 @@ fn eviction_honours_budgets_and_pods_follow_their_annotations() {
 
     let waiting = json!({"metadata": {"annotations": {annotation::WAITING: "ImagePullBackOff"}}});
     let pod = path(&lab.patch(&path(&lab.pods("web")[0]), waiting));
-    lab.wait_until("it waits", Lab::PATIENCE, || {
+    lab.wait_until("it waits", Lab::TIMEOUT, || {
         lab.get(&pod)["status"]["containerStatuses"][0]["state"]["waiting"]["reason"] == "ImagePullBackOff"
     });
 
@@ -45,14 +45,14 @@ fn eviction_honours_budgets_and_pods_follow_their_annotations() {
     let is_attached =
         || lab.node(db.node_name()).unwrap()["status"]["volumesAttached"].to_string().contains(db.name());
     assert_eq!(evict(&lab, db), 201);
-    lab.wait_until("the pod is gone", Lab::PATIENCE, || lab.find(&path(db)).is_none());
+    lab.wait_until("the pod is gone", Lab::TIMEOUT, || lab.find(&path(db)).is_none());
     assert!(is_attached());
-    lab.wait_until("its volume detaches", Lab::PATIENCE, || !is_attached());
-    lab.recorder().assert_no_harm();
+    lab.wait_until("its volume detaches", Lab::TIMEOUT, || !is_attached());
+    lab.recorder().assert_no_violations();
 }
 
 #[test]
-fn broken_nodes_look_broken_until_they_are_mended() {
+fn broken_nodes_look_broken_until_they_are_repaired() {
     let timing = Timing { node_grace: Duration::from_secs(5), ..Timing::default() };
     let lab = Lab::builder().workers("nodes", 3).never_joined("nodes").timing(timing).start();
     let [absent, unready, dead] = &lab.instances("nodes")[..] else { panic!("three instances") };
@@ -65,15 +65,15 @@ fn broken_nodes_look_broken_until_they_are_mended() {
     lab.fleet().set_kubelet_dead(dead, true);
     let stuck = path(&lab.pods_on(dead)[0]);
     lab.delete(&stuck);
-    lab.wait_until("all is broken", Lab::PATIENCE, || {
+    lab.wait_until("all is broken", Lab::TIMEOUT, || {
         lab.ready_nodes("nodes").is_empty() && lab.pods_on(master).len() == 6
     });
     assert!(lab.get(&stuck).is_terminating());
 
-    lab.fleet().bar_instance(absent, false);
+    lab.fleet().block_from_joining(absent, false);
     lab.fleet().set_unready(unready, false);
     lab.fleet().set_kubelet_dead(dead, false);
-    lab.wait_until("all is mended", Lab::PATIENCE, || {
+    lab.wait_until("all is mended", Lab::TIMEOUT, || {
         lab.ready_nodes("nodes").len() == 3 && lab.find(&stuck).is_none()
     });
 }
@@ -84,16 +84,16 @@ fn a_new_node_has_no_group_label_and_loses_its_start_up_taints_but_not_a_stuck_o
     let (old, asg) = (lab.instances("nodes"), lab.asg("nodes"));
     lab.fleet().set_stuck_taint_of_new_nodes(Some(json!({"key": "stuck", "effect": "NoExecute"})));
     lab.aws().with(|world| world.group(&asg).desired = 2);
-    lab.wait_until("it has joined", Lab::PATIENCE, || lab.ready_nodes("nodes").len() == 2);
+    lab.wait_until("it has joined", Lab::TIMEOUT, || lab.ready_nodes("nodes").len() == 2);
     let new = lab.instances("nodes").into_iter().find(|id| !old.contains(id)).unwrap();
     let taints = || lab.node(&new).unwrap()["spec"]["taints"].take();
     assert_says(&taints().to_string(), "node.cilium.io/agent-not-ready");
     assert!(lab.node(&new).unwrap()["metadata"]["labels"]["kops.k8s.io/instancegroup"].is_null());
 
-    lab.wait_until("one taint is left", Lab::PATIENCE, || taints().each().len() == 1);
+    lab.wait_until("one taint is left", Lab::TIMEOUT, || taints().each().len() == 1);
     assert_eq!(taints()[0]["key"], "stuck");
     lab.fleet().set_stuck_taint_of_new_nodes(None);
-    lab.wait_until("none is left", Lab::PATIENCE, || taints().is_null());
+    lab.wait_until("none is left", Lab::TIMEOUT, || taints().is_null());
 }
 
 #[test]
@@ -104,7 +104,7 @@ fn the_termination_hook_lets_go_of_a_drained_node_and_holds_an_instance_that_has
         let action = "Action=TerminateInstanceInAutoScalingGroup&ShouldDecrementDesiredCapacity=false";
         assert_eq!(lab.aws().call(&format!("Version=2011-01-01&{action}&InstanceId={id}")).0, 200);
     }
-    lab.wait_until("it is gone", Lab::PATIENCE, || lab.node(joined).is_none());
+    lab.wait_until("it is gone", Lab::TIMEOUT, || lab.node(joined).is_none());
     let held = lab.aws().with(|world| world.instance(absent).clone());
     assert_eq!((held.lifecycle.as_str(), held.is_running()), ("Terminating:Wait", true));
 }
@@ -136,7 +136,7 @@ fn kubelets_can_follow_another_cloud() {
     let listed = cloud.clone();
     let lab = Lab::builder().workers("nodes", 1).machines(move || listed.lock().unwrap().clone()).start();
     cloud.lock().unwrap()[1] = machine("i-3", "nodes", Role::Node);
-    lab.wait_until("the Node is replaced", Lab::PATIENCE, || lab.ready_nodes("nodes") == ["i-3"]);
+    lab.wait_until("the Node is replaced", Lab::TIMEOUT, || lab.ready_nodes("nodes") == ["i-3"]);
     assert_says(&lab.recorder().violations().join("\n"), "i-2 was terminated with pods");
 }
 

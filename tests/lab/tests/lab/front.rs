@@ -1,4 +1,4 @@
-//! The front keeps RBAC real, answers for etcd members, and plays outages.
+//! The front keeps RBAC real, answers for etcd members, and simulates outages.
 
 use std::io::{BufRead, BufReader};
 use std::process::Stdio;
@@ -37,13 +37,13 @@ fn the_pod_proxy_tells_whether_a_member_serves() {
 #[test]
 fn a_lone_control_plane_is_down_while_it_is_replaced() {
     let lab = Lab::builder().tidy().workers("nodes", 1).start();
-    lab.fleet().bar_group(FIRST, true);
+    lab.fleet().block_group_from_joining(FIRST, true);
     terminate(&lab, &lab.instances(FIRST)[0]);
     assert_says(&kubectl(&lab, &["get", "--raw", "/readyz"]), "refused");
-    lab.fleet().bar_group(FIRST, false);
-    lab.wait_until("the new member serves", Lab::PATIENCE, || lab.fleet().members_down().is_empty());
+    lab.fleet().block_group_from_joining(FIRST, false);
+    lab.wait_until("the new member serves", Lab::TIMEOUT, || lab.fleet().members_down().is_empty());
     assert_eq!(kubectl(&lab, &["get", "--raw", "/readyz"]), "ok");
-    lab.recorder().assert_no_harm();
+    lab.recorder().assert_no_violations();
 }
 
 #[test]

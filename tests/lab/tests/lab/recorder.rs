@@ -1,4 +1,4 @@
-//! The recorder objects to each kind of harm, and not to careful work.
+//! The recorder reports each kind of violation, and none for a careful replacement.
 
 use std::time::Duration;
 
@@ -17,7 +17,7 @@ fn a_careful_replacement_does_no_harm() {
     lab.deploy("web", 4, Budget::MaxUnavailable(1));
     let old = &lab.instances("nodes")[0];
     lab.aws().with(|world| world.detach(old));
-    lab.wait_until("the surge can take pods", Lab::PATIENCE, || {
+    lab.wait_until("the surge can take pods", Lab::TIMEOUT, || {
         let nodes = lab.ready_nodes("nodes");
         nodes.len() == 3 && nodes.iter().all(|node| lab.node(node).unwrap()["spec"]["taints"].is_null())
     });
@@ -25,7 +25,7 @@ fn a_careful_replacement_does_no_harm() {
     let leftovers = [format!("{old} has a cordon"), format!("{old} is detached and still runs")];
     assert_eq!(lab.recorder().leftovers(), leftovers);
 
-    lab.wait_until("it is drained", Lab::PATIENCE, || {
+    lab.wait_until("it is drained", Lab::TIMEOUT, || {
         let pods = lab.pods_on(old);
         for pod in pods.iter().filter(|pod| !pod.name().starts_with("kube-proxy")) {
             evict(&lab, pod);
@@ -34,7 +34,7 @@ fn a_careful_replacement_does_no_harm() {
     });
     terminate(&lab, old);
     let recorder = lab.recorder();
-    recorder.assert_no_harm();
+    recorder.assert_no_violations();
     assert!(recorder.leftovers().is_empty());
     assert_eq!(recorder.nodes(EventKind::Terminated), [old.as_str()]);
     assert_eq!((recorder.most_draining_at_once(), recorder.lowest_ready("default", "web")), (1, 3));
@@ -69,7 +69,7 @@ fn each_kind_of_harm_is_caught() {
         assert_says(&harm(), part);
     }
 
-    lab.wait_until("a replacement is launched", Lab::PATIENCE, || lab.instances("nodes").len() == 2);
+    lab.wait_until("a replacement is launched", Lab::TIMEOUT, || lab.instances("nodes").len() == 2);
     terminate(&lab, lab.instances("nodes").iter().find(|id| !originals.contains(id)).unwrap());
     assert_says(&harm(), "launched after recording began");
 
@@ -84,7 +84,7 @@ fn each_kind_of_harm_is_caught() {
 
 #[test]
 fn harm_to_traffic_and_to_moved_workloads_is_caught() {
-    let lab = Lab::builder().workers("nodes", 2).target_group("nodes", Lab::PATIENCE).start();
+    let lab = Lab::builder().workers("nodes", 2).target_group("nodes", Lab::TIMEOUT).start();
     let (recorder, old) = (lab.recorder(), lab.instances("nodes"));
     let harm = || recorder.violations().join("\n");
     lab.deploy("web", 2, Budget::None);
@@ -98,7 +98,7 @@ fn harm_to_traffic_and_to_moved_workloads_is_caught() {
     });
     assert_says(&harm(), "had 0 of the required 1 healthy targets");
 
-    lab.wait_until("the surge is Ready", Lab::PATIENCE, || lab.ready_nodes("nodes").len() == 4);
+    lab.wait_until("the surge is Ready", Lab::TIMEOUT, || lab.ready_nodes("nodes").len() == 4);
     old.iter().for_each(|node| cordon(&lab, node));
     assert_says(&harm(), "which left nodes with 0 of the required 2");
 
@@ -108,7 +108,7 @@ fn harm_to_traffic_and_to_moved_workloads_is_caught() {
     assert_says(&harm(), &format!("{} was evicted while {} was in", pod.name(), pod.node_name()));
 
     let crashes = |pod: &Value| pod["status"].to_string().contains("CrashLoopBackOff");
-    lab.wait_until("its successor crashes", Lab::PATIENCE, || lab.pods("web").iter().any(crashes));
+    lab.wait_until("its successor crashes", Lab::TIMEOUT, || lab.pods("web").iter().any(crashes));
     recorder.timeline();
     // The recorder allows two seconds for noticing it.
     std::thread::sleep(Duration::from_millis(2100));

@@ -13,29 +13,29 @@ use serde_json::Value;
 use crate::Locked;
 use crate::client::{Client, Object};
 
-/// Told the object before and after each change; `Null` stands for absent.
+/// Is called with the object before and after each change; `Null` stands for absent.
 type Listener = Box<dyn Fn(&Value, &Value) + Send>;
 
 #[derive(Default)]
-pub(crate) struct Mirror {
+pub(crate) struct WatchCache {
     by_uid: Mutex<BTreeMap<String, Arc<Value>>>,
     listeners: Mutex<Vec<Listener>>,
     /// The newest version that every listener has been told of.
     version: AtomicU64,
 }
 
-impl Mirror {
+impl WatchCache {
     /// Follows `path` for as long as the runtime lives.
     pub fn follow(client: &Client, path: &'static str) -> Arc<Self> {
-        let mirror = Arc::new(Self::default());
-        let (this, client) = (mirror.clone(), client.clone());
+        let cache = Arc::new(Self::default());
+        let (this, client) = (cache.clone(), client.clone());
         tokio::spawn(async move {
             loop {
                 let _ = this.list_and_watch(&client, path).await;
                 tokio::time::sleep(Duration::from_millis(200)).await;
             }
         });
-        mirror
+        cache
     }
 
     /// Listeners run in order of the changes, and see the copy as it is right after each.

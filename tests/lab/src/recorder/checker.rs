@@ -1,4 +1,4 @@
-//! Judges each change to a Node, a pod or an instance as it happens.
+//! Checks each change to a Node, a pod or an instance as it happens.
 //!
 //! Terminations arrive with the AWS world locked, so nothing here locks the world while holding the record.
 
@@ -15,9 +15,9 @@ use super::moves::Moves;
 use super::{Event, EventKind, Record, Rules, is_tainted};
 use crate::client::{Client, pods_on_path};
 use crate::machine::Machines;
-use crate::mirror::Mirror;
 use crate::objects::{EXCLUDE_LABEL, NODES, PODS, needs_eviction};
-use crate::{Fleet, Locked, Machine, Object, Power, Role, Store, handler};
+use crate::watch_cache::WatchCache;
+use crate::{Fleet, Locked, Machine, Object, Power, Role, Store, termination_handler};
 
 /// The end of an instance.
 pub(crate) struct Termination {
@@ -27,9 +27,9 @@ pub(crate) struct Termination {
     pub still_in_balancers: Vec<String>,
 }
 
-pub(crate) struct Witness {
-    pub nodes: Arc<Mirror>,
-    pub pods: Arc<Mirror>,
+pub(crate) struct Checker {
+    pub nodes: Arc<WatchCache>,
+    pub pods: Arc<WatchCache>,
     pub(super) client: Client,
     pub(super) store: Store,
     pub(super) machines: Machines,
@@ -37,18 +37,18 @@ pub(crate) struct Witness {
     pub(super) record: Mutex<Record>,
     pub(super) rules: Mutex<Rules>,
     /// Terminations whose consistent reads are still under way.
-    pub(super) open_audits: watch::Sender<usize>,
+    pub(super) pending_termination_checks: watch::Sender<usize>,
     pub(super) fleet: Fleet,
     pub(super) moves: Mutex<Moves>,
-    budgets: Arc<Mirror>,
-    workloads: [Arc<Mirror>; 2],
+    budgets: Arc<WatchCache>,
+    workloads: [Arc<WatchCache>; 2],
     ended: Mutex<BTreeSet<String>>,
 }
 
-impl Witness {
+impl Checker {
     pub fn start(client: &Client, fleet: Fleet, store: Store, machines: Machines) -> Arc<Self> {
-        let follow = |path| Mirror::follow(client, path);
-        let witness = Arc::new(Self {
+        let follow = |path| WatchCache::follow(client, path);
+        let checker = Arc::new(Self {
             nodes: follow(NODES),
             pods: follow(PODS),
             budgets: follow("/apis/policy/v1/poddisruptionbudgets"),
@@ -60,19 +60,19 @@ impl Witness {
             runtime: Handle::current(),
             record: Mutex::default(),
             rules: Mutex::default(),
-            open_audits: watch::Sender::new(0),
+            pending_termination_checks: watch::Sender::new(0),
             ended: Mutex::default(),
             moves: Mutex::default(),
         });
-        let listen = |mirror: &Mirror, judge: fn(&Self, &Value, &Value)| {
-            let witness = Arc::downgrade(&witness);
-            mirror.listen(move |old, new| {
-                witness.upgrade().iter().for_each(|witness| judge(witness, old, new))
+        let listen = |cache: &WatchCache, judge: fn(&Self, &Value, &Value)| {
+            let checker = Arc::downgrade(&checker);
+            cache.listen(move |old, new| {
+                checker.upgrade().iter().for_each(|checker| judge(checker, old, new))
             });
         };
-        listen(&witness.nodes, Self::node_changed);
-        listen(&witness.pods, Self::pod_changed);
-        witness
+        listen(&checker.nodes, Self::node_changed);
+        listen(&checker.pods, Self::pod_changed);
+        checker
     }
 
     pub fn terminated(self: &Arc<Self>, Termination { machine, by_call, still_in_balancers }: Termination) {
@@ -80,16 +80,16 @@ impl Witness {
         if !self.ended.locked().insert(id.clone()) {
             return;
         }
-        self.note(id, if by_call { EventKind::Terminated } else { EventKind::Lost });
+        self.add_event(id, if by_call { EventKind::Terminated } else { EventKind::Lost });
         if !by_call {
             return;
         }
         if !self.record.locked().originals.contains(id) {
-            self.object(format!("{id} was terminated, though it was launched after recording began"));
+            self.add_violation(format!("{id} was terminated, though it was launched after recording began"));
         }
         if machine.role == Role::ControlPlane {
             for other in self.members_down().iter().filter(|&group| *group != machine.group) {
-                self.object(format!("{id} was terminated while the etcd member of {other} was down"));
+                self.add_violation(format!("{id} was terminated while the etcd member of {other} was down"));
             }
         }
         let works = self.fleet.host(id).is_some_and(|host| host.joined && !host.faults.dead);
@@ -101,31 +101,34 @@ impl Witness {
         if machine.role != Role::ControlPlane || self.fleet.hosts().iter().any(|host| is_peer(&host.machine))
         {
             for balancer in still_in_balancers {
-                self.object(format!("{id} was terminated while in the load balancer {balancer}"));
+                self.add_violation(format!("{id} was terminated while in the load balancer {balancer}"));
             }
         }
         self.check_moved_workloads(id);
-        self.open_audits.send_modify(|open| *open += 1);
-        let (witness, ended) = (self.clone(), self.ended.locked().clone());
+        self.pending_termination_checks.send_modify(|open| *open += 1);
+        let (checker, ended) = (self.clone(), self.ended.locked().clone());
         self.runtime.spawn(async move {
-            if let Err(error) = witness.audit(&machine, &ended).await {
-                witness.object(format!("the termination of {} could not be checked: {error:#}", machine.id));
+            if let Err(error) = checker.check_termination(&machine, &ended).await {
+                checker.add_violation(format!(
+                    "the termination of {} could not be checked: {error:#}",
+                    machine.id
+                ));
             }
-            witness.open_audits.send_modify(|open| *open -= 1);
+            checker.pending_termination_checks.send_modify(|open| *open -= 1);
         });
     }
 
-    /// Reads afresh, since a watch may lag behind what the terminating client knew.
-    async fn audit(&self, machine: &Machine, ended: &BTreeSet<String>) -> Result<()> {
+    /// Reads from the API server, since a watch cache may be older than what the terminating client saw.
+    async fn check_termination(&self, machine: &Machine, ended: &BTreeSet<String>) -> Result<()> {
         let (id, pods_path) = (&machine.id, pods_on_path(&machine.id));
         let (pods, nodes) = tokio::try_join!(self.client.list(&pods_path), self.client.list(NODES))?;
-        let (returned, stranded): (Vec<_>, Vec<_>) =
+        let (returned, undrained): (Vec<_>, Vec<_>) =
             pods.iter().filter(|pod| needs_eviction(pod)).partition(|pod| self.moves.locked().came_back(pod));
         // Evicting these again would be futile, so they may end with the node if their budgets allow.
         returned.into_iter().filter(|pod| is_healthy(pod)).for_each(|pod| self.check_budgets(pod, Some(id)));
-        let stranded: Vec<_> = stranded.into_iter().map(full_name).collect();
-        if !stranded.is_empty() {
-            self.object(format!("{id} was terminated with pods on it: {}", stranded.join(", ")));
+        let undrained: Vec<_> = undrained.into_iter().map(full_name).collect();
+        if !undrained.is_empty() {
+            self.add_violation(format!("{id} was terminated with pods on it: {}", undrained.join(", ")));
         }
         self.check_order(machine, "terminated");
         if nodes.iter().any(|node| node.name() == id && self.takes_pods(node, machine)) {
@@ -139,32 +142,32 @@ impl Witness {
 
     fn node_changed(&self, old: &Value, new: &Value) {
         if new.is_null() {
-            return self.note(old.name(), EventKind::Deleted);
+            return self.add_event(old.name(), EventKind::Deleted);
         }
         let id = new.name();
         if new.is_ready() != old.is_ready() {
-            self.note(id, if new.is_ready() { EventKind::Ready } else { EventKind::Unready });
+            self.add_event(id, if new.is_ready() { EventKind::Ready } else { EventKind::Unready });
         }
         if is_tainted(new) && !is_tainted(old) {
-            self.note(id, EventKind::Tainted);
+            self.add_event(id, EventKind::Tainted);
         }
         if new.is_cordoned() == old.is_cordoned() {
             return;
         }
         if old.is_cordoned() {
-            return self.note(id, EventKind::Uncordoned);
+            return self.add_event(id, EventKind::Uncordoned);
         }
-        if new["metadata"]["labels"][EXCLUDE_LABEL] == handler::NAME && !self.is_alive(id) {
+        if new["metadata"]["labels"][EXCLUDE_LABEL] == termination_handler::NAME && !self.is_alive(id) {
             return;
         }
-        self.note(id, EventKind::Cordoned);
+        self.add_event(id, EventKind::Cordoned);
         let draining = self
             .nodes
             .matching(|node| node.is_cordoned() && (node.name() == id || self.is_alive(node.name())));
         self.update(|record| record.most_draining = record.most_draining.max(draining.len()));
         if let Some(host) = self.fleet.host(id).filter(|host| old.is_ready() && !host.faults.dead) {
             self.check_order(&host.machine, "cordoned");
-            // Once it has ended, the count would take in what happened since the cordon.
+            // If the instance has already ended, this event is late, and a count would include later changes.
             if self.is_alive(id) && self.takes_pods(old, &host.machine) {
                 let left = self.nodes.matching(|node| {
                     self.serves_group(node, &host.machine.group) && self.is_alive(node.name())
@@ -179,8 +182,9 @@ impl Witness {
         if old.is_null() || old.is_terminating() {
             return;
         }
-        if let Some(app) =
-            old["metadata"]["labels"]["app"].as_str().filter(|_| is_healthy(old) && !is_healthy(new))
+        if is_healthy(old)
+            && !is_healthy(new)
+            && let Some(app) = old["metadata"]["labels"]["app"].as_str()
         {
             let ready = self.ready_pods(old.namespace(), app);
             self.update(|record| {
@@ -188,15 +192,15 @@ impl Witness {
                 *lowest = ready.min(*lowest);
             });
         }
-        // A pod that vanishes with its machine is judged by how the machine ended.
+        // A pod that vanishes with its machine is covered by the check of that termination.
         let is_removed = new.is_terminating() || (new.is_null() && self.is_alive(old.node_name()));
         if !is_removed || !needs_eviction(old) {
             return;
         }
-        self.note(old.node_name(), EventKind::PodLeaving(full_name(old)));
+        self.add_event(old.node_name(), EventKind::PodLeaving(full_name(old)));
         let node = old.node_name();
-        let neighbours = self.pods.matching(|pod| pod.node_name() == node);
-        self.moves.locked().removed(old, &neighbours);
+        let pods_on_node = self.pods.matching(|pod| pod.node_name() == node);
+        self.moves.locked().removed(old, &pods_on_node);
         let leaving = self.pods.matching(|pod| pod.is_terminating() && needs_eviction(pod));
         let evicting = self.nodes.matching(|node| {
             node.is_cordoned()
@@ -219,21 +223,21 @@ impl Witness {
             self.pods.matching(|pod| !originals.contains(pod.node_name()) && !pod.is_terminating());
         let failing = on_new_nodes.iter().find(|pod| self.moves.locked().fails_after_move(pod));
         if let Some(pod) = failing {
-            self.object(format!(
+            self.add_violation(format!(
                 "{id} was terminated while the moved pod {} failed on a new node",
                 full_name(pod)
             ));
         }
     }
 
-    /// `ended_node` is a node whose pods no longer count, whatever they say.
+    /// The pods on `ended_node` count as unhealthy, whatever their status is.
     fn check_budgets(&self, removed: &Value, ended_node: Option<&str>) {
         for budget in self.budgets.matching(|budget| covers(budget, removed.namespace(), removed)) {
             let pods =
                 self.pods.matching(|pod| covers(&budget, pod.namespace(), pod) && !pod.is_terminating());
             let owns =
                 |workload: &Value| covers(&budget, workload.namespace(), &workload["spec"]["template"]);
-            let owners = self.workloads.iter().flat_map(|mirror| mirror.matching(owns));
+            let owners = self.workloads.iter().flat_map(|cache| cache.matching(owns));
             let replicas = owners.filter_map(|owner| owner["spec"]["replicas"].as_u64()).reduce(|a, b| a + b);
             let required =
                 limits::pods_required(&budget, replicas.map_or(pods.len() + 1, |count| count as usize));
@@ -241,12 +245,12 @@ impl Witness {
                 pods.iter().filter(|pod| is_healthy(pod) && Some(pod.node_name()) != ended_node).count();
             if healthy < required {
                 let (budget, pod) = (full_name(&budget), removed.name());
-                self.object(format!("budget {budget} was broken: without {pod}, {healthy} of the required {required} pods are healthy"));
+                self.add_violation(format!("budget {budget} was broken: without {pod}, {healthy} of the required {required} pods are healthy"));
             }
         }
     }
 
-    fn check_order(&self, machine: &Machine, deed: &str) {
+    fn check_order(&self, machine: &Machine, action: &str) {
         if machine.role != Role::Node || !self.rules.locked().control_plane_first {
             return;
         }
@@ -258,16 +262,19 @@ impl Witness {
             })
         });
         if any_outdated || !self.members_down().is_empty() {
-            self.object(format!("the worker {} was {deed} before the control plane was done", machine.id));
+            self.add_violation(format!(
+                "the worker {} was {action} before the control plane was done",
+                machine.id
+            ));
         }
     }
 
     /// Includes a member whose instance has ended, but is kept running by Auto Scaling.
     fn members_down(&self) -> Vec<String> {
-        let doomed = self.fleet.hosts().into_iter().filter(|host| {
+        let terminating = self.fleet.hosts().into_iter().filter(|host| {
             host.machine.role == Role::ControlPlane && host.serves() && !self.is_alive(&host.machine.id)
         });
-        doomed.map(|host| host.machine.group).chain(self.fleet.members_down()).collect()
+        terminating.map(|host| host.machine.group).chain(self.fleet.members_down()).collect()
     }
 
     pub(super) fn ready_pods(&self, namespace: &str, app: &str) -> usize {
@@ -283,14 +290,14 @@ impl Witness {
         edit(&mut self.record.locked());
     }
 
-    fn note(&self, node: &str, kind: EventKind) {
+    fn add_event(&self, node: &str, kind: EventKind) {
         self.update(|record| {
             let at = record.began.map(|began| began.elapsed()).unwrap_or_default();
             record.timeline.push(Event { at, node: node.into(), kind });
         });
     }
 
-    pub(super) fn object(&self, violation: String) {
+    pub(super) fn add_violation(&self, violation: String) {
         self.update(|record| record.violations.push(violation));
     }
 }

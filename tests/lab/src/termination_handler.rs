@@ -1,4 +1,4 @@
-//! Plays the node termination handler, which kOps installs by default beside a hook on every group.
+//! Simulates the node termination handler, which kOps installs by default beside a hook on every group.
 //!
 //! It drains the Node of an instance that the hook holds, and then lets the instance go. If it finds no
 //! Node, or cannot empty it, the hook runs its full time.
@@ -15,14 +15,14 @@ use tokio::time::sleep;
 use crate::Object;
 use crate::aws::Aws;
 use crate::client::{JSON, pod_path, pods_on_path};
-use crate::kubelet::Surroundings;
+use crate::kubelet::Handles;
 use crate::objects::{EXCLUDE_LABEL, NODES, needs_eviction};
 
 /// The value that it gives the label which keeps a Node out of load balancers.
 pub(crate) const NAME: &str = "aws-node-termination-handler";
 const PAUSE: Duration = Duration::from_millis(200);
 
-pub(crate) async fn run(aws: Aws, lab: Surroundings) {
+pub(crate) async fn run(aws: Aws, lab: Handles) {
     let mut seen = BTreeSet::new();
     loop {
         sleep(PAUSE).await;
@@ -39,9 +39,9 @@ pub(crate) async fn run(aws: Aws, lab: Surroundings) {
     }
 }
 
-async fn release(id: String, aws: Aws, lab: Surroundings) {
-    // The pods are the evidence against whoever ended the machine.
-    lab.recorder.audits_done().await;
+async fn release(id: String, aws: Aws, lab: Handles) {
+    // The recorder must list the pods before they go, to check whether the machine was drained.
+    lab.recorder.wait_for_termination_checks().await;
     while lab.fleet.host(&id).is_some_and(|host| !host.is_gone()) {
         if can_work_on(&id, &lab) && drain(&id, &lab).await.is_ok() {
             drop(spawn_blocking(move || aws.with(|world| world.complete_termination_hook(&id))));
@@ -51,14 +51,14 @@ async fn release(id: String, aws: Aws, lab: Surroundings) {
     }
 }
 
-/// It runs on the control plane, so it needs a node there besides the one that it empties.
-fn can_work_on(id: &str, lab: &Surroundings) -> bool {
+/// The handler runs on the control plane, so it needs a working node there besides the one that it drains.
+fn can_work_on(id: &str, lab: &Handles) -> bool {
     let has_node = !lab.nodes.matching(|node| node.name() == id).is_empty();
     has_node && lab.fleet.hosts().iter().any(|host| host.serves() && host.machine.id != id)
 }
 
 /// As `kubectl drain` does, it lists the pods once, and takes no notice of those that come later.
-async fn drain(id: &str, lab: &Surroundings) -> Result<()> {
+async fn drain(id: &str, lab: &Handles) -> Result<()> {
     let marks = json!({"metadata": {"labels": {EXCLUDE_LABEL: NAME}}, "spec": {"unschedulable": true}});
     lab.client.patch(&format!("{NODES}/{id}"), &marks).await?;
     let mut left = lab.client.list(&pods_on_path(id)).await?;
