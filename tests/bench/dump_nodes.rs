@@ -23,12 +23,12 @@ pub fn run(report: &mut Report) -> Result<()> {
     sshd.put("/tools/systemctl", "kubelet.service loaded active running\n");
     sshd.put("/tools/journalctl", "started\n");
     let config = sshd.client_config(&[]);
-    // Being strict, a run that missed a node fails instead of looking fast.
-    let mut measure = |run: &str, words: &str| {
+    // With --strict, a run that missed a node fails instead of looking fast.
+    let mut measure = |run: &str, args: &str| {
         _ = fs::remove_dir_all(&dir);
         let [dir, config, key] = [&dir, &config, &sshd.key()].map(|path| path.display().to_string());
         let line = format!(
-            "toolbox dump --strict --cloud-resources=false --dir {dir} --ssh-config {config} --private-key {key}{words}"
+            "toolbox dump --strict --cloud-resources=false --dir {dir} --ssh-config {config} --private-key {key}{args}"
         );
         Tool::Ours.measure(&lab, &line).inspect(|cost| report.cost(run, *cost))
     };

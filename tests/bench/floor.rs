@@ -1,4 +1,4 @@
-//! The floor: how long the roll takes for a script that checks nothing but what it awaits.
+//! The floor, a lower bound for a roll's time: a script that makes the same changes with no safety checks.
 //!
 //! It keeps kOps' order of groups, a surge of 1 and both margins. It shares no code with the plugins,
 //! and like a script it panics when a step fails.
@@ -15,18 +15,18 @@ use serde_json::{Value, json};
 use crate::measure::DEADLINE;
 
 const POLL: Duration = Duration::from_millis(100);
-const HEALTH: Duration = Duration::from_secs(10);
-const AFTER_DRAIN: Duration = Duration::from_secs(5);
+const MIN_READY: Duration = Duration::from_secs(10);
+const POST_DRAIN_DELAY: Duration = Duration::from_secs(5);
 
 struct Script<'a> {
     lab: &'a Lab,
-    /// Held by the one node that may evict.
-    turn: Mutex<()>,
+    /// Lets only one node drain at a time.
+    drain_lock: Mutex<()>,
 }
 
 /// Replaces every instance of these groups, the workers' all at once if `parallel`.
 pub fn roll(lab: &Lab, control_plane: &[&str], workers: &[&str], parallel: bool) {
-    let script = &Script { lab, turn: Mutex::new(()) };
+    let script = &Script { lab, drain_lock: Mutex::new(()) };
     control_plane.iter().for_each(|group| script.roll_control_plane(group));
     if parallel {
         thread::scope(|scope| {
@@ -41,7 +41,7 @@ impl Script<'_> {
     fn roll_control_plane(&self, group: &str) {
         let old = self.lab.instances(group);
         for (done, id) in old.iter().enumerate() {
-            self.retire(id);
+            self.drain_and_terminate(id);
             self.await_replacements(group, &old, done + 1);
         }
     }
@@ -59,16 +59,16 @@ impl Script<'_> {
                  &InstanceIds.member.1={id}&ShouldDecrementDesiredCapacity=false"
             ));
             self.await_replacements(group, &old, done + 1);
-            self.retire(id);
+            self.drain_and_terminate(id);
         }
     }
 
-    /// Health starts once a Node can take pods, and its own run: its daemon, and on the control plane etcd
-    /// and the rest.
+    /// Waits until `count` new Nodes can take pods and their daemon and static pods are Ready, and then for
+    /// `MIN_READY`.
     fn await_replacements(&self, group: &str, old: &[String], count: usize) {
         let is_healthy = |node: &&String| {
             let mut pods = self.lab.pods_on(node);
-            pods.retain(|pod| !moves(pod));
+            pods.retain(|pod| !is_evictable(pod));
             !pods.is_empty()
                 && pods.iter().all(Object::is_ready)
                 && self.lab.node(node).is_some_and(|node| takes_pods(&node))
@@ -77,20 +77,20 @@ impl Script<'_> {
             let nodes = self.lab.ready_nodes(group);
             nodes.iter().filter(|node| !old.contains(node)).filter(is_healthy).count() >= count
         });
-        sleep(HEALTH);
+        sleep(MIN_READY);
     }
 
-    fn retire(&self, id: &str) {
-        let turn = self.turn.lock();
+    fn drain_and_terminate(&self, id: &str) {
+        let drain_lock = self.drain_lock.lock();
         self.lab.patch(&format!("/api/v1/nodes/{id}"), json!({"spec": {"unschedulable": true}}));
         poll("an empty node", || {
             let mut pods = self.lab.pods_on(id);
-            pods.retain(moves);
+            pods.retain(is_evictable);
             pods.iter().filter(|pod| !pod.is_terminating()).for_each(|pod| self.evict(pod));
             pods.is_empty()
         });
-        drop(turn);
-        sleep(AFTER_DRAIN);
+        drop(drain_lock);
+        sleep(POST_DRAIN_DELAY);
         self.aws(&format!("Version=2016-11-15&Action=TerminateInstances&InstanceId.1={id}"));
     }
 
@@ -108,20 +108,20 @@ impl Script<'_> {
     }
 }
 
-/// A new Node is Ready before the controllers have lifted its taints. Only its role's stays.
+/// A new Node is Ready before the controllers have lifted its taints. Only the taint of its role stays.
 fn takes_pods(node: &Value) -> bool {
     node["spec"]["taints"].each().all(|taint| taint["key"].text().starts_with("node-role.kubernetes.io/"))
 }
 
 /// Whether a drain moves this pod. The others belong to their node.
-fn moves(pod: &Value) -> bool {
+fn is_evictable(pod: &Value) -> bool {
     pod["metadata"]["ownerReferences"][0]["kind"] == "ReplicaSet"
 }
 
 fn poll(what: &str, holds: impl Fn() -> bool) {
     let began = Instant::now();
     while !holds() {
-        assert!(began.elapsed() < DEADLINE, "the floor waited in vain for {what}");
+        assert!(began.elapsed() < DEADLINE, "the floor timed out waiting for {what}");
         sleep(POLL);
     }
 }

@@ -1,4 +1,4 @@
-//! The yardstick for validation: all pods as protobuf in pages of 500, which is how kOps lists them.
+//! The baseline for validation: all pods as protobuf in pages of 500, which is how kOps lists them.
 //!
 //! It goes straight to the API server and decodes no pod, so no client could list them this way faster.
 

@@ -1,4 +1,4 @@
-//! Measures the release binaries in the lab, and holds the figures against their targets.
+//! Measures the release binaries in the lab, and compares the figures with their targets.
 //!
 //! `docs/benchmarks.md` has the method. A missed target is reported; only a broken run fails.
 
@@ -60,7 +60,7 @@ fn main() -> Result<ExitCode> {
     // SAFETY: no other thread exists yet.
     #[allow(unsafe_code)]
     unsafe {
-        env::set_var("KOPS_LAB_SLOTS", roll::MOST_LABS.to_string());
+        env::set_var("KOPS_LAB_SLOTS", roll::MAX_LABS.to_string());
     }
     let peer = flags.peer.as_deref().map(measure::find_peer).transpose()?;
     let wanted = |scenario| flags.scenarios.is_empty() || flags.scenarios.contains(&scenario);

@@ -68,9 +68,9 @@ impl Tool<'_> {
         let (figures, log) = (lab.home().join("figures"), lab.home().join("log"));
         let mut launcher = Command::new(env::current_exe()?);
         launcher.arg(LAUNCH).arg(&figures).env_clear().envs(lab.env()).env("PATH", "/usr/bin:/bin");
-        let mut words = line.split(' ');
+        let mut args = line.split(' ');
         match self {
-            Self::Ours => launcher.arg(match words.next() {
+            Self::Ours => launcher.arg(match args.next() {
                 Some("validate") => env!("CARGO_BIN_EXE_kubectl-kops_validate"),
                 Some("rolling-update") => env!("CARGO_BIN_EXE_kubectl-kops_rolling_update"),
                 Some("toolbox") => env!("CARGO_BIN_EXE_kubectl-kops_toolbox"),
@@ -84,7 +84,7 @@ impl Tool<'_> {
             ]),
         };
         let output = File::create(&log)?;
-        launcher.args(words).stdin(Stdio::null()).stdout(output.try_clone()?).stderr(output);
+        launcher.args(args).stdin(Stdio::null()).stdout(output.try_clone()?).stderr(output);
 
         let (calls, requests) = (lab.aws().with(|world| world.calls.len()), lab.front().requests().len());
         let ended = finish(launcher);
@@ -136,10 +136,10 @@ fn tail(log: &Path) -> String {
 ///
 /// A child's peak memory starts at the size of its parent. The benchmark holds whole labs, so this
 /// fresh process of a few MiB is the parent instead.
-pub fn launch(mut words: impl Iterator<Item = OsString>) -> Result<ExitCode> {
-    let (figures, program) = words.next().zip(words.next()).context("no program to launch")?;
+pub fn launch(mut args: impl Iterator<Item = OsString>) -> Result<ExitCode> {
+    let (figures, program) = args.next().zip(args.next()).context("no program to launch")?;
     let mut command = Command::new(&program);
-    command.args(words);
+    command.args(args);
     let began = Instant::now();
     let mut child =
         kops_lab::spawn(command).with_context(|| format!("could not start {}", program.display()))?;

@@ -49,12 +49,15 @@ impl Report {
         self.costs.push(format!("| {run} | {} |", cells.join(" | ")));
     }
 
-    /// Holds a figure against the most that it may be. One that was not measured misses.
-    pub fn target(&mut self, what: &str, unit: Unit, figure: impl Into<Option<f64>>, most: f64) {
+    /// Compares a figure with its upper limit. A figure that was not measured counts as a miss.
+    pub fn target(&mut self, what: &str, unit: Unit, figure: impl Into<Option<f64>>, limit: f64) {
         let figure = figure.into();
-        let share = figure.filter(|_| most > 0.0).map(|figure| format!("{:.2}", figure / most));
-        let verdict = if figure.is_some_and(|figure| figure <= most) { "met" } else { "MISSED" };
-        let cells = [unit.show(figure), unit.show(Some(most)), share.unwrap_or_default()];
+        let share = match figure {
+            Some(figure) if limit > 0.0 => format!("{:.2}", figure / limit),
+            _ => String::new(),
+        };
+        let verdict = if figure.is_some_and(|figure| figure <= limit) { "met" } else { "MISSED" };
+        let cells = [unit.show(figure), unit.show(Some(limit)), share];
         self.targets.push(format!("| {what} | {} | {verdict} |", cells.join(" | ")));
     }
 
@@ -62,7 +65,7 @@ impl Report {
         let mut out = io::stdout().lock();
         for (head, rows) in [
             ("| Run | Wall time | CPU | Peak memory | AWS calls | Store calls | API bytes |", &self.costs),
-            ("| Target | Measured | At most | Ratio | Result |", &self.targets),
+            ("| Target | Measured | At limit | Ratio | Result |", &self.targets),
         ] {
             let rule = "|---".repeat(head.matches('|').count() - 1);
             writeln!(out, "\n{head}\n{rule}|\n{}", rows.join("\n"))?;

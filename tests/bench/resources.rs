@@ -23,7 +23,7 @@ pub fn run(report: &mut Report) -> Result<()> {
     let line = format!("toolbox dump --k8s-resources --max-nodes 0 --ssh-config {config} --dir {dir}");
     let cost = Tool::Ours.measure(&lab, &line)?;
 
-    // A partial dump exits 0 too, and would flatter the figures.
+    // A partial dump exits 0 too, and would look faster than a complete one.
     let index: Value = serde_json::from_slice(&fs::read(folder.join("index.json"))?)?;
     let ours = || index["items"].each().filter(|item| item["path"].text().starts_with("cluster-info"));
     let gap = ours().find(|item| item["status"] != "ok");

@@ -17,7 +17,7 @@ use crate::{
 };
 
 /// Two of our rolls, two floors and the peer.
-pub const MOST_LABS: usize = 5;
+pub const MAX_LABS: usize = 5;
 const CONTROL_PLANE: [&str; 3] =
     ["control-plane-us-east-1a", "control-plane-us-east-1b", "control-plane-us-east-1c"];
 const WORKERS: [&str; 3] = ["nodes-a", "nodes-b", "nodes-c"];
@@ -35,7 +35,7 @@ enum Driver<'a> {
 /// A roll that replaced every instance.
 struct Rolled {
     cost: Cost,
-    /// What the recorder objects to, and what was left behind.
+    /// The recorder's violations, and what was left behind.
     harm: Vec<String>,
 }
 
@@ -52,11 +52,12 @@ pub fn run(serial: bool, parallel: bool, peer: Option<&Path>, report: &mut Repor
     let pairs = rolls
         .iter()
         .flat_map(|&(_, line, _, parallel, _)| [Driver::Tool(Tool::Ours, line), Driver::Floor { parallel }]);
-    let results =
-        race(&pairs.chain(peer.map(|peer| Driver::Tool(Tool::Peer(peer), ROLL))).collect::<Vec<_>>())?;
+    let results = roll_in_parallel(
+        &pairs.chain(peer.map(|peer| Driver::Tool(Tool::Peer(peer), ROLL))).collect::<Vec<_>>(),
+    )?;
     let (pairs, peer) = results.as_chunks();
 
-    // The separate count does not tell the store apart, so all calls count on both sides.
+    // `KOPS_AWS_CALLS` includes the calls to the store, so our count includes them too.
     let calls = |cost: Cost| Some(cost.aws_calls? + cost.store_calls?);
     let (rival, theirs) = match peer.first().and_then(|peer| calls(peer.cost)) {
         Some(theirs) => ("the peer's", theirs),
@@ -84,7 +85,7 @@ pub fn run(serial: bool, parallel: bool, peer: Option<&Path>, report: &mut Repor
     Ok(())
 }
 
-fn race(drivers: &[Driver]) -> Result<Vec<Rolled>> {
+fn roll_in_parallel(drivers: &[Driver]) -> Result<Vec<Rolled>> {
     // Starting a lab is heavy work, so no roll begins before the last lab is up.
     let labs: Vec<_> = drivers.iter().map(|_| reference_cluster()).collect();
     eprintln!("{} rolls begin; the serial ones take about 8 minutes", labs.len());

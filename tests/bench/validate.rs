@@ -16,8 +16,8 @@ use crate::{
 };
 
 /// A median is of at least this many runs and this much time, after one run that warms the caches.
-const RUNS: usize = 9;
-const SPAN: Duration = Duration::from_secs(5);
+const MIN_RUNS: usize = 9;
+const MIN_DURATION: Duration = Duration::from_secs(5);
 const PODS_PER_WORKER: usize = 30;
 /// Five static pods and the daemon.
 const PODS_PER_CONTROL_PLANE: usize = 6;
@@ -38,7 +38,7 @@ pub fn run(peer: Option<&Path>, hold: bool, report: &mut Report) -> Result<()> {
     report.target("Validate, 4 nodes: memory", Unit::Memory, small.memory, 25.0 * MIB);
     let tenth = Cluster::start(3, 10, 10, peer).measure("Validate", VALIDATE, report)?;
     let large = Cluster::start(3, 10, 100, peer);
-    large.hold_against_targets(tenth, report)?;
+    large.compare_with_targets(tenth, report)?;
     if hold {
         report.print()?;
         large.lab.env().iter().for_each(|(name, value)| eprintln!("export {name}={value}"));
@@ -46,7 +46,7 @@ pub fn run(peer: Option<&Path>, hold: bool, report: &mut Report) -> Result<()> {
         for line in io::stdin().lines() {
             line?;
             let mut again = Report::default();
-            large.hold_against_targets(tenth, &mut again)?;
+            large.compare_with_targets(tenth, &mut again)?;
             again.print()?;
         }
     }
@@ -64,8 +64,8 @@ impl<'a> Cluster<'a> {
         Self { lab, nodes, pods, peer }
     }
 
-    fn hold_against_targets(&self, tenth: Cost, report: &mut Report) -> Result<()> {
-        // In turns, so that a busy moment of the machine weighs on both.
+    fn compare_with_targets(&self, tenth: Cost, report: &mut Report) -> Result<()> {
+        // Alternate the two, so that a busy moment of the machine slows both.
         let [validate, listing] = medians(|| {
             Ok([Tool::Ours.measure(&self.lab, VALIDATE)?, listing::measure(&self.lab, self.pods)?])
         })?;
@@ -118,11 +118,11 @@ impl<'a> Cluster<'a> {
 
 fn medians<const N: usize>(round: impl Fn() -> Result<[Cost; N]>) -> Result<[Cost; N]> {
     round()?;
-    let (mut rounds, began, before) = (Vec::new(), Instant::now(), ticks());
-    while rounds.len() < RUNS || began.elapsed() < SPAN {
+    let (mut rounds, began, before) = (Vec::new(), Instant::now(), stolen_and_total_ticks());
+    while rounds.len() < MIN_RUNS || began.elapsed() < MIN_DURATION {
         rounds.push(round()?);
     }
-    if let Some(((stolen, all), (stolen_now, all_now))) = before.zip(ticks()) {
+    if let Some(((stolen, all), (stolen_now, all_now))) = before.zip(stolen_and_total_ticks()) {
         let percent = 100 * (stolen_now - stolen) / (all_now - all).max(1);
         eprintln!("  {} runs, while the hypervisor withheld {percent}% of the CPU time", rounds.len());
     }
@@ -130,7 +130,7 @@ fn medians<const N: usize>(round: impl Fn() -> Result<[Cost; N]>) -> Result<[Cos
 }
 
 /// On Linux, the CPU time that went to other virtual machines, and all of it. A short run's wall time grows with it.
-fn ticks() -> Option<(u64, u64)> {
+fn stolen_and_total_ticks() -> Option<(u64, u64)> {
     let stat = fs::read_to_string("/proc/stat").ok()?;
     let ticks: Vec<u64> =
         stat.split_whitespace().skip(1).take(8).map_while(|word| word.parse().ok()).collect();

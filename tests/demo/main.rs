@@ -17,7 +17,7 @@ use std::{
 
 use kops_lab::{Budget, Lab, Timing};
 
-const BRISK: &str = "--min-ready 1s --post-drain-delay 500ms";
+const SHORT_DELAYS: &str = "--min-ready 1s --post-drain-delay 500ms";
 
 fn main() -> Result<(), Box<dyn Error>> {
     let keep = match env::args().skip(1).collect::<Vec<_>>().as_slice() {
@@ -40,20 +40,19 @@ fn main() -> Result<(), Box<dyn Error>> {
         .start();
     lab.deploy("web", 6, Budget::MaxUnavailable(1));
     lab.front().play_kubelets(|_| (200, "This pod is simulated.\n".into()));
-    if keep { stay(&lab, &plugins) } else { tour(&lab, &plugins) }
+    if keep { keep_running(&lab, &plugins) } else { tour(&lab, &plugins) }
 }
 
 fn tour(lab: &Lab, plugins: &Path) -> Result<(), Box<dyn Error>> {
-    let roll = format!("kops-rolling-update --yes {BRISK}");
-    for words in ["kops-validate", "kops-rolling-update", &roll, "kops-validate", "kops-etcd-manager status"]
-    {
-        println!("\n$ kubectl {words}");
+    let roll = format!("kops-rolling-update --yes {SHORT_DELAYS}");
+    for args in ["kops-validate", "kops-rolling-update", &roll, "kops-validate", "kops-etcd-manager status"] {
+        println!("\n$ kubectl {args}");
         let mut kubectl = lab.kubectl(plugins);
         kubectl
-            .args(words.split(' '))
+            .args(args.split(' '))
             .envs(env::vars().filter(|(name, _)| name == "TERM" || name == "NO_COLOR"));
         if !kubectl.status()?.success() {
-            return Err(format!("kubectl {words} failed").into());
+            return Err(format!("kubectl {args} failed").into());
         }
     }
     let harm = [lab.recorder().violations(), lab.recorder().leftovers()].concat();
@@ -64,7 +63,7 @@ fn tour(lab: &Lab, plugins: &Path) -> Result<(), Box<dyn Error>> {
     Ok(())
 }
 
-fn stay(lab: &Lab, plugins: &Path) -> Result<(), Box<dyn Error>> {
+fn keep_running(lab: &Lab, plugins: &Path) -> Result<(), Box<dyn Error>> {
     let kubectl = PathBuf::from(lab.kubectl(plugins).get_program());
     let tools = kubectl.parent().ok_or("kubectl is in no folder")?;
     // Anything that could point a command at a real account is cleared first.
@@ -88,7 +87,7 @@ fn stay(lab: &Lab, plugins: &Path) -> Result<(), Box<dyn Error>> {
         "\n{script}\nIn another terminal, paste that or run:\n\n  . {}\n  kubectl kops-validate",
         file.display()
     );
-    println!("  kubectl kops-rolling-update --yes {BRISK}\n  kubectl kops-etcd-manager migrate");
+    println!("  kubectl kops-rolling-update --yes {SHORT_DELAYS}\n  kubectl kops-etcd-manager migrate");
     println!(
         "  kubectl kops-toolbox dump --dir dump --k8s-resources\n\nPress Enter to take the cluster down."
     );

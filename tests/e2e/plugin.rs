@@ -13,8 +13,8 @@ use kops_lab::{Lab, Object};
 use serde_json::Value;
 use tempfile::TempDir;
 
-/// Flags that cut a roll's margins to the lab's pace.
-pub const BRISK: [&str; 2] = ["--min-ready=300ms", "--post-drain-delay=100ms"];
+/// Flags that shorten a roll's fixed delays, since everything in the lab is fast.
+pub const SHORT_DELAYS: [&str; 2] = ["--min-ready=300ms", "--post-drain-delay=100ms"];
 
 /// No run in these tests should come near this, however busy the machine.
 const DEADLINE: Duration = Duration::from_mins(5);
@@ -27,16 +27,16 @@ pub fn folder() -> PathBuf {
     }
 }
 
-/// `kubectl` with these words, split at spaces, in the lab's environment.
-pub fn kubectl(lab: &Lab, words: &str) -> Command {
+/// `kubectl` with these arguments, split at spaces, in the lab's environment.
+pub fn kubectl(lab: &Lab, args: &str) -> Command {
     let mut command = lab.kubectl(folder());
-    command.args(words.split_whitespace());
+    command.args(args.split_whitespace());
     command
 }
 
-/// `kubectl kops-rolling-update --yes` with [`BRISK`] margins and these further words.
-pub fn roll(lab: &Lab, words: &str) -> Command {
-    kubectl(lab, &format!("kops-rolling-update --yes {} {words}", BRISK.join(" ")))
+/// `kubectl kops-rolling-update --yes` with [`SHORT_DELAYS`] and these further arguments.
+pub fn roll(lab: &Lab, args: &str) -> Command {
+    kubectl(lab, &format!("kops-rolling-update --yes {} {args}", SHORT_DELAYS.join(" ")))
 }
 
 /// The field `key` of each entry in a list that a plugin printed.
@@ -118,6 +118,7 @@ impl Ended {
         self
     }
 
+    /// Asserts that stdout contains `text`.
     #[track_caller]
     pub fn prints(self, text: &str) -> Self {
         assert!(
@@ -129,6 +130,7 @@ impl Ended {
         self
     }
 
+    /// Asserts that stderr contains `text`.
     #[track_caller]
     pub fn says(self, text: &str) -> Self {
         assert!(self.stderr.contains(text), "stderr lacks {text:?}:\n{}", self.stderr);

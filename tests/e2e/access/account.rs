@@ -68,10 +68,10 @@ impl Account {
         self.aws.with(|world| std::mem::take(&mut world.calls))
     }
 
-    /// `kubectl` with these words, and an environment that names the cluster, its store and a key.
-    pub fn kubectl(&self, words: &str) -> Command {
+    /// `kubectl` with these arguments, and an environment that names the cluster, its store and a key.
+    pub fn kubectl(&self, args: &str) -> Command {
         let mut command = Command::new(tools::kubernetes().unwrap().join("kubectl"));
-        command.args(words.split_whitespace()).env_clear().env("HOME", self.home.path());
+        command.args(args.split_whitespace()).env_clear().env("HOME", self.home.path());
         command.env("PATH", env::join_paths([folder(), "/usr/bin".into(), "/bin".into()]).unwrap());
         command.envs([
             ("KOPS_CLUSTER_NAME", CLUSTER),
@@ -85,8 +85,8 @@ impl Account {
     }
 
     /// A roll's preview as JSON, from the store and the cloud alone.
-    pub fn preview(&self, words: &str) -> Command {
-        self.kubectl(&format!("kops-rolling-update --cloudonly -o json {words}"))
+    pub fn preview(&self, args: &str) -> Command {
+        self.kubectl(&format!("kops-rolling-update --cloudonly -o json {args}"))
     }
 }
 

@@ -15,12 +15,12 @@ use crate::plugin::{self, Launch};
 
 /// An account with the further groups `alpha-1`, `alpha-2` and `bravo`, and the plugins linked into a folder as
 /// krew links them, with completion installed there.
-struct Desk {
+struct Installation {
     account: Account,
     bin: PathBuf,
 }
 
-impl Desk {
+impl Installation {
     fn new() -> Self {
         let account = Account::new();
         ["alpha-1", "alpha-2", "bravo"].iter().for_each(|group| account.store_group(group, "role: Node"));
@@ -30,12 +30,13 @@ impl Desk {
         {
             symlink(plugin::folder().join(&name), bin.join(&name)).unwrap();
         }
-        let desk = Self { account, bin };
-        desk.command("kubectl", &["kops-validate", "completion", "install"])
+        let installed = Self { account, bin };
+        installed
+            .command("kubectl", &["kops-validate", "completion", "install"])
             .run()
             .exits(0)
             .says("kubectl_complete-kops_toolbox");
-        desk
+        installed
     }
 
     fn command(&self, program: &str, args: &[&str]) -> Command {
@@ -56,8 +57,8 @@ impl Desk {
 
     /// What kubectl offers for `line`, without descriptions and with the directive last.
     fn offers(&self, line: &str) -> Vec<String> {
-        let words: Vec<_> = ["__complete"].into_iter().chain(line.split(' ')).collect();
-        let ended = self.command("kubectl", &words).run().exits(0);
+        let args: Vec<_> = ["__complete"].into_iter().chain(line.split(' ')).collect();
+        let ended = self.command("kubectl", &args).run().exits(0);
         let is_kubectls = |line: &str| line.starts_with("[Debug]") || line.starts_with("Completion ended");
         assert!(ended.stderr.lines().all(is_kubectls), "{}", ended.stderr);
         ended.stdout.lines().map(|line| line.split('\t').next().unwrap().to_owned()).collect()
@@ -78,47 +79,50 @@ impl Desk {
 
 #[test]
 fn kubectl_completes_subcommands_flags_values_and_names() {
-    let desk = Desk::new();
+    let installed = Installation::new();
     assert_eq!(
-        desk.offers("kops-rolling-update --instance-group "),
+        installed.offers("kops-rolling-update --instance-group "),
         ["alpha-1", "alpha-2", "bravo", "nodes", ":4"]
     );
-    assert_eq!(desk.offers("kops-rolling-update cluster --ig alpha-1,al"), ["alpha-1,alpha-2", ":4"]);
-    assert_eq!(desk.offers("kops-rolling-update --max-s"), ["--max-surge", ":4"]);
-    assert_eq!(desk.offers("kops-rolling-update --yes --wait-for-workloads=r"), ["ready", ":4"]);
-    assert_eq!(desk.offers("kops-validate "), ["cluster", "upgrade", "completion", CLUSTER, ":4"]);
-    assert_eq!(desk.offers("kops-validate upgrade -o m"), ["markdown", ":4"]);
-    assert_eq!(desk.offers("kops-validate upgrade --ignore kubelet-sk"), ["kubelet-skew", ":4"]);
-    assert_eq!(desk.offers("kops-etcd-manager migrate -f "), [":0"]);
-    let config = desk.account.write("config", "contexts:\n- {name: prod, context: {cluster: a}}\n");
+    assert_eq!(installed.offers("kops-rolling-update cluster --ig alpha-1,al"), ["alpha-1,alpha-2", ":4"]);
+    assert_eq!(installed.offers("kops-rolling-update --max-s"), ["--max-surge", ":4"]);
+    assert_eq!(installed.offers("kops-rolling-update --yes --wait-for-workloads=r"), ["ready", ":4"]);
+    assert_eq!(installed.offers("kops-validate "), ["cluster", "upgrade", "completion", CLUSTER, ":4"]);
+    assert_eq!(installed.offers("kops-validate upgrade -o m"), ["markdown", ":4"]);
+    assert_eq!(installed.offers("kops-validate upgrade --ignore kubelet-sk"), ["kubelet-skew", ":4"]);
+    assert_eq!(installed.offers("kops-etcd-manager migrate -f "), [":0"]);
+    let config = installed.account.write("config", "contexts:\n- {name: prod, context: {cluster: a}}\n");
     assert_eq!(
-        desk.offers(&format!("kops-toolbox dump --kubeconfig {} --context ", config.display())),
+        installed.offers(&format!("kops-toolbox dump --kubeconfig {} --context ", config.display())),
         ["prod", ":4"]
     );
-    let listed = desk.command("kubectl", &["plugin", "list"]).run().exits(0);
+    let listed = installed.command("kubectl", &["plugin", "list"]).run().exits(0);
     assert_eq!((listed.stdout.matches("kubectl-kops_").count(), &*listed.stderr), (4, ""));
 }
 
 #[test]
 fn a_store_that_never_answers_gives_no_names_and_no_error() {
-    let desk = Desk::new();
-    desk.account.aws.set_reachability(Reachability::Hang);
-    assert_eq!(desk.offers("kops-rolling-update --instance-group "), [":4"]);
+    let installed = Installation::new();
+    installed.account.aws.set_reachability(Reachability::Hang);
+    assert_eq!(installed.offers("kops-rolling-update --instance-group "), [":4"]);
 }
 
 #[test]
 fn tab_completes_a_group_in_bash_zsh_and_fish() {
-    let desk = Desk::new();
+    let installed = Installation::new();
     let direct = ["kubectl-kops_rolling_update --ig br", "kubectl-kops_rolling_update --ig=br"];
     let completed = ["kubectl-kops_rolling_update --ig bravo", "kubectl-kops_rolling_update --ig=bravo"];
     assert_eq!(
-        desk.press_tab("bash --norc -i", "source <(kubectl kops-validate completion bash)", &direct),
+        installed.press_tab("bash --norc -i", "source <(kubectl kops-validate completion bash)", &direct),
         completed
     );
 
     let setup = "bindkey -e; autoload compinit; compinit -u -D; source <(kubectl completion zsh); source <(kubectl kops-validate completion zsh)";
-    let in_zsh =
-        desk.press_tab("zsh -f -i", setup, &[direct[0], direct[1], "kubectl kops-rolling-update --ig br"]);
+    let in_zsh = installed.press_tab(
+        "zsh -f -i",
+        setup,
+        &[direct[0], direct[1], "kubectl kops-rolling-update --ig br"],
+    );
     assert_eq!(in_zsh, [completed[0], completed[1], "kubectl kops-rolling-update --ig bravo"]);
 
     let script = format!(
@@ -126,7 +130,7 @@ fn tab_completes_a_group_in_bash_zsh_and_fish() {
         direct[0], direct[1]
     );
     assert_eq!(
-        desk.command("fish", &["--no-config", "-c", &script]).run().exits(0).stdout,
+        installed.command("fish", &["--no-config", "-c", &script]).run().exits(0).stdout,
         "bravo\n--ig=bravo\n"
     );
 }

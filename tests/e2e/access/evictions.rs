@@ -13,7 +13,7 @@ use tokio::runtime::Runtime;
 
 const ADMISSION: &str = "admissionregistration.k8s.io/v1";
 
-/// Someone who evicts one pod of the Deployment `web`.
+/// A client that evicts one pod of the Deployment `web`.
 struct Evictor {
     runtime: Runtime,
     client: Client,
@@ -46,12 +46,12 @@ impl Evictor {
         lab.wait_until("a dry run passes", Lab::TIMEOUT, || self.would_evict() == Ok(Eviction::Accepted));
     }
 
-    /// Admission takes a moment to learn of a rule, so dry runs go first.
+    /// Admission takes a moment to apply a new rule, so this waits for a refused dry run before it evicts.
     #[track_caller]
-    fn is_refused(&self, lab: &Lab, words: &str) {
+    fn assert_refused(&self, lab: &Lab, message: &str) {
         let says =
-            |answer: &Result<_, _>| matches!(answer, Ok(Eviction::Refused(why)) if why.contains(words));
-        lab.wait_until(&format!("a dry run is refused with: {words}"), Lab::TIMEOUT, || {
+            |answer: &Result<_, _>| matches!(answer, Ok(Eviction::Refused(why)) if why.contains(message));
+        lab.wait_until(&format!("a dry run is refused with: {message}"), Lab::TIMEOUT, || {
             says(&self.would_evict())
         });
         let answer = self.evict();
@@ -88,7 +88,7 @@ fn evictions() -> Value {
     json!([{"apiGroups": [""], "apiVersions": ["v1"], "operations": ["CREATE"], "resources": ["pods/eviction"]}])
 }
 
-/// The front plays the webhook, since the API server can trust its certificate.
+/// The lab's front serves the webhook, since it has a certificate that the API server can trust.
 #[test]
 fn a_webhook_refuses_for_now_with_any_status() {
     let (lab, admin) = &lab_and_admin();
@@ -109,10 +109,10 @@ fn a_webhook_refuses_for_now_with_any_status() {
                 json!({"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "response": response});
             path.starts_with("/webhook").then_some(Reply::Json(review))
         });
-        admin.is_refused(lab, &format!("denied the request: failover {code}"));
+        admin.assert_refused(lab, &format!("denied the request: failover {code}"));
     }
     lab.front().intercept(|path, _| path.starts_with("/webhook").then(|| Reply::Failure(503, "down".into())));
-    admin.is_refused(lab, "failed calling webhook");
+    admin.assert_refused(lab, "failed calling webhook");
     lab.delete(&format!("/apis/{ADMISSION}/validatingwebhookconfigurations/db"));
     admin.wait_until_allowed(lab);
 }
@@ -131,7 +131,7 @@ fn a_policy_refuses_for_now_with_any_reason() {
             "apiVersion": ADMISSION, "kind": "ValidatingAdmissionPolicy", "metadata": {"name": "freeze"},
             "spec": {"matchConstraints": {"resourceRules": evictions()}, "validations": [validation]},
         }));
-        admin.is_refused(lab, &format!("frozen {reason}"));
+        admin.assert_refused(lab, &format!("frozen {reason}"));
     }
     lab.delete(&format!("/apis/{ADMISSION}/validatingadmissionpolicybindings/freeze"));
     admin.wait_until_allowed(lab);

@@ -1,4 +1,4 @@
-//! The plugins sign as whoever kOps would, by AWS' clock.
+//! The plugins choose the same AWS credentials as kOps, and sign with AWS' time.
 
 use std::{collections::BTreeSet, process::Command};
 
@@ -21,7 +21,7 @@ fn with_web_identity(account: &Account) -> Command {
 
 /// Runs `command`, which must name `source` and sign with no other key than `key`.
 #[track_caller]
-fn signs_as(account: &Account, command: Command, key: &str, source: &str) {
+fn assert_signs_as(account: &Account, command: Command, key: &str, source: &str) {
     command.run().exits(0).says(&format!("AWS credentials: {source}"));
     let keys: BTreeSet<_> = account.take_calls().into_iter().map(|call| call.access_key).collect();
     assert_eq!(Vec::from_iter(keys.iter().filter(|key| !key.is_empty())), [key]);
@@ -31,9 +31,14 @@ fn signs_as(account: &Account, command: Command, key: &str, source: &str) {
 fn the_profile_is_that_of_aws_profile_or_else_aws_default_profile() {
     let account = Account::new();
     let staging = || with_profiles(&account).with("AWS_DEFAULT_PROFILE", "staging");
-    signs_as(&account, staging(), "AKIASTAGING", "the profile \"staging\"");
-    signs_as(&account, staging().with("AWS_PROFILE", ""), "AKIASTAGING", "the profile \"staging\"");
-    signs_as(&account, staging().with("AWS_PROFILE", "default"), "AKIADEFAULT", "the profile \"default\"");
+    assert_signs_as(&account, staging(), "AKIASTAGING", "the profile \"staging\"");
+    assert_signs_as(&account, staging().with("AWS_PROFILE", ""), "AKIASTAGING", "the profile \"staging\"");
+    assert_signs_as(
+        &account,
+        staging().with("AWS_PROFILE", "default"),
+        "AKIADEFAULT",
+        "the profile \"default\"",
+    );
     staging().with("AWS_PROFILE", "stagin").run().exits(2).says("\"stagin\", which does not exist");
     staging().with("AWS_DEFAULT_PROFILE", "stagin").run().exits(2).says("no AWS credentials found");
     assert_eq!(account.take_calls().len(), 0);
@@ -43,9 +48,9 @@ fn the_profile_is_that_of_aws_profile_or_else_aws_default_profile() {
 fn keys_in_the_environment_come_before_a_web_identity_and_that_before_any_profile() {
     let account = Account::new();
     let web = || with_web_identity(&account).with("AWS_PROFILE", "staging");
-    signs_as(&account, web(), "ASIAWEB1", &format!("the role {ROLE}, by web identity"));
+    assert_signs_as(&account, web(), "ASIAWEB1", &format!("the role {ROLE}, by web identity"));
     let old_names = web().with("AWS_ACCESS_KEY", "AKIAOLD").with("AWS_SECRET_KEY", "dummy");
-    signs_as(&account, old_names, "AKIAOLD", "the keys in the environment");
+    assert_signs_as(&account, old_names, "AKIAOLD", "the keys in the environment");
     web().without("AWS_ROLE_ARN").run().exits(2).says("AWS_ROLE_ARN is not");
 }
 
@@ -54,7 +59,7 @@ fn a_profile_s_own_keys_come_before_its_process_and_its_role_before_its_keys() {
     let account = Account::new();
     let role = format!("[profile staging]\nrole_arn = {ROLE}\nsource_profile = default\n");
     account.write(".aws/config", &format!("[default]\ncredential_process = false\n{role}"));
-    signs_as(&account, with_profiles(&account), "AKIADEFAULT", "the profile \"default\"");
+    assert_signs_as(&account, with_profiles(&account), "AKIADEFAULT", "the profile \"default\"");
     with_profiles(&account).with("AWS_DEFAULT_PROFILE", "staging").run().exits(0);
     assert!(account.take_calls().iter().all(|call| call.service == "sts" || call.access_key == "ASIAROLE1"));
 }

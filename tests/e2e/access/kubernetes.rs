@@ -22,13 +22,13 @@ pub fn kubeconfig(lab: &Lab, edit: impl FnOnce(&mut Value)) -> PathBuf {
     path
 }
 
-fn validate(lab: &Lab, words: &str) -> Command {
-    kubectl(lab, &format!("kops-validate {words}"))
+fn validate(lab: &Lab, args: &str) -> Command {
+    kubectl(lab, &format!("kops-validate {args}"))
 }
 
-/// The command passes, and the API answered `user` alone. Minting is said if and only if it happened.
+/// Asserts that the command passes as `user` alone, and that it mentions a minted certificate only if it used one.
 #[track_caller]
-fn passes_as(lab: &Lab, user: &str, command: Command) -> Ended {
+fn assert_passes_as(lab: &Lab, user: &str, command: Command) -> Ended {
     let before = lab.front().requests().len();
     let run = command.run().exits(0);
     let answered = lab.front().requests().into_iter().skip(before).filter(|it| it.status == 200);
@@ -44,30 +44,35 @@ fn a_context_with_another_name_is_used() {
         config["contexts"][0]["name"] = json!("prod");
         config["current-context"] = json!("prod");
     });
-    passes_as(lab, Lab::ADMIN, validate(lab, "").with("KUBECONFIG", &prod));
-    passes_as(lab, Lab::ADMIN, validate(lab, "").with("KUBECONFIG", &prod).without("KOPS_CLUSTER_NAME"));
-    passes_as(lab, Lab::ADMIN, kubectl(lab, "kops-rolling-update").with("KUBECONFIG", &prod));
+    assert_passes_as(lab, Lab::ADMIN, validate(lab, "").with("KUBECONFIG", &prod));
+    assert_passes_as(
+        lab,
+        Lab::ADMIN,
+        validate(lab, "").with("KUBECONFIG", &prod).without("KOPS_CLUSTER_NAME"),
+    );
+    assert_passes_as(lab, Lab::ADMIN, kubectl(lab, "kops-rolling-update").with("KUBECONFIG", &prod));
 
     let unrelated = kubeconfig(lab, |config| {
         config["clusters"][0]["name"] = json!("prod");
         config["contexts"][0] = json!({"name": "prod", "context": {"cluster": "prod", "user": Lab::CLUSTER}});
         config["current-context"] = json!("prod");
     });
-    passes_as(lab, Lab::ADMIN, validate(lab, "--context prod").with("KUBECONFIG", &unrelated));
+    assert_passes_as(lab, Lab::ADMIN, validate(lab, "--context prod").with("KUBECONFIG", &unrelated));
     let by_flag = validate(lab, &format!("--kubeconfig {}", unrelated.display()));
-    passes_as(lab, Lab::ADMIN, by_flag.without("KUBECONFIG"));
-    passes_as(lab, "kubecfg", validate(lab, "").with("KUBECONFIG", &unrelated));
+    assert_passes_as(lab, Lab::ADMIN, by_flag.without("KUBECONFIG"));
+    assert_passes_as(lab, "kubecfg", validate(lab, "").with("KUBECONFIG", &unrelated));
     validate(lab, "--context absent").run().exits(2).says(r#"the kubeconfig has no context "absent""#);
 }
 
 #[test]
 fn without_a_context_a_certificate_is_minted() {
     let lab = &small_frozen_lab();
-    passes_as(lab, "kubecfg", validate(lab, "").without("KUBECONFIG")).says("kubectl has no context for it");
-    passes_as(lab, "kubecfg", kubectl(lab, "kops-rolling-update").without("KUBECONFIG"));
-    passes_as(lab, "kubecfg", validate(lab, "--admin")).says("--admin asks for it");
-    passes_as(lab, "kubecfg", validate(lab, &format!("--admin=1h {}", Lab::CLUSTER)));
-    passes_as(lab, Lab::ADMIN, validate(lab, "--use-kubeconfig"));
+    assert_passes_as(lab, "kubecfg", validate(lab, "").without("KUBECONFIG"))
+        .says("kubectl has no context for it");
+    assert_passes_as(lab, "kubecfg", kubectl(lab, "kops-rolling-update").without("KUBECONFIG"));
+    assert_passes_as(lab, "kubecfg", validate(lab, "--admin")).says("--admin asks for it");
+    assert_passes_as(lab, "kubecfg", validate(lab, &format!("--admin=1h {}", Lab::CLUSTER)));
+    assert_passes_as(lab, Lab::ADMIN, validate(lab, "--use-kubeconfig"));
     validate(lab, "--use-kubeconfig").without("KUBECONFIG").run().exits(2).says("drop --use-kubeconfig");
     assert!(!lab.home().join(".kube").exists(), "a minted key stays in memory");
 }
@@ -82,10 +87,12 @@ fn a_stale_context_falls_through_to_minting_unless_it_was_asked_for() {
         ("/users/0/user", json!({"token": "revoked"}), "HTTP 401"),
     ] {
         let stale = kubeconfig(lab, |config| *config.pointer_mut(pointer).unwrap() = value);
-        let command = |words: &str| validate(lab, words).with("KUBECONFIG", &stale);
-        passes_as(lab, "kubecfg", command("")).says("context lab.example.test does not work").says(cause);
-        for words in ["--use-kubeconfig", "--context lab.example.test"] {
-            let run = command(words).run().exits(2).says(cause);
+        let command = |args: &str| validate(lab, args).with("KUBECONFIG", &stale);
+        assert_passes_as(lab, "kubecfg", command(""))
+            .says("context lab.example.test does not work")
+            .says(cause);
+        for args in ["--use-kubeconfig", "--context lab.example.test"] {
+            let run = command(args).run().exits(2).says(cause);
             assert!(!run.stderr.contains(MINTED), "{}", run.stderr);
         }
     }
@@ -97,8 +104,9 @@ fn a_context_without_credentials_is_stale_though_anonymous_auth_is_on() {
     lab.front().allow_anonymous(true);
     // `kops export kubeconfig` without `--admin` writes no user.
     let exported = kubeconfig(lab, |config| config["users"] = json!([]));
-    passes_as(lab, "kubecfg", validate(lab, "").with("KUBECONFIG", &exported)).says("system:anonymous");
-    passes_as(lab, "kubecfg", kubectl(lab, "kops-rolling-update").with("KUBECONFIG", &exported));
+    assert_passes_as(lab, "kubecfg", validate(lab, "").with("KUBECONFIG", &exported))
+        .says("system:anonymous");
+    assert_passes_as(lab, "kubecfg", kubectl(lab, "kops-rolling-update").with("KUBECONFIG", &exported));
     validate(lab, "--use-kubeconfig").with("KUBECONFIG", &exported).run().exits(2).says("HTTP 403");
 }
 
@@ -107,7 +115,7 @@ fn a_failed_first_request_neither_mints_nor_stops() {
     let lab = &small_frozen_lab();
     for code in [403, 503] {
         lab.front().intercept(move |path, _| (path == "/api").then(|| Reply::Failure(code, "no".into())));
-        passes_as(lab, Lab::ADMIN, validate(lab, ""));
+        assert_passes_as(lab, Lab::ADMIN, validate(lab, ""));
     }
 }
 

@@ -8,9 +8,9 @@ mod evictions;
 mod identity;
 mod instances;
 pub mod kubernetes;
-mod link;
 mod naming;
 mod refusals;
+mod slow_link;
 
 use std::process::Command;
 

@@ -60,7 +60,7 @@ fn a_name_that_looks_like_a_subcommand_gets_a_note() {
 }
 
 #[test]
-fn a_namespace_narrows_nothing_and_is_never_a_cluster() {
+fn a_namespace_filters_nothing_and_is_never_taken_for_a_cluster_name() {
     let account = Account::new();
     account.preview("-n other.example.test").run().exits(2).says("use --name");
     assert!(account.take_calls().is_empty());
@@ -88,8 +88,8 @@ fn the_store_comes_from_the_flag_the_environment_or_a_settings_file() {
 fn the_aliases_and_switches_of_kops_mean_what_they_do_there() {
     let account = Account::new();
     account.add_group("more", 1);
-    let groups = |words: &str| {
-        let plan = account.preview(words).run().exits(0).json();
+    let groups = |args: &str| {
+        let plan = account.preview(args).run().exits(0).json();
         plan["groups"].each().map(|group| group["name"].text()).collect::<Vec<_>>().join(" ")
     };
     for flag in ["instance-group", "instance-groups", "ig"] {

@@ -18,7 +18,7 @@ const VALIDATE: &str = "kops-validate";
 const ROLL: &str = "kops-rolling-update --cloudonly --force --yes";
 
 #[track_caller]
-fn is_refused(command: Command, phrases: &[&str]) {
+fn assert_refused(command: Command, phrases: &[&str]) {
     let run = phrases.iter().fold(command.run().exits(2), |run, phrase| run.says(phrase));
     eprintln!("{}", run.stderr);
     let errors = run.stderr.lines().filter(|line| line.to_lowercase().starts_with("error: "));
@@ -26,9 +26,9 @@ fn is_refused(command: Command, phrases: &[&str]) {
 }
 
 #[track_caller]
-fn both_refuse(account: &Account, words: &str, phrases: &[&str]) {
+fn assert_both_refuse(account: &Account, args: &str, phrases: &[&str]) {
     for plugin in [VALIDATE, ROLL] {
-        is_refused(account.kubectl(&format!("{plugin} {words}")), phrases);
+        assert_refused(account.kubectl(&format!("{plugin} {args}")), phrases);
     }
     assert!(account.aws.with(|world| world.writes().is_empty()));
 }
@@ -37,36 +37,36 @@ fn both_refuse(account: &Account, words: &str, phrases: &[&str]) {
 fn a_broken_spec_is_named_with_the_place_of_the_mistake() {
     let account = Account::new();
     account.store_group("nodes", "role: Node, minSize: few");
-    both_refuse(&account, "", &["s3://state/shop.example.test/instancegroup/nodes", "minSize", "few"]);
+    assert_both_refuse(&account, "", &["s3://state/shop.example.test/instancegroup/nodes", "minSize", "few"]);
     account.store("config", "kind: Cluster\nspec:\n\tcloudProvider: aws\n");
-    both_refuse(&account, "", &["s3://state/shop.example.test/config", "line 3", "a tab"]);
+    assert_both_refuse(&account, "", &["s3://state/shop.example.test/config", "line 3", "a tab"]);
 }
 
 #[test]
 fn an_unknown_cluster_comes_with_the_nearest_name() {
     let suggestion = format!("did you mean {CLUSTER:?}?");
-    both_refuse(&Account::new(), "--name shop.exmple.test", &["not found in s3://state", &suggestion]);
+    assert_both_refuse(&Account::new(), "--name shop.exmple.test", &["not found in s3://state", &suggestion]);
 }
 
 #[test]
 fn another_cloud_and_its_store_point_to_what_still_works() {
     let account = Account::new();
-    both_refuse(&account, "--state gs://state", &["gs:// stores are not supported", "--no-cloud"]);
+    assert_both_refuse(&account, "--state gs://state", &["gs:// stores are not supported", "--no-cloud"]);
     account.store_cluster("gce");
-    both_refuse(&account, "", &["it runs on gce, and only AWS is supported", "--no-cloud"]);
+    assert_both_refuse(&account, "", &["it runs on gce, and only AWS is supported", "--no-cloud"]);
 }
 
 #[test]
 fn a_bad_flag_is_named_with_its_value() {
     let account = Account::new();
-    for (plugin, words, phrases) in [
+    for (plugin, args, phrases) in [
         (ROLL, "--instance-group node", [r#""node""#, r#"did you mean "nodes""#]),
         (ROLL, "--instance-group-roles worker", ["worker", "--instance-group-roles"]),
         (ROLL, "--drain-timeout 5", ["'5'", "--drain-timeout"]),
         (VALIDATE, "--wait 10minutes", ["10minutes", "--wait"]),
         (VALIDATE, "-o xml", ["xml", "table, json, yaml"]),
     ] {
-        is_refused(account.kubectl(&format!("{plugin} {words}")), &phrases);
+        assert_refused(account.kubectl(&format!("{plugin} {args}")), &phrases);
     }
     assert!(account.aws.with(|world| world.writes().is_empty()));
 }
@@ -87,11 +87,11 @@ fn a_denied_call_is_named_and_changes_nothing() {
         ["s3:GetObject", "s3:ListBucket", "autoscaling:DescribeAutoScalingGroups", "ec2:DescribeInstances"]
     {
         deny(right);
-        is_refused(kubectl(&lab, VALIDATE), &[right, "IAM policy"]);
-        is_refused(roll(&lab, ""), &[right, "IAM policy"]);
+        assert_refused(kubectl(&lab, VALIDATE), &[right, "IAM policy"]);
+        assert_refused(roll(&lab, ""), &[right, "IAM policy"]);
     }
     deny("ec2:TerminateInstances");
-    is_refused(roll(&lab, ""), &["ec2:TerminateInstances", "IAM policy"]);
+    assert_refused(roll(&lab, ""), &["ec2:TerminateInstances", "IAM policy"]);
     assert_nothing_changed(&lab);
 }
 
@@ -103,9 +103,9 @@ fn the_context_of_another_cluster_is_refused() {
         let asg = world.add_group(GroupSetup::new(other, "nodes", Role::Node, 2));
         world.outdate(&asg);
     });
-    let words = format!("--name {other} --context {}", Lab::CLUSTER);
-    for command in [kubectl(&lab, &format!("{VALIDATE} {words}")), roll(&lab, &words)] {
-        is_refused(command.without("KOPS_STATE_STORE"), &["belongs to another cluster", "--context"]);
+    let args = format!("--name {other} --context {}", Lab::CLUSTER);
+    for command in [kubectl(&lab, &format!("{VALIDATE} {args}")), roll(&lab, &args)] {
+        assert_refused(command.without("KOPS_STATE_STORE"), &["belongs to another cluster", "--context"]);
     }
     assert_nothing_changed(&lab);
 }
@@ -115,7 +115,7 @@ fn the_wrong_aws_account_is_not_blamed_on_the_context() {
     let lab = small_frozen_lab();
     let elsewhere = empty_aws();
     let command = kubectl(&lab, VALIDATE).with("AWS_ENDPOINT_URL", elsewhere.url());
-    is_refused(
+    assert_refused(
         command.with("AWS_ENDPOINT_URL_S3", lab.aws().url()),
         &["no Auto Scaling group", "AWS account"],
     );

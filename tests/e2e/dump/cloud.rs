@@ -65,14 +65,14 @@ impl Cloud {
         Self { account, api: empty_aws(), out: TempDir::new().unwrap(), running, stopped }
     }
 
-    fn list(&self, words: &str) -> Command {
-        let mut command = self.account.kubectl(&format!("kops-toolbox dump {words}"));
+    fn list(&self, args: &str) -> Command {
+        let mut command = self.account.kubectl(&format!("kops-toolbox dump {args}"));
         command.env("AWS_REGION", REGION).current_dir(self.out.path());
         command
     }
 
     /// A dump that dials no node.
-    fn save(&self, words: &str) -> Command {
+    fn save(&self, args: &str) -> Command {
         let config = json!({
             "apiVersion": "v1", "kind": "Config",
             "clusters": [{"name": "c", "cluster": {"server": self.api.url()}}],
@@ -80,7 +80,7 @@ impl Cloud {
             "contexts": [{"name": CLUSTER, "context": {"cluster": "c", "user": "u"}}],
         });
         self.account.write(".kube/config", &config.to_string());
-        let mut command = self.list(&format!("--context {CLUSTER} --max-nodes 0 {words}"));
+        let mut command = self.list(&format!("--context {CLUSTER} --max-nodes 0 {args}"));
         command.arg("--ssh-config").arg(self.account.write("ssh", "Host *\n  ProxyCommand false\n"));
         command
     }
@@ -192,9 +192,9 @@ fn a_denied_call_costs_one_entry_and_fails_only_a_strict_dump() {
 #[test]
 fn with_aws_down_nothing_is_printed_and_the_exit_is_2() {
     let cloud = Cloud::new();
-    for (state, words) in [(Reachability::Refuse, ""), (Reachability::Hang, "--timeout 2s")] {
+    for (state, args) in [(Reachability::Refuse, ""), (Reachability::Hang, "--timeout 2s")] {
         cloud.account.aws.set_reachability(state);
-        assert_eq!(cloud.list(words).run().exits(2).says("nothing could be collected").stdout, "");
+        assert_eq!(cloud.list(args).run().exits(2).says("nothing could be collected").stdout, "");
     }
 }
 

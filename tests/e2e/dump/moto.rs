@@ -10,15 +10,15 @@ use crate::{
 
 const ZONE: &str = "us-east-1a";
 
-/// Makes a call whose parameters are `name=value` words, and gives the text of the element `wanted`.
-fn make(moto: &Moto, action: &str, words: &str, wanted: &str) -> String {
-    let params: Vec<_> = words.split_whitespace().map(|word| word.split_once('=').unwrap()).collect();
+/// Makes a call whose parameters are `name=value` pairs, and gives the text of the element `wanted`.
+fn make(moto: &Moto, action: &str, pairs: &str, wanted: &str) -> String {
+    let params: Vec<_> = pairs.split_whitespace().map(|word| word.split_once('=').unwrap()).collect();
     Moto::element(&moto.call(action, &params), wanted).to_owned()
 }
 
 /// Builds a cluster, and gives the type and id of each resource that a listing should show.
 fn build(moto: &Moto, cluster: &str) -> Vec<(&'static str, String)> {
-    let ec2 = |action: &str, words: &str, wanted: &str| make(moto, &format!("ec2:{action}"), words, wanted);
+    let ec2 = |action: &str, pairs: &str, wanted: &str| make(moto, &format!("ec2:{action}"), pairs, wanted);
     let tag = |id: &str, key: &str, value: &str| {
         moto.call("ec2:CreateTags", &[("ResourceId.1", id), ("Tag.1.Key", key), ("Tag.1.Value", value)])
     };
@@ -65,9 +65,9 @@ fn build(moto: &Moto, cluster: &str) -> Vec<(&'static str, String)> {
         tag(id, "KubernetesCluster", cluster);
     }
 
-    let elb = |action: &str, words: &str, wanted: &str| {
-        let words = format!("{words} Tags.member.1.Key=KubernetesCluster Tags.member.1.Value={cluster}");
-        make(moto, &format!("elasticloadbalancing:{action}"), &words, wanted)
+    let elb = |action: &str, pairs: &str, wanted: &str| {
+        let pairs = format!("{pairs} Tags.member.1.Key=KubernetesCluster Tags.member.1.Value={cluster}");
+        make(moto, &format!("elasticloadbalancing:{action}"), &pairs, wanted)
     };
     let listener = "Listeners.member.1.Protocol=TCP Listeners.member.1.LoadBalancerPort=22 Listeners.member.1.InstancePort=22";
     elb(

@@ -34,11 +34,11 @@ struct Saved {
 
 impl Saved {
     /// Dumps into a new folder. SSH can dial nothing.
-    fn by(lab: &Lab, folder: &str, words: &str) -> Self {
+    fn by(lab: &Lab, folder: &str, args: &str) -> Self {
         let (config, root) = (lab.no_ssh(), lab.home().join(folder));
         let (config, dir) = (config.display(), root.display());
         let line = format!(
-            "kops-toolbox dump --k8s-resources --max-nodes 0 --ssh-config {config} --dir {dir} {words}"
+            "kops-toolbox dump --k8s-resources --max-nodes 0 --ssh-config {config} --dir {dir} {args}"
         );
         let ended = kubectl(lab, &line).run().exits(0);
         let read = |path: PathBuf| {
@@ -266,9 +266,9 @@ fn each_failure_costs_its_own_entry() {
         .play_kubelets(move |path| if is_dead(path) { (500, "i/o timeout".into()) } else { kubelet(path) });
     let asked = lab.front().requests().len();
 
-    let words =
+    let args =
         format!(r"-o json --max-file-size 4Ki --redact employee-\w+ --kubeconfig {}", reader.display());
-    let saved = Saved::by(lab, "partial", &words);
+    let saved = Saved::by(lab, "partial", &args);
     saved.assert_valid_and_clean();
     let (dead, gaps): (Vec<_>, Vec<_>) =
         saved.gaps().into_iter().partition(|gap| gap.contains("/kube-system/"));

@@ -32,13 +32,13 @@ fn each_command_names_another_cloud_and_what_still_works() {
     kubectl(lab, upgrade).run().exits(0).prints("kops rolling-update cluster lab.example.test --yes");
     kubectl(lab, &format!("{upgrade} --state gs://state")).run().exits(2).says("gs:// stores").says("`-f`");
     for (store, named) in [("gs://state".into(), "gs:// stores"), (lab.store().url(), "runs on gce")] {
-        let run = |words: &str| kubectl(lab, words).with("KOPS_STATE_STORE", &store).run();
-        for (words, alternative) in [
+        let run = |args: &str| kubectl(lab, args).with("KOPS_STATE_STORE", &store).run();
+        for (args, alternative) in [
             ("kops-validate", "--no-cloud"),
             ("kops-rolling-update", "`kops rolling-update cluster`"),
             ("kops-etcd-manager status", "`migrate -f`"),
         ] {
-            run(words).exits(2).says(named).says(alternative);
+            run(args).exits(2).says(named).says(alternative);
         }
         run("kops-toolbox dump").says(named).says("`--dir DIR --k8s-resources`");
         run("kops-validate --no-cloud").exits(0);

@@ -19,7 +19,7 @@ use crate::{
     plugin::{Launch, kubectl},
 };
 
-/// Loopback to the system's resolver but not to the plugins, which would skip the proxy for it.
+/// The system resolves this to loopback. The plugins do not recognise it as loopback, and so use the proxy.
 const REMOTE: &str = "127.1";
 
 /// An HTTP proxy that tunnels to the lab's front for one host, and refuses any other.
@@ -89,7 +89,7 @@ fn the_api_is_reached_through_a_proxy() {
     assert!(proxy.take().contains("Basic bWU6aHVudGVyMg=="));
 }
 
-/// The front is no S3, but a request in its log has passed TLS.
+/// The front cannot answer S3 calls, but a request in its log proves that the TLS handshake succeeded.
 #[test]
 fn aws_is_reached_through_a_proxy_and_trusted_by_a_bundle() {
     let lab = &small_frozen_lab();
@@ -141,8 +141,8 @@ fn a_token_that_expires_while_waiting_is_renewed() {
     let exec =
         json!({"apiVersion": version, "command": "sh", "args": ["-c", script], "interactiveMode": "Never"});
     let config = kubeconfig(lab, |config| config["users"][0]["user"] = json!({"exec": exec}));
-    let await_looks = |account: &str, count: usize| {
-        lab.wait_until(&format!("{account} has looked {count} times"), Lab::TIMEOUT, || {
+    let wait_for_node_lists = |account: &str, count: usize| {
+        lab.wait_until(&format!("{account} has listed the Nodes {count} times"), Lab::TIMEOUT, || {
             let own = lab.front().requests().into_iter().filter(|it| it.user.ends_with(account));
             own.filter(|it| it.status == 200 && it.path.starts_with("/api/v1/nodes")).count() >= count
         });
@@ -153,13 +153,17 @@ fn a_token_that_expires_while_waiting_is_renewed() {
     grant("first", Some(Timestamp::now() + SignedDuration::from_secs(6)));
     let run = kubectl(lab, "kops-validate --use-kubeconfig --wait 4m --interval 200ms");
     let run = run.with("KUBECONFIG", config).start();
-    await_looks("first", 1);
+    wait_for_node_lists("first", 1);
     grant("second", None);
-    assert_eq!(await_looks("second", 1), await_looks("second", 4), "a token is kept while it lasts");
-    // This one named no end, so only the server's 401 tells that it is spent.
+    assert_eq!(
+        wait_for_node_lists("second", 1),
+        wait_for_node_lists("second", 4),
+        "a token is kept while it lasts"
+    );
+    // The second token has no expiry time, so the plugin learns only from a 401 that it needs another.
     grant("third", None);
     lab.delete("/api/v1/namespaces/default/serviceaccounts/second");
-    await_looks("third", 1);
+    wait_for_node_lists("third", 1);
     assert!(lab.front().requests().iter().any(|it| it.user.ends_with("second") && it.status == 401));
     set_ready(lab, "True", "ready");
     run.wait().exits(0);

@@ -88,12 +88,12 @@ fn file(lab: &Lab, name: &str) -> PathBuf {
 }
 
 /// A roll without surge whose `--before-drain` hook is `script`.
-fn roll_with_hook(lab: &Lab, words: &str, script: &str) -> Command {
+fn roll_with_hook(lab: &Lab, args: &str, script: &str) -> Command {
     for name in ["ready", "go", "flooded"] {
         _ = fs::remove_file(file(lab, name));
     }
     lab.recorder().allow_unavailable(1);
-    let mut command = roll(lab, &format!("--max-surge 0 --max-unavailable 1 {words}"));
+    let mut command = roll(lab, &format!("--max-surge 0 --max-unavailable 1 {args}"));
     command.arg("--before-drain").arg(script).env("HOME", lab.home());
     // The tests themselves may run under nohup.
     #[allow(unsafe_code)]
@@ -141,13 +141,13 @@ fn wait_until_dead(lab: &Lab, pid: &str) {
 #[test]
 fn one_request_to_stop_cleans_up_however_many_signals_carry_it() {
     let lab = &lab();
-    let tidy = format!("trap 'sleep 1.5; echo tidied; exit' TERM; echo $$ >~/ready; {WAIT}");
+    let slow_to_stop = format!("trap 'sleep 1.5; echo tidied; exit' TERM; echo $$ >~/ready; {WAIT}");
     for (first, pause, second) in [
         (libc::SIGTERM, Duration::from_millis(20), libc::SIGTERM),
         (libc::SIGHUP, SEPARATELY, libc::SIGHUP),
         (libc::SIGHUP, SEPARATELY, libc::SIGTERM),
     ] {
-        let running = roll_with_hook(lab, "-o json", &tidy).start();
+        let running = roll_with_hook(lab, "-o json", &slow_to_stop).start();
         wait_for_hook(lab);
         signal(&running.child, first);
         sleep(pause);
@@ -162,13 +162,13 @@ fn one_request_to_stop_cleans_up_however_many_signals_carry_it() {
 #[test]
 fn a_hook_that_ignores_sigterm_is_killed_at_a_stop_and_at_its_time_limit() {
     let lab = &lab();
-    let deaf = format!("trap '' TERM; ({WAIT}) & echo $! >~/ready; wait");
-    let running = roll_with_hook(lab, "", &deaf).start();
+    let ignores_sigterm = format!("trap '' TERM; ({WAIT}) & echo $! >~/ready; wait");
+    let running = roll_with_hook(lab, "", &ignores_sigterm).start();
     let hook = wait_for_hook(lab);
     signal(&running.child, libc::SIGTERM);
     running.wait().exits(3);
     wait_until_dead(lab, &hook);
-    roll_with_hook(lab, "--hook-timeout 2s", &deaf).run().exits(1).says("still running after 2s");
+    roll_with_hook(lab, "--hook-timeout 2s", &ignores_sigterm).run().exits(1).says("still running after 2s");
     wait_until_dead(lab, fs::read_to_string(file(lab, "ready")).unwrap().trim());
     assert_cleaned_up(lab);
 }
@@ -221,9 +221,10 @@ fn output_that_nobody_reads_holds_up_neither_the_lock_nor_a_stop() {
 #[test]
 fn a_second_signal_ends_a_hanging_clean_up_though_nobody_reads_the_output() {
     let lab = &lab();
-    let deaf = format!("trap '' TERM; echo $$ >~/ready; {WAIT}");
+    let ignores_sigterm = format!("trap '' TERM; echo $$ >~/ready; {WAIT}");
     let (_reader, pipe) = full_pipe();
-    let mut process = Process::start(roll_with_hook(lab, "", &deaf), pipe.try_clone().unwrap(), pipe);
+    let mut process =
+        Process::start(roll_with_hook(lab, "", &ignores_sigterm), pipe.try_clone().unwrap(), pipe);
     let hook = wait_for_hook(lab);
     lab.front().set_api(kops_lab::ApiState::Hang);
     signal(&process.0, libc::SIGINT);

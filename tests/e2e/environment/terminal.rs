@@ -25,7 +25,7 @@ fn level_1_logs_the_choices_and_level_2_the_requests() {
 #[test]
 fn a_closed_pipe_does_not_change_the_exit_code() {
     let lab = &small_frozen_lab();
-    for (ready, words, code) in [
+    for (ready, args, code) in [
         ("False", "kops-validate -o json", 1),
         ("True", "kops-validate -v 2", 0),
         ("True", "kops-rolling-update", 0),
@@ -33,8 +33,8 @@ fn a_closed_pipe_does_not_change_the_exit_code() {
     ] {
         set_ready(lab, ready, "");
         let (_, pipe) = io::pipe().unwrap();
-        let status = kubectl(lab, words).stdout(pipe.try_clone().unwrap()).stderr(pipe).status().unwrap();
-        assert_eq!(status.code(), Some(code), "{words}");
+        let status = kubectl(lab, args).stdout(pipe.try_clone().unwrap()).stderr(pipe).status().unwrap();
+        assert_eq!(status.code(), Some(code), "{args}");
     }
 }
 
@@ -42,8 +42,8 @@ fn a_closed_pipe_does_not_change_the_exit_code() {
 fn control_characters_from_the_cluster_are_shown_and_not_sent() {
     let lab = &small_frozen_lab();
     set_ready(lab, "False", "marker\x1b[2J\x07\r\u{9b}\u{202e}");
-    for words in ["", "-o json", "-o yaml", "-v 2"] {
-        let run = kubectl(lab, &format!("kops-validate {words}")).run().exits(1).prints("marker\\");
+    for args in ["", "-o json", "-o yaml", "-v 2"] {
+        let run = kubectl(lab, &format!("kops-validate {args}")).run().exits(1).prints("marker\\");
         let raw = |c: char| c.is_control() && c != '\n' && c != '\t' || c == '\u{202e}';
         assert!(!run.stdout.contains(raw) && !run.stderr.contains(raw), "{run:?}");
     }

@@ -68,7 +68,7 @@ fn span(message: &[u8]) -> Span {
     }
 }
 
-/// The spans of a whole file, the root last. Panics unless each record is sound and they form one tree.
+/// The spans of a whole file, the root last. Panics unless each record is valid and they form one tree.
 pub fn read(path: &Path) -> Vec<Span> {
     let file = fs::read(path).unwrap();
     let (mut rest, mut records) = (&file[..], Vec::new());

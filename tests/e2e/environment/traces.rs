@@ -8,8 +8,8 @@ use tempfile::TempDir;
 use super::trace_reader::{Span, read};
 use crate::{
     access::{Environment, account::Account},
-    plugin::{BRISK, Launch, Running, kubectl, roll},
-    roll::support::{interrupt, sorted, subjects},
+    plugin::{Launch, Running, SHORT_DELAYS, kubectl, roll},
+    roll::support::{instances_with_event, interrupt, sorted},
 };
 
 const FILE: &str = "OTEL_EXPORTER_OTLP_TRACES_FILE";
@@ -35,8 +35,8 @@ fn outdated_lab() -> Lab {
 
 /// Starts a roll that lingers in its first drain, and interrupts it there once `before` has run.
 fn interrupted(lab: &Lab, path: &Path, before: impl FnOnce()) -> Running {
-    let words = format!("kops-rolling-update --yes {} --post-drain-delay=4m", BRISK[0]);
-    let run = kubectl(lab, &words).with(FILE, path).start();
+    let args = format!("kops-rolling-update --yes {} --post-drain-delay=4m", SHORT_DELAYS[0]);
+    let run = kubectl(lab, &args).with(FILE, path).start();
     lab.wait_until("the cordon's span is flushed", Lab::TIMEOUT, || holds(path, "cordon"));
     before();
     interrupt(&run);
@@ -75,7 +75,7 @@ fn each_node_has_a_drain_with_its_steps_and_their_requests() {
     let hook = format!("test -z \"${FILE}\" # hunter2");
     let mut command = roll(lab, "-o json").with(FILE, &path).with("AWS_SESSION_TOKEN", "hunter2");
     command.args(["--before-drain", &hook]);
-    let old = subjects(&command.run().exits(0), "terminated");
+    let old = instances_with_event(&command.run().exits(0), "terminated");
     let spans = read(&path);
     let children = |of: &Span| spans.iter().filter(|span| span.parent == of.id).collect::<Vec<_>>();
     let drains = named(&spans, "drain");
@@ -131,8 +131,8 @@ fn a_failure_is_traced_without_secrets_over_an_old_file() {
     let path = account.write("old.otel", &"old".repeat(100_000));
     account.aws.with(|world| world.faults.denied = ["ec2:DescribeInstances".to_owned()].into());
     let server = account.aws.url().replace("://", "://me:hunter2@");
-    let words = format!("kops-validate -v 2 --token hunter2 --server {server}");
-    account.kubectl(&words).with(FILE, &path).run().exits(2);
+    let args = format!("kops-validate -v 2 --token hunter2 --server {server}");
+    account.kubectl(&args).with(FILE, &path).run().exits(2);
     let spans = read(&path);
     assert!(named(&spans, "ec2:DescribeInstances")[0].error.as_ref().unwrap().starts_with("HTTP 403"));
     assert!(!named(&spans, "GET /api/v1/nodes").is_empty() && !holds(&path, "hunter2"), "{spans:#?}");

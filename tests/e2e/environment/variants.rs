@@ -17,7 +17,7 @@ use crate::{
 /// Each form of the YAML `clean` gives the same output, and the one with tabs is refused by its `name`.
 /// A file that is edited in place may also be refused for being JSON.
 #[track_caller]
-fn any_form_will_do(name: &str, clean: &str, run: impl Fn(&[u8]) -> Ended) {
+fn assert_accepts_every_form(name: &str, clean: &str, run: impl Fn(&[u8]) -> Ended) {
     let expected = run(clean.as_bytes()).exits(0).stdout;
     let windows = format!("\u{feff}{}", clean.replace('\n', "\r\n"));
     let as_json = serde_json::to_string_pretty(&serde_yaml::from_str::<Value>(clean).unwrap()).unwrap();
@@ -52,7 +52,7 @@ fn a_spec_may_be_in_any_form() {
         "apiVersion: kops.k8s.io/v1alpha2\nkind: Cluster\nmetadata:\n  name: {CLUSTER}\nspec:\n  \
          cloudProvider: aws\n  subnets:\n  - name: a\n    zone: {REGION}a\n"
     );
-    any_form_will_do("config", &clean, |bytes| {
+    assert_accepts_every_form("config", &clean, |bytes| {
         fs::write(&path, bytes).unwrap();
         account.preview("").with("KOPS_STATE_STORE", path.ancestors().nth(2).unwrap()).run()
     });
@@ -62,7 +62,7 @@ fn a_spec_may_be_in_any_form() {
 fn a_settings_file_may_be_in_any_form() {
     let account = Account::new();
     let path = account.write(".kops.yaml", "");
-    any_form_will_do(".kops.yaml", &format!("kops_state_store: s3://{BUCKET}\n"), |bytes| {
+    assert_accepts_every_form(".kops.yaml", &format!("kops_state_store: s3://{BUCKET}\n"), |bytes| {
         fs::write(&path, bytes).unwrap();
         account.preview("").without("KOPS_STATE_STORE").run()
     });
@@ -73,11 +73,18 @@ fn a_settings_file_may_be_in_any_form() {
 fn a_manifest_may_be_in_any_form() {
     let account = Account::new();
     let path = account.write("manifest.yaml", "");
-    any_form_will_do("manifest.yaml", &Store::etcd_manifest("s3://bucket/c", "main", "a"), |bytes| {
-        fs::write(&path, bytes).unwrap();
-        let run = account.kubectl(&format!("kops-etcd-manager migrate -f {}", path.display())).run();
-        Ended { stdout: kops_model::yaml::parse::<Value>(run.stdout.as_bytes()).unwrap().to_string(), ..run }
-    });
+    assert_accepts_every_form(
+        "manifest.yaml",
+        &Store::etcd_manifest("s3://bucket/c", "main", "a"),
+        |bytes| {
+            fs::write(&path, bytes).unwrap();
+            let run = account.kubectl(&format!("kops-etcd-manager migrate -f {}", path.display())).run();
+            Ended {
+                stdout: kops_model::yaml::parse::<Value>(run.stdout.as_bytes()).unwrap().to_string(),
+                ..run
+            }
+        },
+    );
 }
 
 #[test]
@@ -89,13 +96,13 @@ fn a_kubeconfig_may_be_in_any_form_and_in_several_files() {
         fs::write(lab.home().join(name), bytes).unwrap();
         lab.home().join(name)
     };
-    any_form_will_do("variant", &clean, |bytes| validate(write("variant", bytes).into_os_string()));
+    assert_accepts_every_form("variant", &clean, |bytes| validate(write("variant", bytes).into_os_string()));
 
     let whole: Value = serde_yaml::from_str(&clean).unwrap();
     let part = |key: &str| write(key, json!({key: whole[key]}).to_string().as_bytes());
-    let outvoted = json!({"users": [{"name": Lab::CLUSTER, "user": {"token": "revoked"}}]}).to_string();
+    let overridden = json!({"users": [{"name": Lab::CLUSTER, "user": {"token": "revoked"}}]}).to_string();
     let mut paths = vec![lab.home().join("absent"), "".into(), write("empty", b"")];
     paths.extend(["current-context", "contexts", "clusters", "users"].map(part));
-    paths.push(write("outvoted", outvoted.as_bytes()));
+    paths.push(write("overridden", overridden.as_bytes()));
     validate(env::join_paths(paths).unwrap()).exits(0);
 }

@@ -135,9 +135,9 @@ fn a_killed_migration_that_broke_etcd_is_undone_by_the_next_run_though_another_g
     let lab = Lab::builder().control_plane(3).etcd_manifests().start();
     lab.fleet().set_etcd_fault_of_image_volumes(Some(EtcdFault::Hidden));
     let (before, others) = (files(&lab), instances(&lab, &CONTROL_PLANE[1..]));
-    let trap = Trap::set(&lab);
+    let barrier = WriteBarrier::install(&lab);
     let mut running = migrate(&lab, "").start();
-    trap.spring(|write| write.is("TerminateInstances"), || running.child.kill().unwrap());
+    barrier.on_write(|write| write.is("TerminateInstances"), || running.child.kill().unwrap());
     running.wait();
     clear_dead_holder(&lab);
     lab.outdate(CONTROL_PLANE[2]);
@@ -190,10 +190,11 @@ fn a_group_whose_instance_the_cloud_replaces_just_before_its_turn_does_not_count
     let lab = Lab::builder().control_plane(3).etcd_manifests().start();
     let [_, b, c] = CONTROL_PLANE;
     // The second write of a saved manifest records that its group is done.
-    let (proof, third) = (key(&format!("{SAVED}/main-{b}.yaml.json")), node(&lab, c));
+    let (saved_manifest, third) = (key(&format!("{SAVED}/main-{b}.yaml.json")), node(&lab, c));
     let saves = AtomicUsize::new(0);
-    let is_proof = move |call: &Call| call.mentions(&proof) && saves.fetch_add(1, Ordering::SeqCst) == 1;
-    once_before(&lab, is_proof, move |world| world.lose(&third));
+    let marks_group_done =
+        move |call: &Call| call.mentions(&saved_manifest) && saves.fetch_add(1, Ordering::SeqCst) == 1;
+    once_before(&lab, marks_group_done, move |world| world.lose(&third));
     migrate(&lab, "").run().exits(1).says(&format!("{c} is not migrated"));
     assert_runs(&lab, c, false);
 }
@@ -229,21 +230,22 @@ fn a_migration_that_is_killed_twice_resumes_and_can_be_rolled_back() {
     let lab = Lab::builder().control_plane(3).etcd_manifests().start();
     let (expected, old) = (files(&lab), instances(&lab, &CONTROL_PLANE));
     let path = Store::manifest_path("main", CONTROL_PLANE[0]);
-    let trap = Trap::set(&lab);
+    let barrier = WriteBarrier::install(&lab);
     let mut running = migrate(&lab, "").start();
     let is_last_manifest = |write: &Write| matches!(write, Write::Aws(call) if call.mentions(&key(&path)));
-    trap.spring(is_last_manifest, || running.child.kill().unwrap());
+    barrier.on_write(is_last_manifest, || running.child.kill().unwrap());
     assert_eq!(running.wait().code, None);
     assert_ne!(kops_files(&lab), expected);
     assert_eq!(terminated(&lab), [""; 0]);
     assert_eq!(etcd(&lab, "migrate -o json").run().exits(0).json()["groups"][0]["stage"], "begun");
 
-    // Killed again in the drain and then rolled back, it must not end that node without writing anew.
+    // The next run is killed during the drain, and rolled back. The run after that must write the manifests
+    // again before it terminates the cordoned node.
     clear_dead_holder(&lab);
     let first = node(&lab, CONTROL_PLANE[0]);
-    let (trap, mut running) = (Trap::set(&lab), migrate(&lab, "").start());
+    let (barrier, mut running) = (WriteBarrier::install(&lab), migrate(&lab, "").start());
     let is_cordoned = || lab.node(&first).is_some_and(|node| node.is_cordoned());
-    trap.spring(|_| is_cordoned(), || running.child.kill().unwrap());
+    barrier.on_write(|_| is_cordoned(), || running.child.kill().unwrap());
     running.wait();
     etcd(&lab, "migrate --rollback --yes").run().exits(0);
 
@@ -258,11 +260,11 @@ fn a_migration_that_is_killed_twice_resumes_and_can_be_rolled_back() {
 }
 
 #[test]
-fn a_resumed_run_that_is_blocked_after_a_replacement_owns_up_to_it() {
+fn a_resumed_run_that_is_blocked_after_a_replacement_still_reports_the_replacement() {
     let lab = Lab::builder().control_plane(3).etcd_manifests().start();
     let last = key(&Store::manifest_path("main", CONTROL_PLANE[0]));
-    let (trap, mut running) = (Trap::set(&lab), migrate(&lab, "").start());
-    trap.spring(
+    let (barrier, mut running) = (WriteBarrier::install(&lab), migrate(&lab, "").start());
+    barrier.on_write(
         |write| matches!(write, Write::Aws(call) if call.mentions(&last)),
         || running.child.kill().unwrap(),
     );

@@ -10,16 +10,16 @@ use std::{collections::BTreeMap, process::Command};
 
 use kops_lab::{Lab, Store};
 
-use crate::plugin::{BRISK, kubectl};
+use crate::plugin::{SHORT_DELAYS, kubectl};
 
 const SAVED: &str = "backups/kops-plugins/etcd-manifests";
 
-pub fn etcd(lab: &Lab, words: &str) -> Command {
-    kubectl(lab, &format!("kops-etcd-manager {words}"))
+pub fn etcd(lab: &Lab, args: &str) -> Command {
+    kubectl(lab, &format!("kops-etcd-manager {args}"))
 }
 
-pub fn migrate(lab: &Lab, words: &str) -> Command {
-    etcd(lab, &format!("migrate --yes {} {words}", BRISK.join(" ")))
+pub fn migrate(lab: &Lab, args: &str) -> Command {
+    etcd(lab, &format!("migrate --yes {} {args}", SHORT_DELAYS.join(" ")))
 }
 
 fn key(path: &str) -> String {

@@ -19,7 +19,7 @@ fn is_termination(write: &Write) -> bool {
     matches!(write, Write::Aws(call) if call.action.starts_with("TerminateInstance"))
 }
 
-/// The run left `group` with its new manifests and said so, and `ended` instances were terminated in all.
+/// Asserts that the run left `group` with its new manifests and said so, and `ended` instances were terminated in all.
 #[track_caller]
 fn assert_begun(lab: &Lab, run: Ended, group: &str, ended: usize) -> Ended {
     for etcd in ["main", "events"] {
@@ -32,14 +32,14 @@ fn assert_begun(lab: &Lab, run: Ended, group: &str, ended: usize) -> Ended {
 
 /// Lets writes pass up to the first that is `wanted`. Each write to the store must find the lock taken.
 #[track_caller]
-fn expect_locked_writes(lab: &Lab, trap: Trap, mut wanted: impl FnMut(&Write) -> bool) {
+fn expect_locked_writes(lab: &Lab, barrier: WriteBarrier, mut wanted: impl FnMut(&Write) -> bool) {
     let check = |write: &Write| {
         if matches!(write, Write::Aws(call) if call.service == "s3") {
             assert!(lock_holder(lab).is_some(), "the store was written without the lock");
         }
         wanted(write)
     };
-    trap.spring(check, || {});
+    barrier.on_write(check, || {});
 }
 
 #[test]
@@ -51,10 +51,10 @@ fn no_time_limit_signal_or_unrelated_fault_undoes_a_group_whose_node_still_boots
     assert_begun(lab, run, a, 1).says("its instance has not joined").says("may be short of that member");
     assert_eq!(etcd(lab, "migrate -o json").run().exits(0).json()["groups"][0]["stage"], "begun");
 
-    // A rerun would wait 15 minutes for the node, if the deadline and a signal did not reach that wait.
+    // A rerun waits up to 15 minutes for the node. Both --timeout and a signal must end that wait.
     assert_begun(lab, migrate(lab, "--timeout 5s").run().exits(1).says("within --timeout 5s"), a, 1);
-    let start_waiting = |words| {
-        let running = migrate(lab, words).start();
+    let start_waiting = |args| {
+        let running = migrate(lab, args).start();
         lab.wait_until("it waits for the node", Lab::TIMEOUT, || {
             running.so_far("stderr").contains("waiting for")
         });
@@ -64,7 +64,7 @@ fn no_time_limit_signal_or_unrelated_fault_undoes_a_group_whose_node_still_boots
     interrupt(&running);
     assert_begun(lab, running.wait().exits(3), a, 1);
 
-    // One look is no evidence, even when the node's time is up.
+    // After the validation timeout, one failed check is still not enough for a rollback.
     let running = start_waiting("--validation-timeout 12s");
     lab.wait_until("it watches the member", Lab::TIMEOUT, || {
         running.so_far("stderr").contains("watching it before anything is undone")
@@ -72,18 +72,18 @@ fn no_time_limit_signal_or_unrelated_fault_undoes_a_group_whose_node_still_boots
     interrupt(&running);
     assert_begun(lab, running.wait().exits(3), a, 1);
 
-    // The node's time runs out while a second member is down, which takes the API with it.
+    // The validation timeout ends while a second member is down, so the API has lost its quorum.
     let (running, other) = (start_waiting("--validation-timeout 8s"), node(lab, c));
     lab.fleet().set_etcd_fault(&other, Some(EtcdFault::Hidden));
     assert_begun(lab, running.wait().exits(1), a, 1).says("cannot be seen");
     lab.fleet().set_etcd_fault(&other, None);
 
-    // The node comes up after all. While the next group's node boots, AWS takes a right away.
+    // The node joins after all. While the next group's node boots, an AWS permission is revoked.
     lab.fleet().block_group_from_joining(a, false);
     lab.fleet().block_group_from_joining(b, true);
     lab.wait_until("every member serves", Lab::TIMEOUT, || etcd(lab, "status").run().code == Some(0));
-    let (trap, running) = (Trap::set(lab), migrate(lab, "").start());
-    expect_locked_writes(lab, trap, is_termination);
+    let (barrier, running) = (WriteBarrier::install(lab), migrate(lab, "").start());
+    expect_locked_writes(lab, barrier, is_termination);
     lab.wait_until("it has heard of that", Lab::TIMEOUT, || running.so_far("stderr").contains(" terminated"));
     lab.aws().with(|world| world.faults.denied.insert("ec2:DescribeInstances".into()));
     assert_begun(lab, running.wait().exits(1).says("ec2:DescribeInstances"), b, 2);
@@ -100,9 +100,10 @@ fn no_time_limit_signal_or_unrelated_fault_undoes_a_group_whose_node_still_boots
 fn a_stop_while_the_old_node_still_serves_restores_the_manifests_under_the_lock() {
     let lab = &Lab::builder().control_plane(3).etcd_manifests().start();
     let (a, before) = (CONTROL_PLANE[0], kops_files(lab));
-    let (trap, running, old) = (Trap::set(lab), migrate(lab, "--post-drain-delay 1h").start(), node(lab, a));
+    let (barrier, running, old) =
+        (WriteBarrier::install(lab), migrate(lab, "--post-drain-delay 1h").start(), node(lab, a));
     let mut stopped = false;
-    expect_locked_writes(lab, trap, |write| {
+    expect_locked_writes(lab, barrier, |write| {
         if stopped {
             return write.is("PutObject");
         }
@@ -121,9 +122,9 @@ fn a_member_that_fails_is_rolled_back_under_the_lock() {
     let lab = &Lab::builder().control_plane(3).etcd_manifests().start();
     let a = CONTROL_PLANE[0];
     lab.fleet().set_etcd_fault_of_image_volumes(Some(EtcdFault::Hidden));
-    let (trap, running) = (Trap::set(lab), migrate(lab, "--validation-timeout 15s").start());
+    let (barrier, running) = (WriteBarrier::install(lab), migrate(lab, "--validation-timeout 15s").start());
     let mut terminations = 0;
-    expect_locked_writes(lab, trap, |write| {
+    expect_locked_writes(lab, barrier, |write| {
         terminations += usize::from(is_termination(write));
         terminations == 2
     });
@@ -136,14 +137,14 @@ fn a_lost_route_to_the_api_restores_nothing_and_a_rollback_needs_the_lock() {
     let lab = &Lab::builder().control_plane(3).etcd_manifests().start();
     let (a, before) = (CONTROL_PLANE[0], kops_files(lab));
 
-    // A rollback does not pull the manifests away from under a live run.
+    // A rollback is refused while a migration holds the lock.
     lab.fleet().block_group_from_joining(a, true);
     let running = migrate(lab, "--validation-timeout 30s").start();
     lab.wait_until("the old node is gone", Lab::TIMEOUT, || running.so_far("stderr").contains(" terminated"));
     let written = files(lab);
     etcd(lab, "migrate --rollback --yes").run().exits(1).says("another roll holds the lock");
 
-    // The route to the API is lost until the node's time is up, which says nothing of the node.
+    // The API is unreachable until the validation timeout. That is no evidence that the new node failed.
     lab.front().set_api(ApiState::Refuse);
     let run = assert_begun(lab, running.wait().exits(1), a, 1).says("cannot be seen").says("--cloudonly");
     run.says(&format!("kops-rolling-update --name {} --instance-group {a}", Lab::CLUSTER));
@@ -151,8 +152,8 @@ fn a_lost_route_to_the_api_restores_nothing_and_a_rollback_needs_the_lock() {
 
     lab.front().set_api(ApiState::Up);
     clear_dead_holder(lab);
-    let (trap, running) = (Trap::set(lab), etcd(lab, "migrate --rollback --yes").start());
-    expect_locked_writes(lab, trap, |write| write.is("PutObject"));
+    let (barrier, running) = (WriteBarrier::install(lab), etcd(lab, "migrate --rollback --yes").start());
+    expect_locked_writes(lab, barrier, |write| write.is("PutObject"));
     running.wait().exits(0);
     assert_eq!((kops_files(lab), lock_holder(lab)), (before, None));
 }
@@ -172,7 +173,8 @@ fn one_member_is_rolled_back_without_the_api_only_if_its_load_balancer_sees_it_f
         clear_dead_holder(lab);
     };
 
-    // With healthy targets, a silent API may as well be a lost route. The way out that it prints works.
+    // While the targets are healthy, a silent API may be a network fault, so nothing is rolled back.
+    // The commands that the error suggests repair the cluster.
     lab.fleet().set_etcd_fault_of_image_volumes(Some(EtcdFault::Hidden));
     let run = migrate(lab, "--allow-downtime --validation-timeout 15s").run().exits(1);
     assert_begun(lab, run, group, 1).says("--cloudonly");
@@ -219,14 +221,15 @@ fn a_member_that_is_left_down_beside_its_originals_is_reported_with_the_way_out(
     let lab = &Lab::builder().control_plane(3).etcd_manifests().start();
     let group = CONTROL_PLANE[0];
     lab.fleet().set_etcd_fault_of_image_volumes(Some(EtcdFault::Hidden));
-    let (old, trap, mut running) = (node(lab, group), Trap::set(lab), migrate(lab, "").start());
-    trap.spring(is_termination, || running.child.kill().unwrap());
+    let (old, barrier, mut running) =
+        (node(lab, group), WriteBarrier::install(lab), migrate(lab, "").start());
+    barrier.on_write(is_termination, || running.child.kill().unwrap());
     running.wait();
     clear_dead_holder(lab);
     lab.wait_until("the new node has joined", Lab::TIMEOUT, || {
         lab.instances(group).first().is_some_and(|id| *id != old && lab.node(id).is_some())
     });
-    // This leaves what an undo leaves if it ends before it has replaced the node.
+    // This gives the state of an automatic rollback that was interrupted before it replaced the node.
     etcd(lab, "migrate --rollback --yes").run().exits(0);
 
     let way_out = format!("--instance-group {group} --force");
@@ -246,9 +249,9 @@ fn a_slow_write_does_not_keep_the_next_manifest_from_being_taken_back() {
     lab.wait_until("the old node is cordoned", Lab::TIMEOUT, || {
         lab.node(&old).is_some_and(|node| kops_lab::Object::is_cordoned(&node))
     });
-    let trap = Trap::set(lab);
+    let barrier = WriteBarrier::install(lab);
     interrupt(&running);
-    trap.spring(|write| write.is("PutObject"), || std::thread::sleep(Duration::from_secs(6)));
+    barrier.on_write(|write| write.is("PutObject"), || std::thread::sleep(Duration::from_secs(6)));
     running.wait().exits(3).says("Restored the original manifests");
     assert_eq!(kops_files(lab), before);
 }

@@ -1,4 +1,4 @@
-//! Each need that keeps a migration from starting.
+//! Each unmet requirement that keeps a migration from starting.
 
 use std::time::Duration;
 
@@ -11,19 +11,19 @@ use crate::{
     roll::support::{CONTROL_PLANE, assert_nothing_changed, node_path, only_blocker},
 };
 
-/// The last to be migrated, so that a refusal must look ahead.
+/// The last group to be migrated, so that the tests show that all groups are checked before the first starts.
 const GROUP: &str = CONTROL_PLANE[2];
 
-/// Spoils the store and the launch templates, sees the migration refuse, and puts both back.
+/// Asserts that the migration refuses after `break_it`, and then restores the store and the launch templates.
 #[track_caller]
-fn assert_refused(lab: &Lab, cause: &str, spoil: impl FnOnce()) {
-    let sound = lab.aws().with(|world| (world.buckets.clone(), world.templates.clone()));
-    spoil();
+fn assert_refused(lab: &Lab, cause: &str, break_it: impl FnOnce()) {
+    let original = lab.aws().with(|world| (world.buckets.clone(), world.templates.clone()));
+    break_it();
     let before = files(lab);
     migrate(lab, "").run().exits(1).says(cause).says("Nothing was changed.").prints("\nFIRST\n");
     assert_eq!(files(lab), before);
     assert_nothing_changed(lab);
-    lab.aws().with(|world| (world.buckets, world.templates) = sound);
+    lab.aws().with(|world| (world.buckets, world.templates) = original);
 }
 
 fn edit_manifest(lab: &Lab, old: &str, new: &str) {
@@ -54,7 +54,7 @@ fn the_preview_shows_the_diff_and_no_secret() {
 }
 
 #[test]
-fn each_unmet_need_is_named_and_nothing_is_written() {
+fn each_unmet_requirement_is_named_and_nothing_is_written() {
     let lab = &Lab::builder().control_plane(3).etcd_manifests().start();
     let (store, last) = (lab.store(), node(lab, GROUP));
     for (old, new, cause) in [

@@ -21,7 +21,7 @@ fn a_dump_prints_and_saves_its_golden_output() {
             balancer.tags.insert("KubernetesCluster".into(), Lab::CLUSTER.into());
         }
     });
-    let dump = |words: &str| kubectl(lab, &format!("kops-toolbox dump {words}"));
+    let dump = |args: &str| kubectl(lab, &format!("kops-toolbox dump {args}"));
     let mut transcript = Transcript::new();
     transcript.mask_path(&lab.home(), "<HOME>");
     transcript.mask(concat!("kops-plugins ", env!("CARGO_PKG_VERSION")), "kops-plugins <VERSION>");

@@ -28,8 +28,8 @@ fn a_cluster_that_cannot_be_used_gets_its_golden_errors() {
     let mut transcript = Transcript::new();
     let mut record = |title: &str, edit: &dyn Fn(Command) -> Command| {
         transcript.heading(title);
-        for words in COMMANDS {
-            transcript.run(edit(kubectl(lab, words)));
+        for args in COMMANDS {
+            transcript.run(edit(kubectl(lab, args)));
         }
     };
 

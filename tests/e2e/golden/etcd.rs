@@ -16,9 +16,9 @@ const FORMATS: [&str; 3] = ["table", "json", "yaml"];
 #[test]
 fn the_rewrite_of_a_manifest_file_prints_its_golden_output() {
     let account = Account::new();
-    let rewrite = |text: &str, words: &str| {
+    let rewrite = |text: &str, args: &str| {
         let file = account.write("main.yaml", text);
-        let mut command = account.kubectl(&format!("kops-etcd-manager migrate -f main.yaml {words}"));
+        let mut command = account.kubectl(&format!("kops-etcd-manager migrate -f main.yaml {args}"));
         command.current_dir(file.parent().unwrap());
         command
     };
@@ -41,12 +41,12 @@ fn etcd_status_backups_and_previews_print_their_golden_output() {
     transcript.mask(r"(<TIME>-000001\t)\d\w+\t", "$1<AGE>\t");
 
     transcript.heading("A healthy cluster");
-    for words in ["status", "backups", "migrate --allow-downtime", "migrate --rollback"] {
-        transcript.run_formats(&FORMATS, || etcd(lab, words));
+    for args in ["status", "backups", "migrate --allow-downtime", "migrate --rollback"] {
+        transcript.run_formats(&FORMATS, || etcd(lab, args));
     }
 
     transcript.heading("Needs that are not met");
-    let sound = lab.aws().with(|world| world.buckets.clone());
+    let original = lab.aws().with(|world| world.buckets.clone());
     store.edit(&Store::node_config_path(group), |config| {
         config["containerdConfig"]["version"] = json!("1.7.28");
         config["KubeletConfig"]["featureGates"] = json!({});
@@ -54,14 +54,14 @@ fn etcd_status_backups_and_previews_print_their_golden_output() {
     remove(lab, "backups/etcd/events/2");
     let restore = json!({"restoreBackup": {"backup": "2024-12-15T00:00:00Z-000001"}});
     store.write("backups/etcd/main/control/2024-12-17T19:33:20Z-000000/_command.json", &restore.to_string());
-    for words in ["status", "migrate"] {
-        transcript.run_formats(&FORMATS[..2], || etcd(lab, words));
+    for args in ["status", "migrate"] {
+        transcript.run_formats(&FORMATS[..2], || etcd(lab, args));
     }
     transcript.run(migrate(lab, ""));
 
     transcript.heading("Launch templates and ACLs may not be read");
     lab.aws().with(|world| {
-        world.buckets = sound;
+        world.buckets = original;
         world.faults.denied =
             ["ec2:DescribeLaunchTemplateVersions", "s3:GetObjectAcl"].map(String::from).into();
     });
@@ -76,8 +76,8 @@ fn etcd_status_backups_and_previews_print_their_golden_output() {
 
     transcript.heading("After a migration");
     migrate(lab, "--allow-downtime --timeout 2m").run().exits(0);
-    for words in ["status", "migrate --allow-downtime"] {
-        transcript.run(etcd(lab, words));
+    for args in ["status", "migrate --allow-downtime"] {
+        transcript.run(etcd(lab, args));
     }
     transcript.run_formats(&FORMATS, || etcd(lab, "migrate --rollback"));
     transcript.run(etcd(lab, "migrate --rollback --yes"));

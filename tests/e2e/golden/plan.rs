@@ -44,7 +44,7 @@ fn add_budget(lab: &Lab, name: &str, app: &str) {
 fn a_plan_without_blockers_prints_its_golden_output() {
     let builder = Lab::builder().workers("nodes", 3).workers("legacy", 1).workers("mixed", 1);
     let lab = &builder.workers("deleted", 1).group("bastions", Role::Bastion, 1).frozen(2).start();
-    let plan = |words: &str| kubectl(lab, &format!("kops-rolling-update {words}"));
+    let plan = |args: &str| kubectl(lab, &format!("kops-rolling-update {args}"));
     let mut transcript = Transcript::new();
 
     transcript.heading("Nothing to do");
@@ -125,7 +125,7 @@ fn add_karpenter_group(lab: &Lab) {
 fn a_plan_with_blockers_prints_its_golden_output() {
     let builder = Lab::builder().control_plane(3).workers("nodes", 2).workers("web", 1).workers("old", 1);
     let lab = &builder.target_group("web", Duration::ZERO).etcd_manifests().frozen(1).start();
-    let plan = |words: &str| kubectl(lab, &format!("kops-rolling-update {words}"));
+    let plan = |args: &str| kubectl(lab, &format!("kops-rolling-update {args}"));
     let mut transcript = Transcript::new();
 
     add_classic_balancer(lab, "old");

@@ -50,8 +50,8 @@ impl Transcript {
 
     /// Runs a command to its end, and records it.
     pub fn run(&mut self, command: Command) -> Ended {
-        let words: Vec<_> = command.get_args().map(|word| word.to_str().unwrap()).collect();
-        writeln!(self.text, "$ {}", words.join(" ")).unwrap();
+        let args: Vec<_> = command.get_args().map(|word| word.to_str().unwrap()).collect();
+        writeln!(self.text, "$ {}", args.join(" ")).unwrap();
         let ended = command.run();
         for (name, text) in [("stdout", &ended.stdout), ("stderr", &ended.stderr)] {
             if !text.is_empty() {

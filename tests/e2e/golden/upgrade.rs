@@ -31,7 +31,7 @@ fn the_upgrade_check_of_a_file_prints_its_golden_output() {
     let account = Account::new();
     let file = account.write("cluster.yaml", SPEC);
     let upgrade =
-        |words: &str| account.kubectl(&format!("kops-validate upgrade -f {} {words}", file.display()));
+        |args: &str| account.kubectl(&format!("kops-validate upgrade -f {} {args}", file.display()));
     let mut transcript = Transcript::new();
     transcript.mask_path(file.parent().unwrap(), "<HOME>");
 
@@ -44,7 +44,7 @@ fn the_upgrade_check_of_a_file_prints_its_golden_output() {
 #[test]
 fn the_upgrade_check_of_a_live_cluster_prints_its_golden_output() {
     let lab = &Lab::builder().workers("nodes", 2).frozen(1).start();
-    let upgrade = |words: &str| kubectl(lab, &format!("kops-validate upgrade {words}"));
+    let upgrade = |args: &str| kubectl(lab, &format!("kops-validate upgrade {args}"));
     let set_next_kubelet = |version: &str| {
         lab.store()
             .write("igconfig/node/nodes/nodeupconfig.yaml", &format!("KubernetesVersion: {version}\n"));

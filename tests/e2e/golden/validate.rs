@@ -17,7 +17,7 @@ const FORMATS: [&str; 3] = ["table", "json", "yaml"];
 fn validate_prints_its_golden_output() {
     let builder = Lab::builder().control_plane(3).workers("nodes", 3).group("bastions", Role::Bastion, 1);
     let lab = &builder.workers("short", 1).workers("suspended", 1).workers("deleted", 1).frozen(1).start();
-    let validate = |words: &str| kubectl(lab, &format!("kops-validate {words}"));
+    let validate = |args: &str| kubectl(lab, &format!("kops-validate {args}"));
     let mut transcript = Transcript::new();
 
     transcript.heading("Healthy");

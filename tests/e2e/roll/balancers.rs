@@ -1,4 +1,4 @@
-//! Workers behind a target group. The recorder objects to an early eviction, and to too few targets.
+//! Workers behind a target group. An early eviction, or too few healthy targets, is a violation.
 
 use std::time::Duration;
 
@@ -16,7 +16,7 @@ fn behind_a_target_group(workers: usize, deregistration_delay: Duration) -> (Lab
 }
 
 #[track_caller]
-fn await_healthy(lab: &Lab, arn: &str, targets: &[String]) {
+fn wait_until_healthy(lab: &Lab, arn: &str, targets: &[String]) {
     lab.wait_until(&format!("{targets:?} are healthy targets"), Lab::TIMEOUT, || {
         let all = lab.aws().with(|world| world.balancer(arn).targets.clone());
         targets.iter().all(|key| all.get(key).is_some_and(|target| target.state == TargetState::Healthy))
@@ -46,7 +46,7 @@ fn a_roll_without_a_surge_deregisters_one_target_at_a_time() {
 
     let rolled = roll(&lab, &format!("{WITHOUT_SURGE} -o json")).run().exits(0);
 
-    assert_eq!(subjects(&rolled, "deregistered"), old);
+    assert_eq!(instances_with_event(&rolled, "deregistered"), old);
     assert_replaced(&lab, &["nodes"], &old);
     assert!(lab.aws().with(|world| world.balancer(&arn).lowest_healthy) >= 1);
 }
@@ -57,13 +57,13 @@ fn a_lone_control_plane_node_is_drained_while_its_target_group_still_serves_the_
         Lab::builder().workers("nodes", 1).target_group(CONTROL_PLANE[0], Duration::from_secs(2)).start();
     lab.outdate(CONTROL_PLANE[0]);
     let old = lab.instances(CONTROL_PLANE[0]);
-    let trap = Trap::set(&lab);
+    let barrier = WriteBarrier::install(&lab);
     let running = roll(&lab, "").start();
     let is_before_any_deregistration = |write: &Write| {
         assert!(!write.is("DeregisterTargets"));
         write.is("/eviction")
     };
-    trap.spring(is_before_any_deregistration, || {});
+    barrier.on_write(is_before_any_deregistration, || {});
 
     running.wait().exits(0);
 
@@ -75,15 +75,16 @@ fn a_wide_surge_stays_wide_and_takes_one_target_out_at_a_time() {
     let (lab, arn) = behind_a_target_group(5, Duration::from_millis(500));
     lab.deploy("web", 5, Budget::MaxUnavailable(1));
     let old = lab.instances("nodes");
-    // The first replacement proves the image. The others boot, and serve nothing, until the whole surge is out.
-    let trap = Trap::set(&lab);
+    // The roll waits for its first replacement before it surges further. Keep the others from joining until
+    // every old instance is detached.
+    let barrier = WriteBarrier::install(&lab);
     let running = roll(&lab, "--max-surge 100%").start();
     let mut detaches = 0;
     let is_second_detach = |write: &Write| {
         detaches += usize::from(write.is("DetachInstances"));
         detaches == 2
     };
-    trap.spring(is_second_detach, || lab.fleet().block_group_from_joining("nodes", true));
+    barrier.on_write(is_second_detach, || lab.fleet().block_group_from_joining("nodes", true));
     lab.wait_until("all are detached", Lab::TIMEOUT, || {
         lab.instances("nodes").iter().all(|id| !old.contains(id))
     });
@@ -96,20 +97,20 @@ fn a_wide_surge_stays_wide_and_takes_one_target_out_at_a_time() {
 }
 
 #[test]
-fn ctrl_c_just_after_a_detach_outwaits_the_late_deregistration() {
+fn ctrl_c_just_after_a_detach_registers_the_target_again_after_the_late_deregistration() {
     let (lab, arn) = behind_a_target_group(2, Duration::from_millis(500));
     let old = lab.instances("nodes");
     lab.aws().with(|world| world.detach_delay = Duration::from_secs(5));
 
-    let trap = Trap::set(&lab);
+    let barrier = WriteBarrier::install(&lab);
     let running = roll(&lab, "").start();
-    trap.spring(|write| write.is("DetachInstances"), || interrupt(&running));
+    barrier.on_write(|write| write.is("DetachInstances"), || interrupt(&running));
     running.wait().exits(3);
 
     lab.wait_until("the detach is over", Lab::TIMEOUT, || {
         lab.aws().with(|world| world.instances.values().any(|it| it.lifecycle == "Detached"))
     });
-    await_healthy(&lab, &arn, &old);
+    wait_until_healthy(&lab, &arn, &old);
 }
 
 #[test]
@@ -126,5 +127,5 @@ fn ctrl_c_registers_a_node_again_on_every_port_that_it_had() {
     interrupt(&running);
     running.wait().exits(3);
 
-    await_healthy(&lab, &arn, &targets);
+    wait_until_healthy(&lab, &arn, &targets);
 }

@@ -1,4 +1,4 @@
-//! What the plan sees coming, held against what Kubernetes and the load balancers then do.
+//! The plan's blockers, compared with what Kubernetes and the load balancers then do.
 
 use std::time::Duration;
 
@@ -77,7 +77,7 @@ fn a_queued_restore_blocks_the_control_plane_and_not_the_workers() {
 }
 
 #[test]
-fn a_node_that_the_termination_handler_drains_is_no_cordon_to_undo() {
+fn a_node_that_the_termination_handler_drains_does_not_block_as_cordoned() {
     let lab = Lab::builder().workers("nodes", 2).start();
     let [leaving, selected] = &lab.instances("nodes")[..] else { panic!("two instances") };
     let plan = || kubectl(&lab, &format!("kops-rolling-update --instance {selected} -o json")).run().exits(0);

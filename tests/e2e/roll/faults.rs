@@ -12,7 +12,7 @@ use crate::plugin::{Launch, column, roll};
 const HANG: jiff::SignedDuration = jiff::SignedDuration::from_secs(35);
 
 #[test]
-fn the_roll_rides_out_resets_server_errors_and_a_hang_that_outlasts_its_lease() {
+fn the_roll_survives_resets_server_errors_and_a_hang_that_outlasts_its_lease() {
     let lab = Lab::builder().control_plane(3).workers("nodes", 1).start();
     let groups = [CONTROL_PLANE[0], CONTROL_PLANE[1], "nodes"];
     groups.iter().for_each(|group| lab.outdate(group));
@@ -30,31 +30,31 @@ fn the_roll_rides_out_resets_server_errors_and_a_hang_that_outlasts_its_lease() 
     };
     let resume = |terminations: usize| {
         assert_eq!(terminated(&lab).len(), terminations, "nothing is terminated in the gap");
-        let trap = Trap::set(&lab);
+        let barrier = WriteBarrier::install(&lab);
         front.set_api(ApiState::Up);
-        trap
+        barrier
     };
-    let await_server_errors = || {
+    let wait_for_server_errors = || {
         let before = front.requests().len();
         lab.wait_until("requests fail", Lab::TIMEOUT, || front.requests().len() > before + 8);
     };
 
-    let trap = Trap::set(&lab);
+    let barrier = WriteBarrier::install(&lab);
     let running = roll(&lab, "").start();
-    trap.spring(after_a_termination(), || front.set_api(ApiState::Reset));
+    barrier.on_write(after_a_termination(), || front.set_api(ApiState::Reset));
     lab.wait_until("it notices", Lab::TIMEOUT, || running.so_far("stderr").contains("to succeed again"));
     front.set_api(ApiState::ServerErrors);
-    await_server_errors();
+    wait_for_server_errors();
 
-    resume(1).spring(after_a_termination(), || front.set_api(ApiState::Hang));
+    resume(1).on_write(after_a_termination(), || front.set_api(ApiState::Hang));
     lab.wait_until("the Lease has run out", Lab::TIMEOUT, || {
         let renewed: Timestamp = lab.get(LEASE)["spec"]["renewTime"].text().parse().unwrap();
         Timestamp::now().duration_since(renewed) > HANG
     });
     front.cut_connections();
 
-    resume(2).spring(|write| write.is("/eviction"), || front.set_api(ApiState::ServerErrors));
-    await_server_errors();
+    resume(2).on_write(|write| write.is("/eviction"), || front.set_api(ApiState::ServerErrors));
+    wait_for_server_errors();
     drop(resume(2));
 
     running.wait().exits(0);

@@ -1,4 +1,4 @@
-//! An `--after-replace` hook that is owed survives the run that owed it.
+//! An `--after-replace` hook that failed, or that a crash skipped, runs again in the next roll.
 
 use std::{fs, process::Command};
 
@@ -40,9 +40,9 @@ fn retries_take_no_further_node_until_the_failed_hook_passes() {
 fn a_hook_that_a_crash_skipped_runs_before_another_node_goes() {
     let lab = Lab::builder().workers("nodes", 2).start();
     lab.outdate("nodes");
-    let trap = Trap::set(&lab);
+    let barrier = WriteBarrier::install(&lab);
     let mut running = roll_with_hook(&lab, 1).start();
-    trap.spring(|write| write.is("TerminateInstances"), || running.child.kill().unwrap());
+    barrier.on_write(|write| write.is("TerminateInstances"), || running.child.kill().unwrap());
     running.wait();
     clear_dead_holder(&lab);
 

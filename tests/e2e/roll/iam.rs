@@ -1,4 +1,4 @@
-//! The shipped IAM policy, held against the calls that rolls make.
+//! The shipped IAM policy, compared with the calls that rolls make.
 
 use std::{collections::BTreeSet, time::Duration};
 

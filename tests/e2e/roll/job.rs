@@ -1,10 +1,10 @@
-//! The shipped Job and RBAC on the real API server. The test plays the kubelet that runs the Job's pods.
+//! The shipped Job and RBAC on the real API server. The test stands in for the kubelet that runs the Job's pods.
 
 use kops_lab::{Budget, Lab, Object};
 use serde_json::{Value, json};
 
 use super::support::*;
-use crate::plugin::{BRISK, Ended, Launch, kubectl};
+use crate::plugin::{Ended, Launch, SHORT_DELAYS, kubectl};
 
 const DEPLOY: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/plugins/rolling-update/deploy");
 const NAME: &str = "kops-rolling-update";
@@ -26,7 +26,7 @@ fn next_pod(lab: &Lab) -> Value {
 fn run(lab: &Lab, pod: &Value) -> Ended {
     let container = &pod["spec"]["containers"][0];
     let mut command = kubectl(lab, "kops-rolling-update -o json");
-    command.args(container["args"].each().map(Object::text)).args(BRISK);
+    command.args(container["args"].each().map(Object::text)).args(SHORT_DELAYS);
     for variable in container["env"].each() {
         if let Some(field) = variable["valueFrom"]["fieldRef"]["fieldPath"].as_str() {
             command.env(variable["name"].text(), field.split('.').fold(pod, |value, key| &value[key]).text());

@@ -3,14 +3,14 @@
 mod bad_image;
 mod balancers;
 mod blockers;
-mod ending;
+mod complete;
 mod faults;
 mod hooks;
 mod iam;
 mod job;
 mod kinds;
 mod moto;
-mod returning;
+mod returning_pods;
 mod stopping;
 pub mod support;
-mod whole;
+mod termination;

@@ -16,9 +16,9 @@ use crate::plugin::{Launch, kubectl, roll};
 /// Starts a roll of `group`, and kills it before it hears that the `fatal` write was made.
 #[track_caller]
 fn kill_after(lab: &Lab, group: &str, fatal: impl FnMut(&Write) -> bool) {
-    let trap = Trap::set(lab);
+    let barrier = WriteBarrier::install(lab);
     let mut running = roll(lab, &format!("--ig {group}")).start();
-    trap.spring(fatal, || running.child.kill().unwrap());
+    barrier.on_write(fatal, || running.child.kill().unwrap());
     assert_eq!(running.wait().code, None);
 }
 
@@ -80,12 +80,12 @@ fn ctrl_c_during_a_drain_removes_our_marks_and_leaves_those_of_others() {
         pod["spec"]["topologySpreadConstraints"][0]["whenUnsatisfiable"] = json!("DoNotSchedule");
     });
     lab.wait_for_deployment("slow");
-    let trap = Trap::set(&lab);
+    let barrier = WriteBarrier::install(&lab);
     let running = roll(&lab, "-o json").start();
-    trap.spring(|write| write.is("/eviction"), || interrupt(&running));
+    barrier.on_write(|write| write.is("/eviction"), || interrupt(&running));
     let stopped = running.wait().exits(3).says("Run the same command again");
     assert_eq!(stopped.events().last().unwrap()["outcome"], "stopped");
-    let [drained] = &subjects(&stopped, "cordoned")[..] else { panic!("{stopped:?}") };
+    let [drained] = &instances_with_event(&stopped, "cordoned")[..] else { panic!("{stopped:?}") };
     assert_eq!(lab.recorder().leftovers(), [format!("{drained} is detached and still runs")]);
     assert_foreign_taints_stay(&lab, &old);
     assert_eq!((terminated(&lab), lock_holder(&lab)), (vec![], None));
@@ -188,11 +188,11 @@ fn one_of_two_runs_acts_and_once_it_is_dead_abort_undoes_its_work() {
 
     clear_dead_holder(&lab);
     lab.fleet().block_group_from_joining("nodes", false);
-    // Until then an abort keeps the detached instance.
+    // An abort keeps the detached instance until its replacement can take pods.
     lab.wait_until("the replacement can take pods", Lab::TIMEOUT, || {
         let nodes = lab.ready_nodes("nodes");
-        let is_barred = |node: Value| node["spec"]["taints"].each().any(|t| t["effect"] == "NoSchedule");
-        nodes.len() == 3 && !nodes.iter().filter_map(|name| lab.node(name)).any(is_barred)
+        let is_tainted = |node: Value| node["spec"]["taints"].each().any(|t| t["effect"] == "NoSchedule");
+        nodes.len() == 3 && !nodes.iter().filter_map(|name| lab.node(name)).any(is_tainted)
     });
     kubectl(&lab, "kops-rolling-update abort").run().exits(0).prints("Must specify --yes to abort.");
     abort(&lab, "").run().exits(0);
@@ -220,7 +220,7 @@ fn a_stopped_roll_unmarks_many_nodes_at_once_and_the_cordoned_one_first() {
 
     // No other node's patch is answered until the cordoned node's has come, and several more.
     let (cordoned, seen) = (last.clone(), Mutex::new(Vec::new()));
-    let (sender, in_vain) = mpsc::channel();
+    let (sender, timed_out) = mpsc::channel();
     lab.front().after_request(move |request| {
         if !request.is_write() || !request.path.contains("/nodes/") {
             return;
@@ -238,6 +238,6 @@ fn a_stopped_roll_unmarks_many_nodes_at_once_and_the_cordoned_one_first() {
     interrupt(&running);
     running.wait().exits(3);
 
-    assert_eq!(Vec::from_iter(in_vain.try_iter()), [""; 0]);
+    assert_eq!(Vec::from_iter(timed_out.try_iter()), [""; 0]);
     assert_eq!(lab.recorder().leftovers(), [format!("{last} is detached and still runs")]);
 }

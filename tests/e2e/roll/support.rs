@@ -1,4 +1,4 @@
-//! What the tests of a roll share: ways to catch it in the act, and to judge how it ended.
+//! What the tests of a roll share: a way to pause it at a chosen write, and assertions on how it ended.
 
 use std::{
     path::PathBuf,
@@ -13,7 +13,7 @@ use kops_lab::{
 };
 use serde_json::{Value, json};
 
-use crate::plugin::{BRISK, Ended, Running, kubectl};
+use crate::plugin::{Ended, Running, SHORT_DELAYS, kubectl};
 
 pub const CONTROL_PLANE: [&str; 3] =
     ["control-plane-us-east-1a", "control-plane-us-east-1b", "control-plane-us-east-1c"];
@@ -42,7 +42,7 @@ pub const KOPS_ACTIONS: [&str; 18] = [
     "s3:ListBucket",
 ];
 
-/// A change that takes effect whatever becomes of the roll, and whose answer the roll has not had.
+/// A write whose answer is held back. It takes effect even if the roll is killed meanwhile.
 pub enum Write {
     Api(ApiRequest),
     Aws(Call),
@@ -59,11 +59,11 @@ impl Write {
 }
 
 /// Holds back the answer to each write until the test has seen it.
-pub struct Trap(Receiver<(Write, Sender<()>)>);
+pub struct WriteBarrier(Receiver<(Write, Sender<()>)>);
 
-impl Trap {
-    /// Until the trap has sprung, the test must leave the simulated AWS alone: a held call keeps it locked.
-    pub fn set(lab: &Lab) -> Self {
+impl WriteBarrier {
+    /// The test must not use the simulated AWS until `on_write` returns, since a held call keeps it locked.
+    pub fn install(lab: &Lab) -> Self {
         let (sender, writes) = mpsc::channel();
         let hold = move |write| {
             let (release, released) = mpsc::channel();
@@ -86,7 +86,7 @@ impl Trap {
 
     /// Lets writes pass up to the first that is `wanted`, and runs `act` before that one is answered.
     #[track_caller]
-    pub fn spring(self, mut wanted: impl FnMut(&Write) -> bool, act: impl FnOnce()) {
+    pub fn on_write(self, mut wanted: impl FnMut(&Write) -> bool, act: impl FnOnce()) {
         let began = Instant::now();
         loop {
             let left = (Lab::TIMEOUT * 2).saturating_sub(began.elapsed());
@@ -121,7 +121,7 @@ pub fn terminated(lab: &Lab) -> Vec<String> {
 }
 
 /// The instance of each event of one kind, sorted.
-pub fn subjects(ended: &Ended, kind: &str) -> Vec<String> {
+pub fn instances_with_event(ended: &Ended, kind: &str) -> Vec<String> {
     sorted(ended.events().iter().filter(|event| event["event"] == kind).map(|event| event["instance"].text()))
 }
 
@@ -133,7 +133,7 @@ pub fn lock_holder(lab: &Lab) -> Option<String> {
     lab.find(LEASE)?["spec"]["holderIdentity"].as_str().map(Into::into)
 }
 
-/// Spares the next run its wait for the takeover.
+/// Frees the lock of a killed roll, so that the next run need not wait for the Lease to expire.
 pub fn clear_dead_holder(lab: &Lab) {
     lab.patch(LEASE, json!({"spec": {"holderIdentity": null}}));
 }
@@ -189,9 +189,9 @@ pub fn deploy_one_per_node(lab: &Lab, app: &str, replicas: usize) {
     lab.wait_for_deployment(app);
 }
 
-/// `abort --yes` with [`BRISK`] margins and these further words.
-pub fn abort(lab: &Lab, words: &str) -> Command {
-    kubectl(lab, &format!("kops-rolling-update abort --yes {} {words}", BRISK.join(" ")))
+/// `abort --yes` with [`SHORT_DELAYS`] and these further arguments.
+pub fn abort(lab: &Lab, args: &str) -> Command {
+    kubectl(lab, &format!("kops-rolling-update abort --yes {} {args}", SHORT_DELAYS.join(" ")))
 }
 
 #[track_caller]
@@ -200,7 +200,7 @@ pub fn assert_nothing_changed(lab: &Lab) {
     assert!(writes.0.is_empty() && writes.1.is_empty(), "{writes:#?}");
 }
 
-/// Exactly `old` was terminated, without harm; `groups` have their old size; no mark or lock is left.
+/// Exactly `old` was terminated, with no violation; `groups` have their old size; no mark or lock is left.
 #[track_caller]
 pub fn assert_replaced(lab: &Lab, groups: &[&str], old: &[String]) {
     lab.recorder().assert_no_violations();

@@ -8,8 +8,8 @@ use crate::plugin::{Ended, Launch, kubectl};
 
 const NEXT: &str = "--kops 1.35 --kubernetes 1.35";
 
-fn upgrade(lab: &Lab, words: &str) -> Ended {
-    kubectl(lab, &format!("kops-validate upgrade -o json {words}")).run()
+fn upgrade(lab: &Lab, args: &str) -> Ended {
+    kubectl(lab, &format!("kops-validate upgrade -o json {args}")).run()
 }
 
 /// The one finding with this id.
@@ -31,23 +31,23 @@ fn warnings(lab: &Lab) -> Vec<String> {
     report["warnings"].each().map(|it| format!("{} {}", it["type"].text(), it["name"].text())).collect()
 }
 
-fn launches(lab: &Lab, version: &str) {
+fn set_next_kubelet(lab: &Lab, version: &str) {
     lab.store().write("igconfig/node/nodes/nodeupconfig.yaml", &format!("KubernetesVersion: {version}\n"));
 }
 
-fn reports(lab: &Lab, node: &str, field: &str, value: &str) {
+fn set_node_info(lab: &Lab, node: &str, field: &str, value: &str) {
     lab.patch(&format!("/api/v1/nodes/{node}/status"), json!({"status": {"nodeInfo": {field: value}}}));
 }
 
-fn sound_lab() -> Lab {
+fn healthy_lab() -> Lab {
     let lab = Lab::builder().workers("nodes", 2).frozen(1).start();
-    launches(&lab, "1.34.3");
+    set_next_kubelet(&lab, "1.34.3");
     lab
 }
 
 #[test]
-fn a_sound_cluster_passes_with_nothing_skipped() {
-    let lab = &sound_lab();
+fn a_healthy_cluster_passes_with_nothing_skipped() {
+    let lab = &healthy_lab();
     // This API is deprecated, and no release removes it.
     lab.get("/api/v1/endpoints");
     let run = upgrade(lab, &format!("{NEXT} --fail-on warning --ignore control-plane-first")).exits(0);
@@ -66,8 +66,8 @@ fn a_sound_cluster_passes_with_nothing_skipped() {
 
 #[test]
 fn a_group_that_would_launch_a_newer_kubelet_fails() {
-    let lab = &sound_lab();
-    launches(lab, "1.35.0");
+    let lab = &healthy_lab();
+    set_next_kubelet(lab, "1.35.0");
     let found = finding(&upgrade(lab, NEXT).exits(1), "next-instance-skew");
     assert_eq!((found["field"].text(), found["value"].text()), ("InstanceGroup/nodes next instance", "1.35"));
     assert!(found["remedy"].text().starts_with("Roll the control plane first"));
@@ -75,9 +75,9 @@ fn a_group_that_would_launch_a_newer_kubelet_fails() {
 
 #[test]
 fn old_kubelets_fail_before_the_step_that_leaves_them_behind() {
-    let lab = &sound_lab();
+    let lab = &healthy_lab();
     let run = |version| {
-        lab.instances("nodes").iter().for_each(|node| reports(lab, node, "kubeletVersion", version))
+        lab.instances("nodes").iter().for_each(|node| set_node_info(lab, node, "kubeletVersion", version))
     };
     run("v1.31.9");
     assert_eq!(finding(&upgrade(lab, NEXT).exits(1), "kubelet-skew")["value"], "1.31");
@@ -88,20 +88,20 @@ fn old_kubelets_fail_before_the_step_that_leaves_them_behind() {
 
 #[test]
 fn a_control_plane_node_on_an_old_containerd_is_named() {
-    let lab = &sound_lab();
+    let lab = &healthy_lab();
     for file in ["config", "cluster-completed.spec"] {
         lab.store().edit(file, |cluster| cluster["spec"]["containerd"] = json!({"version": "2.1.4"}));
     }
     let nodes = lab.list("/api/v1/nodes?labelSelector=node-role.kubernetes.io/control-plane");
     let node = nodes[0].name();
-    reports(lab, node, "containerRuntimeVersion", "containerd://1.7.28");
+    set_node_info(lab, node, "containerRuntimeVersion", "containerd://1.7.28");
     let found = finding(&upgrade(lab, "--kops 1.37").exits(1), "image-volume-node");
     assert_eq!((found["severity"].text(), found["field"].text()), ("error", &*format!("Node/{node}")));
 }
 
 #[test]
 fn a_mismatching_cloud_controller_shows_in_both_commands() {
-    let lab = &sound_lab();
+    let lab = &healthy_lab();
     let path = "/apis/apps/v1/namespaces/kube-system/daemonsets/ccm";
     let image = "registry.k8s.io/provider-aws/cloud-controller-manager:v1.32.5";
     lab.apply(json!({
@@ -121,7 +121,7 @@ fn a_mismatching_cloud_controller_shows_in_both_commands() {
 
 #[test]
 fn a_load_balancer_without_a_security_group_is_found() {
-    let lab = &sound_lab();
+    let lab = &healthy_lab();
     lab.store()
         .edit("config", |cluster| cluster["spec"]["api"] = json!({"loadBalancer": {"class": "Network"}}));
     for cluster in [Lab::CLUSTER, "other.example.test"] {
@@ -132,7 +132,7 @@ fn a_load_balancer_without_a_security_group_is_found() {
 
 #[test]
 fn a_denied_right_skips_only_its_rules() {
-    let lab = &sound_lab();
+    let lab = &healthy_lab();
     let kubeconfig = lab.service_account_kubeconfig("default", "powerless");
     let run =
         upgrade(lab, &format!("{NEXT} --kubeconfig {}", kubeconfig.display())).exits(0).prints("forbidden");
@@ -142,8 +142,8 @@ fn a_denied_right_skips_only_its_rules() {
 }
 
 #[test]
-fn the_api_of_another_cluster_is_not_believed() {
-    let lab = &sound_lab();
+fn the_api_of_another_cluster_is_not_used() {
+    let lab = &healthy_lab();
     for node in lab.list("/api/v1/nodes") {
         lab.delete(&format!("/api/v1/nodes/{}", node.name()));
     }
@@ -157,8 +157,8 @@ fn the_api_of_another_cluster_is_not_believed() {
 }
 
 #[test]
-fn an_api_that_is_down_is_no_pass() {
-    let lab = &sound_lab();
+fn the_check_never_passes_with_the_api_down() {
+    let lab = &healthy_lab();
     lab.front().set_api(ApiState::Refuse);
     upgrade(lab, NEXT).exits(2).says("the check is incomplete").says("refused");
     finding(&upgrade(lab, "--kops 1.33 --kubernetes 1.33").exits(1), "kops-downgrade");

@@ -26,13 +26,13 @@ spec:
 }
 
 /// Runs the check with `content` both in `cluster.yaml` and on stdin.
-fn upgrade(content: &str, words: &str) -> Ended {
+fn upgrade(content: &str, args: &str) -> Ended {
     let scratch = TempDir::new().unwrap();
     let file = scratch.path().join("cluster.yaml");
     fs::write(&file, content).unwrap();
     let mut command = Command::new(folder().join("kubectl-kops_validate"));
     command.env_clear().current_dir(&scratch).stdin(fs::File::open(file).unwrap());
-    command.arg("upgrade").args(words.split_whitespace());
+    command.arg("upgrade").args(args.split_whitespace());
     command.run()
 }
 
@@ -40,7 +40,7 @@ const FILE: &str = "-f cluster.yaml --kops 1.34";
 const PIN: &str = "cloud-controller-pinned";
 
 #[test]
-fn a_sound_file_passes_and_lists_the_live_checks_under_one_reason() {
+fn a_valid_file_passes_and_lists_the_live_checks_under_one_reason() {
     let report = upgrade(&cluster(34), &format!("{FILE} -o json")).exits(0).json();
     let reason = |id: &str| report["skipped"].each().find(|it| it["check"] == id).unwrap()["reason"].text();
     assert_eq!(["kubelet-skew", "removed-api", "nlb-leftover"].map(reason), ["needs the live cluster"; 3]);
@@ -48,7 +48,7 @@ fn a_sound_file_passes_and_lists_the_live_checks_under_one_reason() {
 
 #[test]
 fn stdin_and_each_output_give_the_same_finding() {
-    let run = |words: &str| upgrade(&cluster(32), words).exits(1);
+    let run = |args: &str| upgrade(&cluster(32), args).exits(1);
     let report = run(&format!("{FILE} -o json")).json();
     assert_eq!(with_id(&report["findings"], PIN)[0]["severity"], "error");
     assert_eq!(run("-f - --kops 1.34 -o json").json(), report);
@@ -70,13 +70,13 @@ fn a_waived_rule_is_still_named_and_a_misspelt_one_is_refused() {
 }
 
 #[test]
-fn what_cannot_be_judged_exits_2_with_its_cause_and_no_report() {
+fn input_that_cannot_be_checked_exits_2_with_its_cause_and_no_report() {
     let oversized = cluster(34) + &"#".repeat(16 << 20);
-    for (content, words, causes) in [
+    for (content, args, causes) in [
         (cluster(34), "-f cluster.yaml --kops 1.99", ["1.99", "newer than these rules"]),
         (oversized, FILE, ["cluster.yaml", "16 MiB"]),
         (cluster(34) + "  a: b: c\n", FILE, ["cluster.yaml", "line 10"]),
     ] {
-        assert_eq!(upgrade(&content, words).exits(2).says(causes[0]).says(causes[1]).stdout, "");
+        assert_eq!(upgrade(&content, args).exits(2).says(causes[0]).says(causes[1]).stdout, "");
     }
 }

@@ -19,7 +19,7 @@ fn assert_recovers(lab: &Lab) {
 
 /// Validates until the kubelets and controllers have caught up and this failure shows, and returns it.
 #[track_caller]
-fn fails(lab: &Lab, kind: &str, name: &str, message: &str, hint: &str) -> Value {
+fn wait_for_failure(lab: &Lab, kind: &str, name: &str, message: &str, hint: &str) -> Value {
     let mut found = None;
     lab.wait_until(&format!("{kind} {name} fails with: {message} ({hint})"), Lab::TIMEOUT, || {
         let run = validate(lab, "-o json");
@@ -58,7 +58,7 @@ fn a_pod_that_cannot_be_scheduled_comes_with_the_schedulers_message() {
     pod["spec"]["nodeSelector"] = json!({"disk": "tape"});
     lab.apply(pod);
     let message = r#"system-cluster-critical pod "agent" is pending"#;
-    let failure = fails(lab, "Pod", "default/agent", message, "0/3 nodes are available");
+    let failure = wait_for_failure(lab, "Pod", "default/agent", message, "0/3 nodes are available");
     assert_eq!(failure.get("instanceGroup"), None);
     remove_agent(lab);
     assert_recovers(lab);
@@ -71,12 +71,12 @@ fn a_pod_that_is_pending_or_unready_comes_with_its_reason() {
     pod["metadata"]["annotations"] = json!({annotation::WAITING: "ImagePullBackOff"});
     lab.apply(pod);
     let message = r#"system-node-critical pod "agent" is pending"#;
-    let failure = fails(lab, "Pod", "default/agent", message, "ImagePullBackOff");
+    let failure = wait_for_failure(lab, "Pod", "default/agent", message, "ImagePullBackOff");
     assert_eq!(failure["instanceGroup"].name(), WORKERS);
 
     lab.patch(AGENT, json!({"metadata": {"annotations": {annotation::WAITING: "CrashLoopBackOff"}}}));
     let message = r#"system-node-critical pod "agent" is not ready (main)"#;
-    fails(lab, "Pod", "default/agent", message, "CrashLoopBackOff");
+    wait_for_failure(lab, "Pod", "default/agent", message, "CrashLoopBackOff");
     remove_agent(lab);
     assert_recovers(lab);
 }
@@ -95,7 +95,7 @@ fn a_critical_workload_without_pods_fails() {
         },
     }));
     let message = r#"system-cluster-critical Deployment "agent" has none of its 2 pods"#;
-    fails(lab, "Workload", "default/agent", message, "absent");
+    wait_for_failure(lab, "Workload", "default/agent", message, "absent");
     lab.delete("/apis/apps/v1/namespaces/default/deployments/agent");
     assert_recovers(lab);
 }
@@ -106,7 +106,10 @@ fn a_missing_static_pod_fails_its_node() {
     let node = &lab.instances("control-plane-us-east-1a")[0];
     lab.fleet().drop_static_pod(node, "kube-scheduler", true);
     let message = format!(r#"control-plane node "{node}" is missing kube-scheduler pod"#);
-    assert_eq!(fails(lab, "Node", node, &message, "")["instanceGroup"]["spec"]["role"], "ControlPlane");
+    assert_eq!(
+        wait_for_failure(lab, "Node", node, &message, "")["instanceGroup"]["spec"]["role"],
+        "ControlPlane"
+    );
     lab.fleet().drop_static_pod(node, "kube-scheduler", false);
     assert_recovers(lab);
 }
@@ -117,7 +120,7 @@ fn an_etcd_member_that_is_down_fails_though_its_pods_are_ready() {
     let node = &lab.instances("control-plane-us-east-1c")[0];
     lab.fleet().set_etcd_fault(node, Some(EtcdFault::Hidden));
     let message = format!(r#"etcd member on node "{node}" is not serving"#);
-    fails(lab, "Etcd", node, &message, "its API server is not ready");
+    wait_for_failure(lab, "Etcd", node, &message, "its API server is not ready");
     assert!(lab.pods_on(node).iter().all(Value::is_ready));
     lab.fleet().set_etcd_fault(node, None);
     assert_recovers(lab);
@@ -129,7 +132,7 @@ fn a_group_that_the_cloud_lacks_fails() {
     let asg = lab.asg(WORKERS);
     lab.aws().with(|world| world.group(&asg).status = Some("Delete in progress".into()));
     let message = r#"InstanceGroup "nodes" is missing from the cloud provider"#;
-    fails(lab, "InstanceGroup", WORKERS, message, &asg);
+    wait_for_failure(lab, "InstanceGroup", WORKERS, message, &asg);
     lab.aws().with(|world| world.group(&asg).status = None);
     assert_recovers(lab);
 }
@@ -140,7 +143,7 @@ fn an_unready_node_fails() {
     let node = &lab.instances(WORKERS)[0];
     lab.fleet().set_unready(node, true);
     let message = format!(r#"node "{node}" of role "node" is not ready"#);
-    fails(lab, "Node", node, &message, "container runtime is down");
+    wait_for_failure(lab, "Node", node, &message, "container runtime is down");
     let table = validate(lab, "").exits(1).prints("\nVALIDATION ERRORS\nKIND\t").prints(&message).stdout;
     assert!(table.ends_with("\n\nValidation Failed\n"), "{table}");
     let report = validate(lab, "--max-unready-nodes 1 --wait 90s --interval 200ms -o json").exits(0).json();
@@ -160,7 +163,7 @@ fn a_machine_that_has_not_joined_fails_unless_it_is_tolerated() {
     lab.aws().with(|world| world.group(&asg).desired = 4);
     lab.wait_until("two more have launched", Lab::TIMEOUT, || lab.instances(WORKERS).len() == 4);
     for id in lab.instances(WORKERS).iter().filter(|id| !old.contains(id)) {
-        fails(
+        wait_for_failure(
             lab,
             "Machine",
             id,

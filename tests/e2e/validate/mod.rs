@@ -1,12 +1,12 @@
 //! `kubectl kops-validate` against a real control plane.
 
+mod edge_cases;
 mod failures;
 mod outages;
 mod probes;
 mod report;
 mod scale;
 mod sources;
-mod untidy;
 mod waiting;
 
 use kops_lab::Lab;
@@ -14,8 +14,8 @@ use serde_json::json;
 
 use crate::plugin::{Ended, Launch, column, kubectl};
 
-fn validate(lab: &Lab, words: &str) -> Ended {
-    kubectl(lab, &format!("kops-validate {words}")).run()
+fn validate(lab: &Lab, args: &str) -> Ended {
+    kubectl(lab, &format!("kops-validate {args}")).run()
 }
 
 /// Does a kubelet's work in a frozen lab, where no one else writes a Node's status.

@@ -1,4 +1,4 @@
-//! A source that is down leaves health unknown, and a proven failure standing.
+//! With the API or the cloud down, health is unknown, unless the other source shows a failure.
 
 use std::time::Instant;
 
@@ -7,9 +7,9 @@ use kops_lab::{ApiState, Lab, aws::Reachability};
 use super::{column, set_condition, validate};
 use crate::{labs::small_frozen_lab, plugin::Ended};
 
-/// Validation could not find out, gives no verdict, and names `source`. The time is only shown.
+/// Asserts that validation exits 2, prints no report and names `source`. The time is logged, not asserted.
 #[track_caller]
-fn is_unknown(lab: &Lab, source: &str) -> Ended {
+fn assert_unknown(lab: &Lab, source: &str) -> Ended {
     let began = Instant::now();
     let run = validate(lab, "").exits(2).says(source);
     eprintln!("after {:.1?}:\n{}", began.elapsed(), run.stderr);
@@ -24,7 +24,7 @@ fn a_dead_api_exits_2_unless_the_cloud_proves_a_failure() {
         [(ApiState::Hang, "no answer"), (ApiState::ServerErrors, "HTTP 50"), (ApiState::Refuse, "refused")]
     {
         lab.front().set_api(state);
-        is_unknown(&lab, &lab.front().url()).says(cause);
+        assert_unknown(&lab, &lab.front().url()).says(cause);
     }
 
     let (asg, reason) = (lab.asg("spot"), "There is no Spot capacity available that matches your request");
@@ -55,7 +55,7 @@ fn a_dead_cloud_exits_2_unless_the_api_proves_a_failure() {
     let node = &lab.instances("nodes")[0];
     for (state, cause) in [(Reachability::Hang, "no answer"), (Reachability::Refuse, "refused")] {
         lab.aws().set_reachability(state);
-        is_unknown(&lab, "s3://lab-state").says(cause);
+        assert_unknown(&lab, "s3://lab-state").says(cause);
     }
 
     set_condition(&lab, node, "Ready", "False");

@@ -35,13 +35,13 @@ fn answer_probes(lab: &Lab, reply: Reply) {
 }
 
 #[test]
-fn a_ready_pod_stands_in_only_on_evidence() {
+fn an_unreachable_api_server_passes_only_with_a_readiness_probe_and_a_fresh_lease() {
     let lab = Lab::builder().workers("nodes", 1).frozen(1).outdated().start();
     let node = &lab.instances("control-plane-us-east-1a")[0];
-    let fails = |words: &str| {
+    let fails = |hint: &str| {
         let report = validate(&lab, "-o json").exits(1).json();
         assert_eq!(column(&report["failures"], "type"), ["Etcd"]);
-        assert!(report["failures"][0]["hint"].text().contains(words), "{report}");
+        assert!(report["failures"][0]["hint"].text().contains(hint), "{report}");
     };
 
     answer_probes(&lab, Reply::Failure(503, NO_ROUTE.into()));
@@ -65,7 +65,7 @@ fn a_ready_pod_stands_in_only_on_evidence() {
     renew_lease(&lab, node, 0);
     kubectl(&lab, "kops-rolling-update").run().exits(0).prints("was not reached");
 
-    // The first look passes and the second is denied, so there are never two passes in a row.
+    // The first probe passes and the second is denied, so there are never two passes in a row.
     let probes = AtomicUsize::new(0);
     lab.front().intercept(move |path, _| {
         let is_later_probe = path.ends_with("/proxy/readyz") && probes.fetch_add(1, Ordering::SeqCst) > 0;

@@ -34,9 +34,9 @@ fn the_table_is_that_of_kops() {
          NAME\t\t\tROLE\t\tREADY\n{rows}\n\
          Your cluster lab.example.test is ready\n"
     );
-    for words in ["", "cluster", "cluster lab.example.test --output table --no-cloud=false --logtostderr"] {
-        let run = validate(lab, words).exits(0);
-        assert_eq!((run.stdout.as_str(), run.stderr.as_str()), (expected.as_str(), ""), "{words}");
+    for args in ["", "cluster", "cluster lab.example.test --output table --no-cloud=false --logtostderr"] {
+        let run = validate(lab, args).exits(0);
+        assert_eq!((run.stdout.as_str(), run.stderr.as_str()), (expected.as_str(), ""), "{args}");
     }
 }
 

@@ -59,9 +59,9 @@ fn the_rights_of_kops_are_enough() {
         "subjects": [{"kind": "ServiceAccount", "namespace": "default", "name": "reader"}],
     }));
     let kubeconfig = lab.service_account_kubeconfig("default", "reader");
-    let words = format!("--kubeconfig {} -o json", kubeconfig.display());
+    let args = format!("--kubeconfig {} -o json", kubeconfig.display());
     // The API server takes a moment to honour a new binding.
-    let report = validate(lab, &format!("{words} --wait 90s --interval 100ms")).exits(0).json();
+    let report = validate(lab, &format!("{args} --wait 90s --interval 100ms")).exits(0).json();
     let in_kubernetes = ["critical workloads without pods", "etcd through each API server"];
     assert_eq!(column(&report["skipped"], "check"), in_kubernetes);
 
@@ -71,7 +71,7 @@ fn the_rights_of_kops_are_enough() {
         world.group(&asg).launch_error = Some("no capacity".into());
         world.group(&asg).desired = 3;
     });
-    let report = validate(lab, &words).exits(1).json();
+    let report = validate(lab, &args).exits(1).json();
     assert_eq!(column(&report["skipped"], "check"), [in_kubernetes[0], in_kubernetes[1], "launch errors"]);
     let answered = lab.aws().with(|world| world.calls.clone()).into_iter().filter(|call| call.status == 200);
     let used: BTreeSet<_> = answered.map(|call| call.iam_action()).collect();

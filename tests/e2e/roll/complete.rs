@@ -9,7 +9,7 @@ use super::support::*;
 use crate::plugin::{Launch, kubectl, roll};
 
 #[test]
-fn nine_nodes_are_previewed_and_then_replaced_without_harm() {
+fn nine_nodes_are_previewed_and_then_replaced_safely() {
     let lab = Lab::builder().control_plane(3).workers("nodes-a", 3).workers("nodes-b", 3).start();
     lab.deploy("web", 6, Budget::MaxUnavailable(1));
     lab.deploy("db", 3, Budget::MinAvailable(2));
@@ -47,11 +47,11 @@ fn nine_nodes_are_previewed_and_then_replaced_without_harm() {
         json!(["finished", "done", 9, 0])
     );
     for kind in ["cordoned", "terminated", "replaced"] {
-        assert_eq!(subjects(&rolled, kind), old, "{kind}");
+        assert_eq!(instances_with_event(&rolled, kind), old, "{kind}");
     }
     for reason in ["RollingUpdateDraining", "RollingUpdateTerminated"] {
         let recorded = lab.list(&format!("/api/v1/events?fieldSelector=reason%3D{reason}"));
-        // An Event is sent once, so one that meets a control-plane node's end is lost.
+        // Events are not retried, so one that is sent while a control-plane node terminates is lost.
         let nodes = sorted(recorded.iter().map(|event| event["involvedObject"]["name"].text()));
         assert!(!nodes.is_empty() && nodes.iter().all(|node| old.contains(node)), "{reason}: {nodes:?}");
     }

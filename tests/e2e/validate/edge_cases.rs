@@ -6,11 +6,11 @@ use serde_json::{Value, json};
 use super::{column, validate};
 use crate::labs::small_frozen_lab;
 
-const PATIENT: &str = "--wait 90s --interval 200ms -o json";
+const WAIT_FOR_PASS: &str = "--wait 90s --interval 200ms -o json";
 
 fn healthy_lab() -> Lab {
     let lab = Lab::builder().workers("nodes", 2).start();
-    validate(&lab, PATIENT).exits(0);
+    validate(&lab, WAIT_FOR_PASS).exits(0);
     lab
 }
 
@@ -38,7 +38,7 @@ fn a_hand_set_taint_fails_until_a_workload_runs_there() {
         lab.delete(&format!("/api/v1/namespaces/{}/pods/{}", pod.namespace(), pod.name()));
     }
     lab.wait_until("its add-ons have moved", Lab::TIMEOUT, || !lab.pods_on(&node).iter().any(is_workload));
-    validate(lab, &format!("--max-unready-nodes 1 {PATIENT}")).exits(0);
+    validate(lab, &format!("--max-unready-nodes 1 {WAIT_FOR_PASS}")).exits(0);
     validate(lab, "").exits(1).prints("it has the taint team=db:NoSchedule");
 
     lab.deploy_with("db", 1, Budget::None, |template| {
@@ -46,7 +46,7 @@ fn a_hand_set_taint_fails_until_a_workload_runs_there() {
         template["spec"]["tolerations"] = json!([{"key": "team", "operator": "Exists"}]);
     });
     lab.wait_for_deployment("db");
-    let report = validate(lab, PATIENT).exits(0).json();
+    let report = validate(lab, WAIT_FOR_PASS).exits(0).json();
     assert_eq!(column(&report["warnings"], "type"), ["Tainted"]);
 
     lab.front().intercept(|path, _| path.contains("spec.nodeName").then(|| Reply::Failure(500, "no".into())));
@@ -54,7 +54,7 @@ fn a_hand_set_taint_fails_until_a_workload_runs_there() {
 }
 
 #[test]
-fn a_dead_pod_fails_only_while_its_workload_is_not_seen_whole() {
+fn a_dead_pod_fails_only_if_its_workload_cannot_be_confirmed_healthy() {
     let lab = &healthy_lab();
     lab.deploy_with("dns", 1, Budget::None, |template| {
         template["spec"]["priorityClassName"] = json!("system-cluster-critical");
@@ -67,7 +67,7 @@ fn a_dead_pod_fails_only_while_its_workload_is_not_seen_whole() {
     let evicted = json!({"phase": "Failed", "reason": "Evicted", "containerStatuses": containers});
     lab.patch(&format!("{path}/status"), json!({"status": evicted}));
     lab.wait_until("it is replaced", Lab::TIMEOUT, || lab.pods("dns").len() == 2);
-    validate(lab, PATIENT).exits(0);
+    validate(lab, WAIT_FOR_PASS).exits(0);
 
     lab.front().intercept(|path, _| path.contains("/deployments").then(|| Reply::Failure(403, "no".into())));
     let report = validate(lab, "-o json").exits(1).json();

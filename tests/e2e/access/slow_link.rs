@@ -23,7 +23,7 @@ fn five_hundred_instances_are_listed_over_two_megabits_a_second() {
     assert_eq!(preview_at(250_000), ["400", "400"]);
 }
 
-/// At this speed even the compressed first page takes longer than any silence may last.
+/// At this speed even the compressed first page takes longer than the timeout for a silent server.
 #[test]
 fn an_answer_that_keeps_arriving_is_never_given_up() {
     assert_eq!(preview_at(50_000), ["400", "400"]);

@@ -1,4 +1,4 @@
-//! How instances are ended: past lifecycle hooks, and never past termination protection.
+//! How lifecycle hooks and termination protection affect the termination of an instance.
 
 use std::time::{Duration, SystemTime};
 
@@ -9,7 +9,7 @@ use super::support::*;
 use crate::plugin::{Launch, kubectl, roll};
 
 /// Who ended an instance, and whether it has stopped running.
-fn fate(lab: &Lab, id: &str) -> (Option<EndedBy>, bool) {
+fn termination_of(lab: &Lab, id: &str) -> (Option<EndedBy>, bool) {
     let instance = lab.aws().with(|world| world.instance(id).clone());
     (instance.ended.as_ref().map(|ending| ending.by), instance.is_gone())
 }
@@ -30,7 +30,7 @@ fn cloudonly_leaves_no_instance_running_in_the_termination_hook() {
 
     roll(&lab, &format!("--cloudonly {WITHOUT_SURGE}")).run().exits(0);
 
-    old.iter().for_each(|id| assert_eq!(fate(&lab, id), (Some(EndedBy::Ec2Call), true)));
+    old.iter().for_each(|id| assert_eq!(termination_of(&lab, id), (Some(EndedBy::Ec2Call), true)));
 }
 
 #[test]
@@ -40,7 +40,7 @@ fn a_worker_that_never_joined_is_not_left_running_in_the_termination_hook() {
 
     roll(&lab, &format!("--instance {absent}")).run().exits(0);
 
-    assert_eq!(fate(&lab, &absent), (Some(EndedBy::Ec2Call), true));
+    assert_eq!(termination_of(&lab, &absent), (Some(EndedBy::Ec2Call), true));
 }
 
 #[test]
@@ -53,7 +53,7 @@ fn a_drained_worker_goes_through_its_hook_and_the_summary_names_one_that_still_h
 
     let rolled = roll(&lab, &format!("{WITHOUT_SURGE} -o json")).run().exits(0);
 
-    assert_eq!(fate(&lab, &id), (Some(EndedBy::AutoScalingCall), false));
+    assert_eq!(termination_of(&lab, &id), (Some(EndedBy::AutoScalingCall), false));
     let notes = rolled.events().pop().unwrap()["notes"].take();
     assert!(notes.each().any(|note| note.text().contains(&id) && note.text().contains("hook")), "{notes}");
     lab.recorder().assert_no_violations();
@@ -80,7 +80,7 @@ fn termination_protection_that_may_not_be_read_still_protects() {
 
     roll(&lab, WITHOUT_SURGE).run().exits(1).says("disableApiTermination");
 
-    assert_eq!(fate(&lab, &id), (None, false));
+    assert_eq!(termination_of(&lab, &id), (None, false));
     assert_eq!(lab.recorder().leftovers(), [""; 0]);
 }
 
@@ -91,7 +91,7 @@ fn cloudonly_replaces_one_of_two_dead_etcd_members_without_waiting_for_the_other
         [CONTROL_PLANE[0], CONTROL_PLANE[1]].map(|group| (lab.asg(group), lab.instances(group).remove(0)));
     for (asg, id) in &dead {
         lab.fleet().set_etcd_fault(id, Some(EtcdFault::Visible));
-        // Both are fresh from a bad image, and so might yet come up for all that anyone can see.
+        // Both have just launched, so the roll cannot tell that they will never come up.
         lab.aws().with(|world| {
             world.instance(id).launched = SystemTime::now();
             let own = world.volumes.values_mut().filter(|volume| volume.asg == *asg);
