@@ -1,4 +1,4 @@
-//! Node patches and Events. Each is exactly one request, since only the caller knows whether to retry.
+//! Writes to Nodes, and Events about them. Each is exactly one request, since only the caller knows whether to retry.
 
 use std::time::Duration;
 
@@ -8,10 +8,11 @@ use k8s_openapi::{
     apimachinery::pkg::apis::meta::v1::{ObjectMeta, Time},
 };
 use kops_model::{Fault, NodeName, marks::NodePatch, node::Node};
-use kube::core::params::{Patch, PatchParams, PostParams};
+use kube::core::params::{DeleteParams, Patch, PatchParams, PostParams, Preconditions};
 
 use crate::{
     client::Client,
+    error::none_if_deleted,
     request::{BuildResult, builder_for, json_body},
 };
 
@@ -27,6 +28,17 @@ impl Client {
             self.build_request(format_args!("patch Node {name}"), || build_node_patch(name, patch))?;
         self.send_write(&request).await?;
         Ok(())
+    }
+
+    /// Deletes `node`. It is no error if that is gone, or if a later Node has its name. That one stays.
+    pub async fn delete_node(&self, node: &Node) -> Result<(), Fault> {
+        let request =
+            self.build_request(format_args!("delete Node {}", node.name), || build_node_deletion(node))?;
+        match self.send_write(&request).await {
+            // The UID is the only precondition, so a conflict means that it differs.
+            Err(error) if error.status() == Some(409) => Ok(()),
+            result => none_if_deleted(result).map(drop),
+        }
     }
 
     /// Records an Event on `node`, where `kubectl describe` shows it.
@@ -50,6 +62,12 @@ fn build_node_patch(name: &NodeName, patch: &NodePatch) -> BuildResult {
         &PatchParams::default(),
         &Patch::Merge(patch.to_json()),
     )
+}
+
+fn build_node_deletion(node: &Node) -> BuildResult {
+    let same_uid = Preconditions { uid: Some(node.uid.clone()), resource_version: None };
+    builder_for::<core::Node>(None)
+        .delete(node.name.as_str(), &DeleteParams::default().preconditions(same_uid))
 }
 
 fn build_event(node: &Node, reason: &str, message: &str, event_type: &str) -> BuildResult {
