@@ -1,4 +1,4 @@
-//! The operator's side of a roll: the terminal, the prompt, signals and hooks.
+//! The roll's frontend: the terminal, the prompt, signals and hooks.
 
 use std::{
     cell::RefCell,
@@ -13,9 +13,8 @@ use kops_cli::{
     terminal,
 };
 use kops_roll::{
-    Plan,
+    Answer, Frontend, Hook, Plan,
     event::{Event, Subject},
-    world::{Answer, Hook, Operator},
 };
 
 use crate::{flags::RunFlags, hook};
@@ -35,7 +34,7 @@ impl<'a> Console<'a> {
     }
 }
 
-impl Operator for Console<'_> {
+impl Frontend for Console<'_> {
     fn wall_clock(&self) -> Timestamp {
         Timestamp::now()
     }

@@ -1,10 +1,10 @@
-//! Runs the operator's commands. Names reach them through the environment, never in the command's text.
+//! Runs the user's hooks. Names reach them through the environment, never in the command's text.
 
 use std::{collections::VecDeque, process::Stdio, sync::Mutex, time::Duration};
 
 use kops_cli::{child::Child, terminal};
 use kops_model::duration::show;
-use kops_roll::{event::Subject, world::Hook};
+use kops_roll::{Hook, event::Subject};
 use tokio::{
     io::{AsyncRead, AsyncReadExt},
     process::Command,
@@ -13,11 +13,11 @@ use tokio::{
 };
 
 /// How long the roll waits for output once the hook has exited. A daemon that it left may hold the pipe for ever.
-const LAST_OUTPUT: Duration = Duration::from_millis(200);
+const OUTPUT_TIMEOUT: Duration = Duration::from_millis(200);
 /// How many pipes that daemons hold are still read. Without a limit a long roll would run out of files.
-const MOST_HELD_PIPES: usize = 64;
+const MAX_HELD_PIPES: usize = 64;
 /// The rest of a longer line is left out.
-const LONGEST_LINE: usize = 16 << 10;
+const MAX_LINE_LENGTH: usize = 16 << 10;
 
 /// Runs `command` in a shell, with its output on our stderr. If it outlasts `limit` or the future is
 /// dropped, it is stopped together with what it started.
@@ -54,7 +54,7 @@ pub(crate) async fn run(
             Err(format!("it was still running after {}", show(limit)))
         }
     };
-    let deadline = Instant::now() + LAST_OUTPUT;
+    let deadline = Instant::now() + OUTPUT_TIMEOUT;
     for mut relay in relays {
         if timeout_at(deadline, &mut relay).await.is_err() {
             keep_reading(relay);
@@ -69,7 +69,7 @@ fn keep_reading(relay: JoinHandle<()>) {
     let Ok(mut held) = HELD.lock() else { return };
     held.retain(|relay| !relay.is_finished());
     held.push_back(relay);
-    if held.len() > MOST_HELD_PIPES
+    if held.len() > MAX_HELD_PIPES
         && let Some(oldest) = held.pop_front()
     {
         oldest.abort();
@@ -110,8 +110,8 @@ impl Lines {
                 continue;
             }
             self.current.extend_from_slice(part);
-            if self.current.len() > LONGEST_LINE {
-                self.current.truncate(LONGEST_LINE);
+            if self.current.len() > MAX_LINE_LENGTH {
+                self.current.truncate(MAX_LINE_LENGTH);
                 self.skipping = !ends_line;
                 lines.push(self.take() + " [the rest of this line was dropped]");
             } else if ends_line {
@@ -165,17 +165,17 @@ mod tests {
         assert_eq!(lines.feed(b"one\r\n\nt\xc3"), ["one", ""]);
         assert_eq!(lines.feed(b"\xa9\n"), ["t\u{e9}"]);
         let cut: Vec<_> = (0..100).flat_map(|_| lines.feed(&[b'x'; 10_000])).collect();
-        assert_eq!(cut, ["x".repeat(LONGEST_LINE) + " [the rest of this line was dropped]"]);
+        assert_eq!(cut, ["x".repeat(MAX_LINE_LENGTH) + " [the rest of this line was dropped]"]);
         assert_eq!(lines.feed(b"xx\nnext\nlast"), ["next"]);
         assert_eq!(lines.rest(), Some("last".into()));
     }
 
     #[tokio::test]
     async fn only_the_newest_pipes_of_daemons_stay_open() {
-        let relays: Vec<_> = (0..=MOST_HELD_PIPES).map(|_| tokio::spawn(std::future::pending())).collect();
+        let relays: Vec<_> = (0..=MAX_HELD_PIPES).map(|_| tokio::spawn(std::future::pending())).collect();
         let handles: Vec<_> = relays.iter().map(JoinHandle::abort_handle).collect();
         relays.into_iter().for_each(keep_reading);
         tokio::time::sleep(Duration::from_millis(10)).await;
-        assert!(handles[0].is_finished() && !handles[MOST_HELD_PIPES].is_finished());
+        assert!(handles[0].is_finished() && !handles[MAX_HELD_PIPES].is_finished());
     }
 }

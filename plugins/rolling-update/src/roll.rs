@@ -3,15 +3,16 @@
 use jiff::Timestamp;
 use kops_cli::{Error, Exit, Stop, flags::ClusterFlags, output::Format, progress, terminal};
 use kops_cluster::{Connection, Live};
-use kops_roll::{Plan, Policy};
+use kops_roll::{Depth, Plan, Policy};
+use tokio::time::Instant;
 
 use crate::{console::Console, flags::RunFlags, preview};
 
 /// Opens the cluster and makes the plan for `policy`.
-pub(crate) async fn survey(
+pub(crate) async fn make_plan(
     cluster: &ClusterFlags,
     policy: Policy,
-    acting: bool,
+    depth: Depth,
 ) -> Result<(Live, Plan), Error> {
     let located = cluster.locate(false)?;
     let spinner = terminal::bar("{spinner} {wide_msg}", 0, None);
@@ -19,15 +20,17 @@ pub(crate) async fn survey(
     let connection = Connection::new(located).with_alternative(
         "roll it with `kops rolling-update cluster`; `kubectl kops-validate --no-cloud` still works",
     );
-    let live = connection.open(policy.cloud_only).await?;
-    let mut plan = kops_roll::survey(&live, live.specs.clone(), policy, acting, Timestamp::now()).await?;
+    let live = connection.open_for_roll(policy.cloud_only).await?;
+    let mut plan =
+        kops_roll::make_plan(live.clients(), live.specs.clone(), policy, depth, Timestamp::now()).await?;
     plan.skipped.extend(connection.skipped_without_store());
     plan.skipped.sort();
     Ok((live, plan))
 }
 
 pub(crate) async fn run(flags: &RunFlags, policy: Policy, stop: Stop) -> Result<Exit, Error> {
-    let (live, mut plan) = stop.or(survey(&flags.cluster, policy, flags.yes)).await.inspect_err(|error| {
+    let depth = if flags.yes { Depth::Complete } else { Depth::Preview };
+    let (live, mut plan) = stop.or(make_plan(&flags.cluster, policy, depth)).await.inspect_err(|error| {
         if flags.yes {
             progress::stream_failure(flags.output, error);
         }
@@ -41,7 +44,8 @@ pub(crate) async fn run(flags: &RunFlags, policy: Policy, stop: Stop) -> Result<
         Format::Table => kops_cli::output::print(&preview::render(&plan, true))?,
         format => progress::stream(format, &progress::Planned { plan: &plan }),
     }
-    let summary = kops_roll::run(&live, &Console::new(flags, &plan, stop), &plan).await;
+    let console = Console::new(flags, &plan, stop);
+    let summary = kops_roll::run_plan(live.clients(), &console, &plan, Instant::now()).await;
     if plan.has_work() {
         let completed =
             if plan.policy.selection.abort { "Abort completed" } else { "Rolling update completed" };

@@ -4,7 +4,7 @@ use clap::Args;
 use jiff::Timestamp;
 use kops_cli::{Error, Exit, flags::ClusterFlags, output::Format};
 use kops_model::{GroupName, InstanceId, NodeName, Skipped, Standing};
-use kops_roll::{LOCK_CHECK, Plan, Policy, Selection, blocker::Kind};
+use kops_roll::{Depth, LOCK_CHECK, Plan, Policy, Selection, blocker::Kind};
 use serde::Serialize;
 
 #[derive(Debug, Args)]
@@ -48,7 +48,7 @@ struct Status<'a> {
 pub(crate) async fn run(flags: &Flags) -> Result<Exit, Error> {
     // What an abort would clean up is exactly what a roll has left.
     let policy = Policy { selection: Selection { abort: true, ..Selection::default() }, ..Policy::default() };
-    let (_, plan) = crate::roll::survey(&flags.cluster, policy, false).await?;
+    let (_, plan) = crate::roll::make_plan(&flags.cluster, policy, Depth::Preview).await?;
     let status = Status::of(&plan);
     if let (State::Idle, Some(lock)) = (status.state, plan.skipped.iter().find(|it| it.check == LOCK_CHECK)) {
         return Err(Error::new(
@@ -77,7 +77,7 @@ impl<'a> Status<'a> {
             cluster: &plan.cluster,
             state,
             holder,
-            renewed: holder.and(lease).and_then(|lease| lease.renewed),
+            renewed: if holder.is_some() { lease.and_then(|lease| lease.renewed) } else { None },
             began: record.as_ref().map(|record| record.began),
             forced: record.as_ref().is_some_and(|record| record.forced.is_some()),
             groups: record.into_iter().flat_map(|record| record.groups).collect(),

@@ -79,7 +79,7 @@ impl WaitFlags {
         Policy {
             min_ready: self.min_ready.or(counted).unwrap_or(defaults.min_ready),
             post_drain_delay: self.post_drain_delay,
-            drain_timeout: Some(self.drain_timeout).filter(|limit| !limit.is_zero()),
+            drain_timeout: if self.drain_timeout.is_zero() { None } else { Some(self.drain_timeout) },
             validation_timeout: self.validation_timeout,
             volume_timeout: self.volume_timeout,
             dead_after: self.dead_after,

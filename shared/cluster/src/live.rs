@@ -1,41 +1,35 @@
 //! The real cluster behind the traits that a roll acts through.
 
-#![allow(deprecated, reason = "the roll still reads the released snapshot")]
+use std::sync::{Arc, OnceLock};
 
-use std::{
-    collections::BTreeSet,
-    sync::{Arc, OnceLock},
-};
-
-use kops_cloud::Aws;
+use kops_cloud::Cloud;
 use kops_etcd::{restore::QueuedRestore, stored::Stored};
 use kops_kube::{Client, WatchCache};
 use kops_model::{
-    Fault, FaultKind, InstanceId, KubeView, NodeName, Probe,
-    fleet::{Balancer, Fleet, Target},
+    Fault, FaultKind, KubeView, NodeName, Probe,
     lease::Lease,
     marks::NodePatch,
     node::Node,
     pod::{Eviction, Pod},
     spec::Specs,
 };
-use kops_roll::{
-    SurveyError,
-    world::{Cloud, Cluster, Leases, Right},
-};
+use kops_provider::{Provider, async_trait};
+use kops_roll::{Clients, Kubernetes, Leases, PlanError, Right, StateStore};
 use kops_store::Store;
 
 use crate::{
-    Connection,
+    connection::Connection,
     rights::{KubeRequest, Rights},
 };
 
 /// A cluster that is open for a roll.
 pub struct Live {
-    /// Its stored specs.
+    /// What the state store has on the cluster and its groups.
     pub specs: Arc<Specs>,
     store: Option<Store>,
-    aws: Aws,
+    provider: Arc<dyn Provider + Send + Sync>,
+    /// The clients behind the provider, which only `compat` calls directly.
+    pub(crate) cloud: Cloud,
     /// Absent with `--cloudonly`.
     client: Option<Client>,
     /// Started on first use, since a plan with nothing to do needs no pods.
@@ -45,18 +39,33 @@ pub struct Live {
 
 impl Connection {
     /// Opens the store and the cloud, and unless `cloud_only` the API.
-    pub async fn open(&self, cloud_only: bool) -> Result<Live, SurveyError> {
-        let cloud = async {
-            Ok::<_, Fault>((self.specs().await?, self.store().await?.cloned(), self.aws().await?.clone()))
+    pub async fn open_for_roll(&self, cloud_only: bool) -> Result<Live, PlanError> {
+        let open_cloud = async {
+            let (specs, store) = (self.specs().await?, self.store().await?.cloned());
+            Ok::<_, Fault>((specs, store, self.cloud_clients().await?.clone()))
         };
-        let client = async { Ok(if cloud_only { None } else { Some(self.client().await.cloned()) }) };
-        let ((specs, store, aws), client) = futures::try_join!(cloud, client).map_err(SurveyError::Cloud)?;
-        let client = client.transpose().map_err(SurveyError::Kubernetes)?;
-        Ok(Live { specs, store, aws, client, watch_cache: OnceLock::new(), rights: Rights::default() })
+        // An error of the store or the cloud comes first, since `--cloudonly` would not get past it either.
+        let open_api = async { Ok(if cloud_only { None } else { Some(self.client().await.cloned()) }) };
+        let ((specs, store, cloud), client) =
+            futures::try_join!(open_cloud, open_api).map_err(PlanError::Cloud)?;
+        Ok(Live {
+            provider: cloud.provider(specs.clone()),
+            client: client.transpose().map_err(PlanError::Kubernetes)?,
+            specs,
+            store,
+            cloud,
+            watch_cache: OnceLock::new(),
+            rights: Rights::default(),
+        })
     }
 }
 
 impl Live {
+    /// What `kops_roll` plans and runs with.
+    pub fn clients(&self) -> Clients<'_, Self> {
+        Clients::new(&*self.provider, self, self)
+    }
+
     fn client(&self) -> Result<&Client, Fault> {
         self.client
             .as_ref()
@@ -64,53 +73,20 @@ impl Live {
     }
 }
 
-/// Implements each method by calling the one of the same name on `$target`.
-macro_rules! forward {
-    ($this:ident => $target:expr; $(fn $name:ident($($argument:ident: $kind:ty),*) -> $value:ty;)*) => {$(
-        async fn $name(&self, $($argument: $kind),*) -> Result<$value, Fault> {
-            let $this = self;
-            $target.$name($($argument),*).await
-        }
-    )*};
-}
-
-impl Cloud for Live {
-    async fn fleet(&self) -> Result<Fleet, Fault> {
-        self.aws.fleet_reusing_templates().await
+#[async_trait(?Send)]
+impl StateStore for Live {
+    async fn etcd(&self) -> Result<Option<Stored>, Fault> {
+        let Some(store) = &self.store else { return Ok(None) };
+        store.etcd(&self.specs.cluster).await.map(Some)
     }
 
     async fn queued_restores(&self) -> Result<Vec<QueuedRestore>, Fault> {
         let no_store = || Fault::new(FaultKind::NotFound, "look for them", "there is no state store");
         self.store.as_ref().ok_or_else(no_store)?.queued_restores(&self.specs.cluster).await
     }
-
-    async fn stored_etcd(&self) -> Result<Option<Stored>, Fault> {
-        let Some(store) = &self.store else { return Ok(None) };
-        store.etcd(&self.specs.cluster).await.map(Some)
-    }
-
-    forward! { live => live.aws;
-        fn fleet_watching(pools: &BTreeSet<String>) -> Fleet;
-        fn is_protected_from_termination(id: &InstanceId) -> bool;
-        fn register_targets(balancer: &Balancer, targets: &[Target]) -> ();
-        fn targets(balancer: &Balancer) -> Vec<Target>;
-        fn etcd_volume_holders() -> BTreeSet<InstanceId>;
-        fn launch_error(pool: &str) -> Option<String>;
-        fn active_refresh(pool: &str) -> Option<String>;
-        fn console_tail(id: &InstanceId) -> String;
-        fn may_terminate(id: &InstanceId) -> ();
-        fn may_tag(id: &InstanceId) -> ();
-        fn tag_detached(id: &InstanceId, pool: &str) -> ();
-        fn untag_detached(id: &InstanceId) -> ();
-        fn detach(pool: &str, id: &InstanceId) -> ();
-        fn terminate(id: &InstanceId) -> ();
-        fn terminate_in_pool(id: &InstanceId) -> ();
-        fn deregister(balancer: &Balancer, targets: &[Target]) -> ();
-        fn register(balancer: &Balancer, id: &InstanceId) -> ();
-    }
 }
 
-impl Cluster for Live {
+impl Kubernetes for Live {
     async fn view(&self) -> Result<KubeView, Fault> {
         let client = self.client()?;
         let cache = self.watch_cache.get_or_init(|| WatchCache::start(client.clone()));
@@ -142,6 +118,9 @@ impl Cluster for Live {
             .client()?
             .allowed(right.verb, right.group, right.resource, right.namespace, right.name)
             .await?;
+        if allowed && (right.verb, right.resource) == ("delete", "nodes") {
+            self.rights.record_allowed(KubeRequest::DeleteNode);
+        }
         if allowed && right.resource == "pods/eviction" {
             for request in KubeRequest::DRAIN {
                 self.rights.record_allowed(request);
@@ -172,6 +151,10 @@ impl Cluster for Live {
 
     async fn patch_node(&self, name: &NodeName, patch: &NodePatch) -> Result<(), Fault> {
         self.rights.check(KubeRequest::PatchNode, self.client()?.patch_node(name, patch).await)
+    }
+
+    async fn delete_node(&self, node: &Node) -> Result<(), Fault> {
+        self.rights.check(KubeRequest::DeleteNode, self.client()?.delete_node(node).await)
     }
 
     async fn evict(&self, pod: &Pod) -> Result<Eviction, Fault> {

@@ -25,6 +25,7 @@ pub(crate) enum KubeRequest {
     ListControlPlanePods,
     GetNodeLease,
     PatchNode,
+    DeleteNode,
     Evict,
     DryRunEvict,
     CreateEvent,

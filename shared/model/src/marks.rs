@@ -120,6 +120,7 @@ impl Node {
     }
 
     /// The former name of [`Self::has_mark`].
+    #[deprecated(note = "use `has_mark`")]
     pub fn bears(&self, mark: Mark) -> bool {
         self.has_mark(mark)
     }

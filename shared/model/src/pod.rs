@@ -35,6 +35,7 @@ pub struct Pod {
 }
 
 /// The former name of [`PodTemplate`].
+#[deprecated(note = "use `PodTemplate`")]
 pub type Traits = PodTemplate;
 
 /// The fields that are the same in all replicas of a workload.

@@ -130,7 +130,8 @@ pub struct Removal<'a> {
     pub group: &'a Group,
     /// The instance, from the same reading.
     pub instance: &'a Instance,
-    /// Its replacement was launched by [`Surges::start`], though the reading may not show that yet.
+    /// Its replacement was launched by [`Surges::start`], though the reading may not show that yet. A provider
+    /// that would shrink a pool for this must first look whether that replacement still exists.
     pub surged: bool,
     /// It is a cleanly drained worker, so the cloud may run its own shutdown steps first. Any other
     /// instance must stop at once, since it may still hold pods or etcd's volumes.

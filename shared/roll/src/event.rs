@@ -2,28 +2,33 @@
 
 use std::{collections::BTreeMap, fmt};
 
-use kops_model::{Group, GroupName, Instance, InstanceId, NodeName};
+use kops_model::{
+    GroupName, InstanceId, NodeName,
+    snapshot::{Group, Instance},
+};
 use serde::{Deserialize, Serialize};
 
-use crate::decide::WaitKind;
+use crate::wait::WaitKind;
 
-/// The instance that a step or an event is about.
+/// The instance that an action or an event is about.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Subject {
-    /// Its group.
+    /// The instance group that it is in.
     pub group: GroupName,
-    /// Its id.
+    /// The cloud's id for it.
     pub instance: InstanceId,
-    /// Its Node.
+    /// Absent if it has no Node.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub node: Option<NodeName>,
 }
 
 impl Subject {
-    /// Names `instance` of `group`.
-    pub fn of(group: &Group, instance: &Instance) -> Self {
-        let node = instance.node.as_ref().map(|node| node.name.clone());
-        Self { group: group.name().clone(), instance: instance.id.clone(), node }
+    pub(crate) fn new(group: &Group, instance: &Instance) -> Self {
+        Self {
+            group: group.name().clone(),
+            instance: instance.id.clone(),
+            node: instance.node_name().cloned(),
+        }
     }
 }
 
@@ -47,7 +52,7 @@ pub enum Event {
     GroupStarted { group: GroupName, instances: usize },
     /// A node was tainted.
     Tainted(Subject),
-    /// An instance was taken out of its group, so that its replacement launches.
+    /// A surge began: the instance's replacement is being launched while it still runs.
     Detached(Subject),
     /// A hook began.
     Hook {

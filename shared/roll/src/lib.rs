@@ -1,38 +1,45 @@
 //! Plans and carries out a rolling update. It links neither Kubernetes nor a cloud.
 //!
-//! A roll is a loop. [`survey`] makes the [`Plan`]. [`run`] then observes the cluster, asks the plain
-//! function [`decide::next`] what to do, and acts through the traits in [`world`]. All progress is on
-//! the cluster and in the cloud, so running the command again is the whole recovery.
-
-#![allow(deprecated, reason = "the roll still reads the released snapshot")]
+//! [`make_plan`] selects the instances and finds what would block them. [`run_plan`] then loops:
+//!
+//! 1. `run::read` reads the cluster into a snapshot.
+//! 2. `observe` updates the run's state, which has one record for each instance, from that snapshot.
+//! 3. `decide` returns the actions that are safe now, and what everything else is waiting for.
+//! 4. `run::execute` carries those actions out through the [`Clients`].
+//!
+//! All progress is kept in the cluster and in the cloud, so running the command again is the whole recovery.
 
 pub mod blocker;
+mod clients;
 mod compat;
-mod critical;
+mod context;
 pub mod decide;
 pub mod event;
+mod frontend;
 mod interrupt;
 mod limits;
 mod lock;
-mod memory;
-mod new_nodes;
+mod observe;
 pub mod plan;
 mod policy;
+mod preflight;
 mod record;
-mod rights;
 mod run;
-mod survey;
-mod usable;
+mod state;
+mod wait;
 mod workloads;
-pub mod world;
 
+pub use clients::{Clients, Kubernetes, Leases, Right, StateStore};
+#[allow(deprecated, reason = "their released paths")]
+pub use compat::{Memory, SurveyError, check_rights, run, survey, world};
+pub use frontend::{Answer, Frontend, Hook};
 pub use interrupt::{Interrupt, until_interrupted};
+pub use kops_provider::Depth;
 pub use limits::Limits;
 pub use lock::{HeldLock, with_lock};
-pub use memory::Memory;
 pub use plan::Plan;
 pub use policy::{OwnPod, Policy, Selection, WorkloadWait};
+pub use preflight::{LOCK_CHECK, PlanError, make_plan};
 pub use record::Record;
-pub use rights::check_rights;
-pub use run::{run, run_since};
-pub use survey::{LOCK_CHECK, SurveyError, survey};
+pub use run::run_plan;
+pub use wait::{Wait, WaitKind};

@@ -1,8 +1,9 @@
 //! The lock that lets one run at a time change a cluster.
 //!
-//! Nothing expires or fences a Lease, and no two clocks are compared. A contender takes over after
-//! seeing it unchanged for [`TAKEOVER`]. The holder starts a write only within [`TRUSTED`] of sending
-//! its last good renewal, and gives the write up at [`WRITE_DEADLINE`] after that renewal.
+//! Kubernetes does not expire a Lease, nor stop a former holder from writing, so both sides keep to a
+//! timetable. Neither compares its clock with the other's. A contender takes over once it has seen the
+//! Lease unchanged for [`TAKEOVER`]. The holder starts a write only within [`MAX_RENEWAL_AGE`] of its
+//! last renewal, and gives that write up [`WRITE_DEADLINE`] after the renewal.
 
 use std::{
     cell::{Cell, RefCell},
@@ -11,24 +12,20 @@ use std::{
 
 use jiff::Timestamp;
 use kops_model::{Fault, FaultKind, duration, lease::Lease};
+use kops_retry::retry;
 use tokio::{
     sync::Mutex,
     time::{Instant, sleep, timeout_at},
 };
 
-use crate::{
-    Policy,
-    decide::WaitKind,
-    event::Event,
-    world::{Leases, Operator},
-};
+use crate::{clients::Leases, event::Event, frontend::Frontend, policy::Policy, wait::WaitKind};
 
 pub(crate) const TAKEOVER: Duration = Duration::from_secs(30);
-const TRUSTED: Duration = Duration::from_secs(15);
-/// It leaves a request that was sent at the last moment some time to arrive before a takeover.
+const MAX_RENEWAL_AGE: Duration = Duration::from_secs(15);
+/// It is shorter than [`TAKEOVER`], so that a request sent at the last moment has time to arrive.
 const WRITE_DEADLINE: Duration = Duration::from_secs(25);
-const RENEWAL: Duration = Duration::from_secs(5);
-const RETRY: Duration = Duration::from_secs(1);
+const RENEWAL_INTERVAL: Duration = Duration::from_secs(5);
+const RETRY_INTERVAL: Duration = Duration::from_secs(1);
 
 /// Why the lock is not ours.
 #[derive(Debug, thiserror::Error)]
@@ -39,16 +36,23 @@ pub(crate) enum LockError {
     Fault(#[from] Fault),
 }
 
-pub(crate) struct Lock<'a, L, O> {
+/// Another holder's Lease, while we wait to see whether it is still being renewed.
+struct Watched {
+    resource_version: String,
+    since: Instant,
+}
+
+pub(crate) struct Lock<'a, L, F> {
     leases: &'a L,
-    operator: &'a O,
+    frontend: &'a F,
     holder: &'a str,
     /// The Lease as we last wrote it. The mutex keeps a renewal and a save from racing each other.
     lease: Mutex<Lease>,
     /// When the last good write was sent. The monotonic clock stands still while a laptop sleeps, and
     /// the wall clock can be set back, so both must agree that it was recent.
     confirmed: Cell<Option<(Instant, Timestamp)>>,
-    lost: RefCell<Option<String>>,
+    /// Who has taken the lock from us.
+    lost_to: RefCell<Option<String>>,
 }
 
 /// The lock while [`with_lock`] holds it.
@@ -67,17 +71,18 @@ impl HeldLock<'_> {
 /// stays as it is. Fails with a conflict if another run holds the lock.
 pub async fn with_lock<T>(
     leases: &impl Leases,
-    operator: &impl Operator,
+    frontend: &impl Frontend,
     policy: &Policy,
     work: impl AsyncFnOnce(&HeldLock) -> T,
 ) -> Result<T, Fault> {
-    let lock = Lock::new(leases, operator, &policy.holder);
+    let lock = Lock::new(leases, frontend, &policy.holder);
     lock.acquire(policy.outage_timeout()).await.map_err(LockError::into_fault)?;
     let held = HeldLock { write_deadline: &|| lock.write_deadline() };
-    let value = tokio::select! { biased; never = lock.keep() => never, value = work(&held) => value };
+    let value =
+        tokio::select! { biased; never = lock.keep_renewing() => never, value = work(&held) => value };
     if let Err(fault) = lock.release(lock.record().await).await {
         let message = format!("the lock was not released, so the next run waits 30s for it: {fault}");
-        operator.emit(Event::Warning { message });
+        frontend.emit(Event::Warning { message });
     }
     Ok(value)
 }
@@ -105,67 +110,70 @@ impl LockError {
     }
 }
 
-impl<'a, L: Leases, O: Operator> Lock<'a, L, O> {
-    pub(crate) fn new(leases: &'a L, operator: &'a O, holder: &'a str) -> Self {
-        let (lease, confirmed, lost) = Default::default();
-        Self { leases, operator, holder, lease, confirmed, lost }
+impl<'a, L: Leases, F: Frontend> Lock<'a, L, F> {
+    pub(crate) fn new(leases: &'a L, frontend: &'a F, holder: &'a str) -> Self {
+        let (lease, confirmed, lost_to) = Default::default();
+        Self { leases, frontend, holder, lease, confirmed, lost_to }
     }
 
     /// Takes the lock, and leaves its record as it is. Fails as soon as another holder shows a sign of
-    /// life, or once requests have failed for `patience`.
-    pub(crate) async fn acquire(&self, patience: Duration) -> Result<(), LockError> {
-        let mut watched: Option<(Lease, Instant)> = None;
-        let deadline = Instant::now() + TAKEOVER + patience;
+    /// life, or once requests have failed for `outage_timeout`.
+    pub(crate) async fn acquire(&self, outage_timeout: Duration) -> Result<(), LockError> {
+        let mut watched = None;
+        let deadline = Instant::now() + TAKEOVER + outage_timeout;
         loop {
             match self.try_acquire(&mut watched).await {
                 Ok(true) => return Ok(()),
                 Ok(false) => {}
                 Err(LockError::Fault(fault)) if fault.may_pass() && Instant::now() < deadline => {
                     // While the API is away the holder cannot renew either, so that time proves nothing.
-                    watched.iter_mut().for_each(|(_, since)| *since = Instant::now());
+                    if let Some(watched) = &mut watched {
+                        watched.since = Instant::now();
+                    }
                 }
                 Err(error) => return Err(error),
             }
-            sleep(RETRY).await;
+            sleep(RETRY_INTERVAL).await;
         }
     }
 
-    async fn try_acquire(&self, watched: &mut Option<(Lease, Instant)>) -> Result<bool, LockError> {
+    /// Returns whether the lock is now ours.
+    async fn try_acquire(&self, watched: &mut Option<Watched>) -> Result<bool, LockError> {
         let found = self.leases.lease().await?.unwrap_or_default();
-        if let Some(holder) =
-            found.holder.as_deref().filter(|holder| !holder.is_empty() && *holder != self.holder)
+        if let Some(holder) = &found.holder
+            && !holder.is_empty()
+            && holder != self.holder
         {
             let limit = TAKEOVER.max(Duration::from_secs(found.seconds.min(600).into()));
-            match watched {
-                Some((seen, _)) if seen.resource_version != found.resource_version => {
-                    return Err(LockError::Held(holder.to_owned()));
-                }
-                Some((_, since)) if since.elapsed() >= limit => {}
-                Some(_) => return Ok(false),
-                None => {
-                    let message = format!(
-                        "a sign of life from {holder}, which has the lock; without one it is ours in {}",
-                        duration::show(limit)
-                    );
-                    self.operator.emit(Event::Waiting {
-                        group: None,
-                        instance: None,
-                        kind: WaitKind::Lock,
-                        message,
-                    });
-                    *watched = Some((found, Instant::now()));
-                    return Ok(false);
-                }
+            let Some(watched) = watched else {
+                let message = format!(
+                    "a sign of life from {holder}, which has the lock; without one it is ours in {}",
+                    duration::show(limit)
+                );
+                self.frontend.emit(Event::Waiting {
+                    group: None,
+                    instance: None,
+                    kind: WaitKind::Lock,
+                    message,
+                });
+                *watched = Some(Watched { resource_version: found.resource_version, since: Instant::now() });
+                return Ok(false);
+            };
+            if watched.resource_version != found.resource_version {
+                return Err(LockError::Held(holder.clone()));
+            }
+            if watched.since.elapsed() < limit {
+                return Ok(false);
             }
         }
-        let (holder, acquired) = (Some(self.holder.to_owned()), Some(self.operator.wall_clock()));
+        let (holder, acquired) = (Some(self.holder.to_owned()), Some(self.frontend.wall_clock()));
         let seconds = TAKEOVER.as_secs() as u32;
         self.write(&mut *self.lease.lock().await, Lease { holder, acquired, seconds, ..found }).await?;
         Ok(true)
     }
 
     async fn write(&self, ours: &mut Lease, new: Lease) -> Result<(), Fault> {
-        let sent = (Instant::now(), self.operator.wall_clock());
+        let sent = (Instant::now(), self.frontend.wall_clock());
         *ours = self.leases.put_lease(&Lease { renewed: Some(sent.1), ..new }).await?;
         self.confirmed.set(Some(sent));
         Ok(())
@@ -183,7 +191,7 @@ impl<'a, L: Leases, O: Operator> Lock<'a, L, O> {
         if found.holder.as_deref() != Some(self.holder) {
             let holder = found.holder.unwrap_or_else(|| "someone released or deleted it".into());
             self.confirmed.set(None);
-            self.lost.replace(Some(holder.clone()));
+            self.lost_to.replace(Some(holder.clone()));
             return Err(LockError::Held(holder));
         }
         Ok(self.write(ours, change(found)).await?)
@@ -203,13 +211,13 @@ impl<'a, L: Leases, O: Operator> Lock<'a, L, O> {
     }
 
     /// Renews the lock for as long as it is polled, or until it is lost.
-    pub(crate) async fn keep<T>(&self) -> T {
-        let mut pause = RENEWAL;
+    pub(crate) async fn keep_renewing<T>(&self) -> T {
+        let mut pause = RENEWAL_INTERVAL;
         loop {
             sleep(pause).await;
             pause = match self.update(|lease| lease).await {
-                Ok(()) => RENEWAL,
-                Err(LockError::Fault(_)) => RETRY,
+                Ok(()) => RENEWAL_INTERVAL,
+                Err(LockError::Fault(_)) => RETRY_INTERVAL,
                 Err(LockError::Held(_)) => return std::future::pending().await,
             };
         }
@@ -217,15 +225,15 @@ impl<'a, L: Leases, O: Operator> Lock<'a, L, O> {
 
     /// Who has the lock, if we have lost it.
     pub(crate) fn lost_to(&self) -> Option<String> {
-        self.lost.borrow().clone()
+        self.lost_to.borrow().clone()
     }
 
     /// When a write that starts now must have ended. Fails if the lock may not be ours for long enough.
     pub(crate) fn write_deadline(&self) -> Result<Instant, Fault> {
         match self.confirmed.get() {
             Some((instant, time))
-                if instant.elapsed() < TRUSTED
-                    && duration::since(time, self.operator.wall_clock()) < TRUSTED =>
+                if instant.elapsed() < MAX_RENEWAL_AGE
+                    && duration::since(time, self.frontend.wall_clock()) < MAX_RENEWAL_AGE =>
             {
                 Ok(instant + WRITE_DEADLINE)
             }
@@ -235,14 +243,13 @@ impl<'a, L: Leases, O: Operator> Lock<'a, L, O> {
 
     /// Frees the lock and leaves `record` in it. If that fails, the next run waits for the takeover.
     pub(crate) async fn release(&self, record: Option<String>) -> Result<(), Fault> {
-        let mut tries = 0;
-        loop {
-            tries += 1;
+        let release = || async {
             match self.update(|lease| Lease { holder: None, record: record.clone(), ..lease }).await {
-                Ok(()) | Err(LockError::Held(_)) => return Ok(()),
-                Err(LockError::Fault(fault)) if fault.may_pass() && tries < 4 => sleep(RETRY).await,
-                Err(LockError::Fault(fault)) => return Err(fault),
+                Ok(()) | Err(LockError::Held(_)) => Ok(()),
+                Err(LockError::Fault(fault)) => Err(fault),
             }
-        }
+        };
+        let mut pauses = [RETRY_INTERVAL; 3].into_iter();
+        retry(release, |fault: &Fault, _| if fault.may_pass() { pauses.next() } else { None }).await
     }
 }

@@ -1,10 +1,10 @@
-//! What the operator asked for.
+//! What the user asked for.
 
 use std::{collections::BTreeSet, time::Duration};
 
 use kops_model::{GroupName, NodeName, Role, spec::RollingUpdate};
 
-use crate::{blocker::Kind, plan::BlockerKind};
+use crate::blocker::{Kind, ReleasedKind};
 
 /// Which instances to replace.
 #[derive(Debug, Clone, Default)]
@@ -15,18 +15,39 @@ pub struct Selection {
     pub roles: BTreeSet<Role>,
     /// Exactly these instances, by id or Node name, unless empty.
     pub instances: BTreeSet<String>,
-    /// Nothing but `instances`, even if that is empty, and each selected group is awaited all the same.
+    /// Select nothing but `instances`, even if that is empty. The roll still waits for each selected group.
     pub exact: bool,
     /// Up-to-date instances too.
     pub force: bool,
-    /// Give up an unfinished roll: remove its marks, and end only those of its detached instances that
-    /// their groups can spare.
+    /// Give up an unfinished roll: remove its marks, and terminate only those of its detached instances
+    /// that their groups can spare.
     pub abort: bool,
 }
 
+/// How a [`Selection`] picks instances within its groups.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Mode {
+    /// Those that need an update.
+    Outdated,
+    /// Also every other instance that existed when the forced roll began.
+    Forced,
+    /// Only those that are named.
+    Named,
+    /// Only those that an unfinished roll has left half replaced.
+    Abort,
+}
+
 impl Selection {
-    pub(crate) fn names_instances(&self) -> bool {
-        self.exact || !self.instances.is_empty()
+    pub(crate) fn mode(&self) -> Mode {
+        if self.abort {
+            Mode::Abort
+        } else if self.exact || !self.instances.is_empty() {
+            Mode::Named
+        } else if self.force {
+            Mode::Forced
+        } else {
+            Mode::Outdated
+        }
     }
 }
 
@@ -44,9 +65,9 @@ pub enum WorkloadWait {
 /// The pod that this process runs in.
 #[derive(Debug, Clone)]
 pub struct OwnPod {
-    /// Its Node.
+    /// The Node that it runs on, which is drained last.
     pub node: NodeName,
-    /// Its UID.
+    /// `metadata.uid`.
     pub uid: String,
 }
 
@@ -92,7 +113,7 @@ pub struct Policy {
     /// What to wait for after moving a workload.
     pub wait_for_workloads: WorkloadWait,
     /// Blockers that do not stop the run from starting.
-    pub ignored: BTreeSet<BlockerKind>,
+    pub ignored: BTreeSet<ReleasedKind>,
     /// Whether there is a hook to run before each drain.
     pub before_drain: bool,
     /// Whether there is a hook to run after each replacement.
@@ -135,6 +156,10 @@ impl Default for Policy {
 }
 
 impl Policy {
+    pub(crate) fn is_abort(&self) -> bool {
+        self.selection.mode() == Mode::Abort
+    }
+
     pub(crate) fn interval(&self, role: Role) -> Option<Duration> {
         match role {
             Role::Bastion => self.bastion_interval,

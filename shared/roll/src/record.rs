@@ -3,7 +3,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use jiff::Timestamp;
-use kops_model::{GroupName, InstanceId};
+use kops_model::{
+    GroupName, InstanceId, Standing,
+    snapshot::{Instance, Reason, Snapshot},
+};
 use serde::{Deserialize, Serialize};
 
 use crate::event::Subject;
@@ -38,31 +41,41 @@ pub struct Record {
     pub(crate) failing: BTreeSet<String>,
     #[serde(default, skip_serializing_if = "Baseline::is_empty")]
     pub(crate) baseline: Baseline,
+    /// The instances that are marked for a surge, on a cloud that cannot keep such a mark.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub(crate) surging: BTreeSet<InstanceId>,
+    /// The instances whose drain has begun, on a cloud that reuses names. There the Node is deleted just
+    /// before the instance, and takes the marks of the drain with it.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub(crate) draining: BTreeSet<InstanceId>,
+    /// The instances that `chosen` meant, on a cloud that reuses names.
+    #[serde(default, rename = "chosenIds", skip_serializing_if = "BTreeSet::is_empty")]
+    pub(crate) chosen_ids: BTreeSet<InstanceId>,
 }
 
-/// How the cluster was before the roll changed it. A rerun measures harm against this. Against the
-/// cluster as it finds it, each rerun would accept the harm that stopped the run before.
+/// How the cluster was before the roll changed it. Every run of the roll measures harm against this. If a
+/// rerun measured against the cluster as it found it, it would accept the harm that stopped the last run.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub(crate) struct Baseline {
     /// When the youngest instance was launched. Any that is younger is one of the roll's replacements.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) last_launch: Option<Timestamp>,
-    /// For each workload that was unwell, how many of its pods were.
+    /// For each workload that was unhealthy, how many of its pods were unready.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub(crate) unready_pods: BTreeMap<String, usize>,
     /// For each group, the keys of the taints that all its old nodes had and its spec does not ask for.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub(crate) taints: BTreeMap<GroupName, BTreeSet<String>>,
     /// For each load balancer that was read, how many nodes were healthy in it.
-    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
-    pub(crate) healthy_targets: BTreeMap<String, HealthyTargets>,
+    #[serde(rename = "healthyTargets", skip_serializing_if = "BTreeMap::is_empty")]
+    pub(crate) healthy_backends: BTreeMap<String, HealthyBackends>,
 }
 
 /// How many nodes of the groups behind a load balancer are healthy in it when nothing is wrong.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub(crate) enum HealthyTargets {
+pub(crate) enum HealthyBackends {
     /// Every node.
     All,
     /// Only this many, as where just the nodes with an ingress pod pass the health check.
@@ -78,26 +91,28 @@ impl Baseline {
 /// The start of a forced roll.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Forced {
-    /// When it began.
+    /// When `--force` was first passed.
     pub began: Timestamp,
-    /// Every instance that the cluster had then. Ids tell old from new where two clocks could not.
+    /// Every instance that the cluster had then. These are the ones to replace, however far the clocks are apart.
     pub instances: BTreeSet<InstanceId>,
 }
 
 impl Record {
     pub(crate) fn new(began: Timestamp) -> Self {
-        let (groups, chosen, owed_hooks, named_only, moved, failing, baseline) = Default::default();
         Self {
             version: VERSION,
             began,
-            groups,
-            chosen,
+            groups: BTreeSet::new(),
+            chosen: BTreeSet::new(),
             forced: None,
-            owed_hooks,
-            named_only,
-            moved,
-            failing,
-            baseline,
+            owed_hooks: Vec::new(),
+            named_only: BTreeSet::new(),
+            moved: Vec::new(),
+            failing: BTreeSet::new(),
+            baseline: Baseline::default(),
+            surging: BTreeSet::new(),
+            draining: BTreeSet::new(),
+            chosen_ids: BTreeSet::new(),
         }
     }
 
@@ -109,6 +124,32 @@ impl Record {
     /// Whether `--force` asked for this instance to be replaced.
     pub(crate) fn forces(&self, id: &InstanceId) -> bool {
         self.forced.as_ref().is_some_and(|forced| forced.instances.contains(id))
+    }
+
+    /// Corrects the reasons in `snapshot` by what only this record knows.
+    pub(crate) fn correct_reasons(&self, snapshot: &mut Snapshot) {
+        let reuses_names = snapshot.cloud.is_some_and(|cloud| cloud.reuses_names);
+        for instance in snapshot.groups.iter_mut().flat_map(|group| &mut group.instances) {
+            if instance.standing == Standing::Leaving {
+                continue;
+            }
+            if self.has_deleted_node_of(instance) {
+                instance.reasons.push(Reason::HalfDrained);
+            }
+            // The cloud has recreated a machine that was being drained, and the new one has its Node.
+            let is_new = instance.launched > self.baseline.last_launch;
+            if reuses_names && is_new && !self.draining.contains(&instance.id) {
+                instance.reasons.retain(|reason| *reason != Reason::HalfDrained);
+            }
+            if self.surging.contains(&instance.id) && !instance.is_marked_for_surge() {
+                instance.reasons.push(Reason::Detached);
+            }
+        }
+    }
+
+    /// Whether a run drained `instance` and deleted its Node, and then did not get to terminate it.
+    pub(crate) fn has_deleted_node_of(&self, instance: &Instance) -> bool {
+        instance.node.is_none() && self.draining.contains(&instance.id)
     }
 
     pub(crate) fn without_force(self) -> Self {
@@ -134,7 +175,10 @@ impl Record {
 
     /// The annotation's value, or `None` if there is nothing to remember.
     pub(crate) fn to_annotation(&self) -> Option<String> {
-        serde_json::to_string(self).ok().filter(|_| !self.groups.is_empty() || self.forced.is_some())
+        if self.groups.is_empty() && self.forced.is_none() {
+            return None;
+        }
+        serde_json::to_string(self).ok()
     }
 }
 

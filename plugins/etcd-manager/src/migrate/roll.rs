@@ -12,15 +12,10 @@ use kops_cli::{
     progress::{self, Progress},
 };
 use kops_model::{Fault, GroupName, InstanceId, lease::Lease};
+use kops_roll::{Answer, Depth, Frontend, Hook, PlanError, Selection, event::Subject};
 pub(super) use kops_roll::{
-    HeldLock, Policy,
+    HeldLock, Leases, Policy,
     event::{Event, Outcome, Summary},
-    world::Leases,
-};
-use kops_roll::{
-    Selection, SurveyError,
-    event::Subject,
-    world::{Answer, Hook, Operator},
 };
 
 use super::{
@@ -90,7 +85,7 @@ impl<'a> LiveRoller<'a> {
     async fn make_plan(
         &self,
         request: &RollRequest,
-    ) -> Result<(kops_cluster::Live, kops_roll::Plan), SurveyError> {
+    ) -> Result<(kops_cluster::Live, kops_roll::Plan), PlanError> {
         let mut policy = self.policy.clone();
         policy.selection = Selection {
             groups: request.groups.clone(),
@@ -103,8 +98,15 @@ impl<'a> LiveRoller<'a> {
             Purpose::Migrate => (policy.before_drain, policy.after_replace) = (true, true),
             Purpose::RollBack { cloud_only } => policy.cloud_only = cloud_only,
         }
-        let live = self.sources.connection.open(policy.cloud_only).await?;
-        let mut plan = kops_roll::survey(&live, live.specs.clone(), policy, true, Timestamp::now()).await?;
+        let live = self.sources.connection.open_for_roll(policy.cloud_only).await?;
+        let mut plan = kops_roll::make_plan(
+            live.clients(),
+            live.specs.clone(),
+            policy,
+            Depth::Complete,
+            Timestamp::now(),
+        )
+        .await?;
         plan.ignore_blockers(self.flags.waits.ignored_blockers());
         Ok((live, plan))
     }
@@ -125,7 +127,7 @@ impl Roller for LiveRoller<'_> {
         };
         self.progress.replace(Some(Progress::new(&plan)));
         let frontend = RollFrontend { roller: self, hooks };
-        Box::pin(kops_roll::run_since(&live, &frontend, &plan, self.limit.began)).await
+        Box::pin(kops_roll::run_plan(live.clients(), &frontend, &plan, self.limit.began)).await
     }
 
     fn emit(&self, event: Event) {
@@ -145,7 +147,7 @@ struct RollFrontend<'a, H> {
     hooks: &'a H,
 }
 
-impl<H: RollHooks> Operator for RollFrontend<'_, H> {
+impl<H: RollHooks> Frontend for RollFrontend<'_, H> {
     fn wall_clock(&self) -> Timestamp {
         Timestamp::now()
     }
@@ -175,6 +177,10 @@ impl<H: RollHooks> Operator for RollFrontend<'_, H> {
         hook == Hook::BeforeDrain
     }
 
+    fn after_replace_is_owed(&self) -> bool {
+        false
+    }
+
     fn hook_name(&self, hook: Hook) -> &'static str {
         match hook {
             Hook::BeforeDrain => "write-manifests",
@@ -190,7 +196,7 @@ impl<H: RollHooks> Operator for RollFrontend<'_, H> {
 /// Passes on the events of the lock, which runs no hook and asks nothing.
 struct LockFrontend<F>(F);
 
-impl<F: Fn(Event)> Operator for LockFrontend<F> {
+impl<F: Fn(Event)> Frontend for LockFrontend<F> {
     fn wall_clock(&self) -> Timestamp {
         Timestamp::now()
     }

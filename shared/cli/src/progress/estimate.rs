@@ -11,7 +11,7 @@ pub(crate) struct Estimate {
     waves: Vec<Vec<GroupName>>,
     left: BTreeMap<GroupName, usize>,
     /// When each group began, or last had an instance replaced.
-    moved: BTreeMap<GroupName, Duration>,
+    last_progress: BTreeMap<GroupName, Duration>,
     spent: Duration,
     replaced: u32,
 }
@@ -23,12 +23,12 @@ impl Estimate {
     }
 
     pub(crate) fn begin(&mut self, group: &GroupName, now: Duration) {
-        self.moved.insert(group.clone(), now);
+        self.last_progress.insert(group.clone(), now);
     }
 
     /// The gap since the group's last replacement already reflects how many it does at once.
     pub(crate) fn replaced(&mut self, group: &GroupName, now: Duration) {
-        self.spent += now.saturating_sub(self.moved.insert(group.clone(), now).unwrap_or(now));
+        self.spent += now.saturating_sub(self.last_progress.insert(group.clone(), now).unwrap_or(now));
         self.replaced += 1;
         self.left.entry(group.clone()).and_modify(|left| *left = left.saturating_sub(1));
     }

@@ -22,7 +22,7 @@ use crate::{Error, Exit, Stop, output::Format, terminal};
 #[derive(Serialize)]
 #[serde(tag = "event", rename = "planned")]
 pub struct Planned<'a, P> {
-    /// The plan.
+    /// Its fields stand beside `event` in the JSON.
     #[serde(flatten)]
     pub plan: &'a P,
 }
@@ -95,7 +95,7 @@ impl Progress {
         }
         // With bars, what they show needs no line of its own.
         let in_a_bar = terminal::draws_bars() && self.draw(event);
-        if let Some(line) = self.line(event).filter(|_| !in_a_bar) {
+        if !in_a_bar && let Some(line) = self.line(event) {
             terminal::log(&terminal::one_line(&line));
         }
     }
@@ -155,15 +155,19 @@ impl Progress {
             }
             Event::Tainted(_) => {}
             Event::Detached(subject) => {
-                self.tell(subject, "detached; serving until its replacement is ready")
+                self.set_status(subject, "detached; serving until its replacement is ready")
             }
-            Event::Cordoned(subject) => self.tell(subject, "cordoned"),
-            Event::Deregistered { subject, balancer } => self.tell(subject, &format!("leaving {balancer}")),
-            Event::Evicted { subject, pod } => self.tell(subject, &format!("evicting pod {pod}")),
-            Event::Drained(subject) => self.tell(subject, "drained"),
+            Event::Cordoned(subject) => self.set_status(subject, "cordoned"),
+            Event::Deregistered { subject, balancer } => {
+                self.set_status(subject, &format!("leaving {balancer}"))
+            }
+            Event::Evicted { subject, pod } => self.set_status(subject, &format!("evicting pod {pod}")),
+            Event::Drained(subject) => self.set_status(subject, "drained"),
             Event::Terminated(subject) | Event::Vanished(subject) => {
                 self.instances.remove(&subject.instance);
-                self.groups.get(&subject.group).into_iter().chain(&self.overall).for_each(|bar| bar.inc(1));
+                for bar in [self.groups.get(&subject.group), self.overall.as_ref()].into_iter().flatten() {
+                    bar.inc(1);
+                }
                 shown = matches!(event, Event::Terminated(_));
             }
             Event::Waiting { group, instance, message, .. } => {
@@ -183,11 +187,13 @@ impl Progress {
             Event::Finished(_) => (self.instances, self.groups, self.overall) = Default::default(),
             Event::Hook { .. } | Event::Replaced(_) | Event::Warning { .. } => shown = false,
         }
-        self.overall.iter().for_each(|bar| bar.set_message(self.time_left()));
+        if let Some(bar) = &self.overall {
+            bar.set_message(self.time_left());
+        }
         shown
     }
 
-    fn tell(&mut self, subject: &Subject, message: &str) {
+    fn set_status(&mut self, subject: &Subject, message: &str) {
         let group = self.groups.get(&subject.group);
         group.inspect(|bar| bar.set_message(""));
         let new = || {
@@ -227,7 +233,9 @@ pub fn closing_with_advice(summary: &Summary, completed: &str, after_failure: &s
             format!("{} {}", cause.replace("loadBalancers", "load balancers"), seconds(**spent))
         })
         .collect();
-    lines.extend((!causes.is_empty()).then(|| format!("Time went to: {}.", causes.join(", "))));
+    if !causes.is_empty() {
+        lines.push(format!("Time went to: {}.", causes.join(", ")));
+    }
     lines.extend(summary.notes.iter().cloned());
     match summary.outcome {
         Outcome::Failed => lines.push(after_failure.into()),

@@ -183,34 +183,6 @@ impl Snapshot {
         by_node
     }
 
-    /// The budgets that cover `pod`. Fails if budgets were not read.
-    pub fn budgets_covering(&self, pod: &Pod) -> Result<Vec<&Budget>, crate::Unseen> {
-        let budgets = self.kube.as_ref().and_then(|kube| kube.budgets.as_ref()).ok_or(crate::Unseen)?;
-        Ok(budgets.iter().map(|budget| &**budget).filter(|budget| budget.covers(pod)).collect())
-    }
-
-    /// What is registered with a load balancer. Fails if that was not read.
-    pub fn targets_of(&self, balancer: &Balancer) -> Result<&[Target], crate::Unseen> {
-        self.targets.get(balancer).map(Vec::as_slice).ok_or(crate::Unseen)
-    }
-
-    /// The taints that keep pods off `node`, other than those that `group` is meant to have.
-    pub fn unexpected_taints<'a>(
-        &self,
-        group: &Group,
-        node: &'a Node,
-    ) -> impl Iterator<Item = &'a crate::node::Taint> + use<'a> {
-        let snapshot = snapshot::Snapshot::new(self.specs.clone(), None, None, self.taken);
-        let group = snapshot::Group {
-            spec: group.spec.clone(),
-            pool_name: String::new(),
-            pool: None,
-            instances: Vec::new(),
-        };
-        let unexpected: Vec<_> = snapshot.unexpected_taints(&group, node).cloned().collect();
-        node.taints.iter().filter(move |taint| unexpected.contains(taint))
-    }
-
     /// The budgets that cover `pod`. There are none if budgets were not read.
     pub fn budgets_of<'a>(&'a self, pod: &'a Pod) -> impl Iterator<Item = &'a Arc<Budget>> {
         self.kube.iter().flat_map(|kube| kube.budgets.iter().flatten()).filter(|budget| budget.covers(pod))

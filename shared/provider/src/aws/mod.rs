@@ -30,7 +30,8 @@ use crate::{
     Surges, UserDataSource,
 };
 
-const CAPABILITIES: Capabilities = {
+/// How AWS replaces machines.
+pub const CAPABILITIES: Capabilities = {
     let mut capabilities = Capabilities::new("Auto Scaling group", "the AWS account");
     capabilities.surge = Surge::Detach;
     capabilities.default_max_surge = 1;

@@ -1,108 +1,131 @@
-//! Decides what a roll does next. Plain functions of a reading: no client, clock or `async`.
+//! Decides what a roll does next. These are plain functions of a reading: no client, clock or `async`.
+//!
+//! This file picks the groups whose turn it is. In each of them, `group` picks the next instance to surge or
+//! to cordon, and `drain` takes each cordoned instance on to its termination.
 
-mod balancers;
+mod action;
 mod drain;
 mod group;
-mod pods;
-mod scene;
-mod step;
+mod marks;
+mod queue;
+mod refill;
 
-pub(crate) use balancers::Reregistration;
-use kops_model::{Group, Role, Snapshot};
-pub(crate) use scene::Scene;
-pub use step::{Next, Step, Wait, WaitKind};
-use tokio::time::Instant;
+use kops_model::{Role, snapshot::Group};
 
-use crate::{Memory, Plan, event::Subject, plan};
+use self::group::GroupRoll;
+pub(crate) use self::{
+    action::{Action, Decision},
+    group::Reregistration,
+    refill::groups_to_refill,
+};
+#[allow(deprecated, reason = "their released paths")]
+pub use crate::compat::{Next, Step, next};
+pub use crate::wait::{Wait, WaitKind};
+use crate::{context::Context, event::Subject, plan, wait::WaitFor};
 
-/// The steps that may be taken now, and what everything else waits for. `memory` must have observed
-/// `snapshot`. Each step is safe alone; after one that [needs proof](Step::needs_proof), ask again.
-pub fn next(snapshot: &Snapshot, memory: &Memory, plan: &Plan, now: Instant) -> Next {
-    let scene = Scene { snapshot, memory, plan, now };
-    let mut next = Next::default();
-    if let Some(subject) = memory.overdue_hooks.first() {
-        return overdue_hook(&scene, subject);
+/// Returns the actions that may be taken now, and what everything else is waiting for.
+///
+/// The state must have observed the snapshot. Each action is safe by itself. After one that
+/// [needs a consistent read](Action::needs_consistent_read), the others may not be, so decide again.
+pub(crate) fn decide(context: Context) -> Decision {
+    if let Some(group) = groups_to_refill(context).next() {
+        return Decision::act(Action::Refill(group.name().clone()));
     }
-    let active = active_groups(&scene);
-    for group in &active {
-        group::decide(&scene, group, &mut next);
+    if let Some(subject) = context.state.after_replace.overdue.first() {
+        return decide_overdue_hook(context, subject);
     }
-    if active.is_empty() {
-        next.waits.extend(closing_hold(&scene).map(|hold| scene.wait(None, hold)));
+    let groups = current_groups(context);
+    if groups.is_empty() {
+        return match check_roll_is_done(context) {
+            Ok(()) => Decision::default(),
+            Err(reason) => Decision::wait(context.health_wait(None, reason)),
+        };
     }
-    next
-}
-
-/// The detached instances that should go back into a load balancer, so that a wide surge can go on.
-pub(crate) fn reregistrations(
-    snapshot: &Snapshot,
-    memory: &Memory,
-    plan: &Plan,
-    now: Instant,
-) -> Vec<Reregistration> {
-    let scene = Scene { snapshot, memory, plan, now };
-    active_groups(&scene).into_iter().flat_map(|group| group::reregistrations(&scene, group)).collect()
-}
-
-/// The `--after-replace` hook that an earlier run owes. It runs once the replacement is ready.
-fn overdue_hook(scene: &Scene, subject: &Subject) -> Next {
-    let unready_replacement = |group: &Group| {
-        if group.attached().count() < group.target() {
-            return Some((WaitKind::Launch, format!("the replacement of {subject} to launch")));
+    let mut decision = Decision::default();
+    for group in groups {
+        match GroupRoll::new(context, group) {
+            Some(roll) => roll.add_to(&mut decision),
+            None => decision.actions.push(Action::BeginGroup(group.name().clone())),
         }
-        let mut new =
-            group.attached().filter(|instance| !scene.is_target(instance) && scene.plan.launched(instance));
-        new.find_map(|instance| scene.why_unproven(group, instance))
+    }
+    decision
+}
+
+/// The detached instances that should go back into a load balancer, so that the next surge can start.
+pub(crate) fn reregistrations(context: Context) -> Vec<Reregistration> {
+    let rolls = current_groups(context).into_iter().filter_map(|group| GroupRoll::new(context, group));
+    rolls.flat_map(|roll| roll.reregistrations()).collect()
+}
+
+/// An earlier run terminated `subject` and did not get `--after-replace` to pass. The hook runs as soon as
+/// the replacement is ready, and nothing else happens until it has passed.
+fn decide_overdue_hook(context: Context, subject: &Subject) -> Decision {
+    let check_replacements = |group: &'_ Group| {
+        if group.attached().count() < group.desired() {
+            return Err(WaitFor::new(WaitKind::Launch, format!("the replacement of {subject} to launch")));
+        }
+        let mut replacements = group.attached().filter(|instance| context.is_replacement(instance));
+        replacements.try_for_each(|instance| context.check_ready(group, instance))
     };
-    match scene.snapshot.group(&subject.group).and_then(unready_replacement) {
-        Some(hold) if !scene.memory.closing_waived => {
-            Next { steps: Vec::new(), waits: vec![scene.wait(None, hold)] }
-        }
-        _ => Next { steps: vec![Step::Replaced(subject.clone())], waits: Vec::new() },
-    }
-}
-
-/// Why a roll whose groups are all finished is not done.
-fn closing_hold(scene: &Scene) -> Option<scene::Hold> {
-    // An abort that drains nothing has moved nothing, and is there to put nodes back at once.
-    if scene.plan.policy.selection.abort && scene.plan.to_replace() == 0 {
-        return None;
-    }
-    if scene.memory.closing_waived {
-        return scene.failure_hold();
-    }
-    let rolled_control_plane =
-        scene.plan.groups.iter().any(|group| group.open && group.role == Role::ControlPlane);
-    // `--cloudonly` has awaited each of its own replacements. Other members may be dead, which is why it is used.
-    if rolled_control_plane
-        && !scene.plan.policy.cloud_only
-        && let Some(hold) = scene.control_plane_hold(None)
+    if !context.state.skip_cluster_checks
+        && let Some(group) = context.snapshot.group(&subject.group)
+        && let Err(reason) = check_replacements(group)
     {
-        return Some(hold);
+        return Decision::wait(context.health_wait(None, reason));
     }
-    scene.failure_hold().or_else(|| scene.workload_hold())
+    Decision::act(Action::ReportReplaced(subject.clone()))
 }
 
-/// The groups whose turn it is. A role begins only when every group of the roles before it is finished.
-fn active_groups<'a>(scene: &Scene<'a>) -> Vec<&'a Group> {
-    let (plan, memory) = (scene.plan, scene.memory);
-    let open = plan.groups.iter().filter(|group| group.open && !memory.is_finished(&group.name));
-    let mut waiting: Vec<_> = open.filter_map(|group| scene.snapshot.group(&group.name)).collect();
-    let Some(role) = waiting.iter().map(|group| group.role()).min() else { return waiting };
-    waiting.retain(|group| group.role() == role);
-    waiting.sort_by_key(|group| {
-        let in_flight = group.instances.iter().any(|i| memory.drains.contains_key(&i.id));
-        let unreported = memory.groups.get(group.name()).is_some_and(|own| !own.unreported.is_empty());
-        match role {
-            // A member that is down must go first: no other may go while it is.
-            Role::ControlPlane => {
-                (!in_flight && !unreported, scene.has_serving_member(group), !memory.is_active(group.name()))
-            }
-            _ => (!memory.is_active(group.name()), !in_flight, scene.targets(group).next().is_some()),
-        }
-    });
-    waiting.truncate(plan::width(role, &plan.policy));
-    waiting
+/// The last checks, once every group is finished.
+fn check_roll_is_done(context: Context) -> Result<(), WaitFor> {
+    let (plan, skip_checks) = (context.plan, context.state.skip_cluster_checks);
+    if !skip_checks {
+        refill::check_none_is_due(context)?;
+    }
+    // An abort that drains nothing has evicted nothing, and should put the nodes back at once.
+    if plan.policy.is_abort() && plan.to_replace() == 0 {
+        return Ok(());
+    }
+    if skip_checks {
+        return context.check_no_failure_on_new_nodes();
+    }
+    // `--cloudonly` has waited for each of its own replacements. It is used when other members are dead.
+    if plan.rolls_control_plane() && !plan.policy.cloud_only {
+        context.check_all_etcd_members()?;
+    }
+    context.check_no_failure_on_new_nodes()?;
+    context.check_workloads_recovered()
+}
+
+/// The groups whose turn it is. Roles go in this order: bastions, control plane, API servers, workers.
+/// A role begins only when every group of the roles before it is finished.
+fn current_groups<'a>(context: Context<'a>) -> Vec<&'a Group> {
+    let (plan, state) = (context.plan, context.state);
+    let unfinished = plan.groups.iter().filter(|group| group.open && !state.is_finished(&group.name));
+    let mut groups: Vec<_> = unfinished.filter_map(|group| context.snapshot.group(&group.name)).collect();
+    let Some(role) = groups.iter().map(|group| group.role()).min() else { return groups };
+    groups.retain(|group| group.role() == role);
+
+    let has_drain = |group: &Group| group.instances.iter().any(|it| state.drain(&it.id).is_some());
+    let has_begun = |group: &Group| state.is_rolling(group.name());
+    // In these keys `false` sorts first, so each line names what makes a group go later.
+    if role == Role::ControlPlane {
+        // Finish the member that is being replaced. Then take one that is down, since no other may go while it is.
+        groups.sort_by_key(|group| {
+            let awaits_replacement =
+                state.groups.get(group.name()).is_some_and(|it| !it.unreported.is_empty());
+            let is_being_replaced = has_drain(group) || awaits_replacement;
+            (!is_being_replaced, context.has_serving_etcd_member(group), !has_begun(group))
+        });
+    } else {
+        // Finish what this run began, then what an earlier run began, before touching another group.
+        groups.sort_by_key(|group| {
+            let has_instances_left = context.remaining(group).next().is_some();
+            (!has_begun(group), !has_drain(group), has_instances_left)
+        });
+    }
+    groups.truncate(plan::groups_at_once(role, &plan.policy));
+    groups
 }
 
 #[cfg(test)]

@@ -1,52 +1,54 @@
-//! The plan: which instances go, in what order and within what limits, and what stands in the way.
+//! The plan: which instances go, in what order and within what limits.
 //!
-//! The selection is fixed here. An instance that becomes outdated later is left to the next run, so a
-//! roll cannot chase its own replacements.
+//! The selection is fixed when the plan is made. An instance that becomes outdated later is left to the
+//! next run, so a roll cannot chase its own replacements.
 
-mod blockers;
-mod losses;
 mod select;
 mod shape;
+mod taints;
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    ops::RangeInclusive,
-    sync::Arc,
-    time::Duration,
-};
+use std::{collections::BTreeSet, ops::RangeInclusive, sync::Arc, time::Duration};
 
 use jiff::Timestamp;
-use kops_etcd::{backup::Backups, restore::QueuedRestore, stored::Stored};
+use kops_etcd::{backup::Backups, stored::Stored};
 use kops_model::{
-    Fault, Group, GroupName, Instance, InstanceId, NodeName, Role, Skipped, Snapshot, Standing, duration,
-    lease::Lease, marks::Mark, node::Node, spec::Specs,
+    GroupName, InstanceId, NodeName, Role, Skipped, Standing,
+    cloud::{Capabilities, Surge},
+    duration,
+    lease::Lease,
+    marks::Mark,
+    node::Node,
+    snapshot::{Group, Instance, Snapshot},
+    spec::Specs,
 };
-use select::{check_names, is_in_the_cloud, is_selected, plan_group};
 use serde::Serialize;
-pub use shape::Shape;
-pub(crate) use shape::{drain_cap, width};
 
-pub use crate::compat::{Blocker, BlockerKind};
+pub use self::shape::Shape;
+pub(crate) use self::{
+    select::matches_group_filters,
+    shape::{groups_at_once, max_evicting_nodes},
+};
+pub use crate::blocker::released::{Blocker, BlockerKind};
 use crate::{
-    Limits, Policy, Record,
     blocker::{self, Kind},
-    new_nodes::NewNodes,
-    record::Forced,
-    usable,
+    limits::Limits,
+    policy::{Mode, Policy},
+    record::Record,
 };
 
-/// etcd-manager restarts members by itself while it changes their version, so a short calm proves little.
-const ETCD_UPGRADE_MARGIN: Duration = Duration::from_mins(2);
+/// While etcd-manager changes etcd's version it restarts the members by itself, so a member that has
+/// served for a few seconds may be about to stop again.
+const MIN_READY_DURING_ETCD_UPGRADE: Duration = Duration::from_mins(2);
 
-/// How far a launch time may be from what our clock showed at that moment.
-const CLOCK_ERROR: Duration = Duration::from_secs(30);
+/// How far the cloud's clock may be from ours.
+const MAX_CLOCK_SKEW: Duration = Duration::from_secs(30);
 
 /// A selection that names something the cluster does not have.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
 pub struct UnknownName(String);
 
-/// What a run would do.
+/// What a run would do. A preview prints it, and `--yes` carries out the same value.
 #[derive(Debug, Clone, Serialize)]
 pub struct Plan {
     /// The cluster's name.
@@ -57,7 +59,7 @@ pub struct Plan {
     #[serde(skip)]
     pub blockers: Vec<Blocker>,
     #[serde(rename = "blockers")]
-    pub(crate) found_blockers: Vec<blocker::Blocker>,
+    found_blockers: Vec<blocker::Blocker>,
     /// What will be lost or will move badly.
     pub warnings: Vec<Warning>,
     /// The checks that were not made.
@@ -70,57 +72,52 @@ pub struct Plan {
     /// The lock as it was found.
     #[serde(skip)]
     pub lease: Option<Lease>,
-    /// The Nodes that bear an earlier run's marks.
+    /// The Nodes that have an earlier run's marks.
     #[serde(skip)]
     pub marked: Vec<NodeName>,
     #[serde(skip)]
     pub(crate) specs: Arc<Specs>,
     #[serde(skip)]
-    pub(crate) targets: BTreeSet<InstanceId>,
+    pub(crate) cloud: Capabilities,
+    /// The instances that this run acts on.
+    #[serde(skip)]
+    pub(crate) selected: BTreeSet<InstanceId>,
     /// Every instance that the cluster had when the plan was made.
     #[serde(skip)]
-    pub(crate) known: BTreeSet<InstanceId>,
-    /// Every Node that it had.
+    pub(crate) initial_instances: BTreeSet<InstanceId>,
+    /// Every Node that it had then.
     #[serde(skip)]
-    pub(crate) known_nodes: BTreeSet<NodeName>,
-    /// What the Lease remembers while this run lasts.
+    pub(crate) initial_nodes: BTreeSet<NodeName>,
+    /// What the Lease holds while this run lasts.
     #[serde(skip)]
     pub(crate) record: Record,
     /// Whether an earlier run left the record.
     #[serde(skip)]
     pub(crate) is_resumed: bool,
+    /// What the state store has on etcd. It is read only if the control plane is rolled.
     #[serde(skip)]
     pub(crate) etcd: Option<Stored>,
-    #[serde(skip)]
-    pub(crate) queued_restores: Vec<QueuedRestore>,
-    #[serde(skip)]
-    pub(crate) restores_unreadable: Option<Fault>,
-    /// Whether each selected instance is protected from termination, where that was read.
-    #[serde(skip)]
-    pub(crate) termination_protection: BTreeMap<InstanceId, bool>,
-    #[serde(skip)]
-    pub(crate) protection_is_unreadable: bool,
 }
 
 /// One group's part of a plan.
 #[derive(Debug, Clone, Serialize)]
 pub struct GroupPlan {
-    /// Its name.
+    /// The name of the InstanceGroup.
     pub name: GroupName,
-    /// Its role.
+    /// Decides when its turn comes.
     pub role: Role,
-    /// Its least size.
+    /// The size below which an autoscaler may not take it.
     pub min: usize,
-    /// Its desired size.
+    /// Its desired size, which kOps' table calls TARGET.
     pub target: usize,
-    /// Its greatest size.
+    /// The size above which an autoscaler may not take it.
     pub max: usize,
-    /// Its limits.
+    /// How many of its instances may go at once.
     #[serde(flatten)]
     pub limits: Limits,
-    /// Its instances, less those that are leaving.
+    /// Its instances, except those that are already being terminated.
     pub instances: Vec<InstancePlan>,
-    /// Whether the run has anything to do or await in it.
+    /// Whether the run has anything to do or to wait for in this group.
     #[serde(skip)]
     pub open: bool,
 }
@@ -129,20 +126,20 @@ pub struct GroupPlan {
 #[derive(Debug, Clone, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct InstancePlan {
-    /// Its id.
+    /// The cloud's id for it.
     pub id: InstanceId,
-    /// Its Node.
+    /// Absent if it has no Node.
     pub node: Option<NodeName>,
     /// Whether it is outdated, whatever the flags say.
     pub needs_update: bool,
     /// Whether this run acts on it.
     pub selected: bool,
-    /// Why.
+    /// Why it needs an update, or else why it is selected.
     pub reasons: Vec<String>,
     /// Its place in its group.
     #[serde(skip)]
     pub standing: Standing,
-    /// Whether it has the detach tag.
+    /// Whether an earlier run has marked it for a surge.
     #[serde(skip)]
     pub tagged: bool,
 }
@@ -150,9 +147,9 @@ pub struct InstancePlan {
 /// Something to know before saying yes.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 pub struct Warning {
-    /// What kind of warning it is.
+    /// A fixed word that scripts can match, such as `empty-dir`.
     pub kind: &'static str,
-    /// What it is about.
+    /// The group, instance or workload that it is about.
     pub name: String,
     /// What will happen.
     pub message: String,
@@ -171,153 +168,12 @@ impl GroupPlan {
 }
 
 impl Plan {
-    /// Selects instances. Blockers and warnings about them come from [`Plan::look_ahead`].
-    pub fn new(snapshot: &Snapshot, lease: Option<Lease>, policy: Policy) -> Result<Self, UnknownName> {
-        let selection = &policy.selection;
-        let earlier = lease.as_ref().and_then(|lease| Record::parse(lease.record.as_deref()?));
-        let is_resumed = earlier.is_some();
-        let mut record = earlier.unwrap_or_else(|| Record::new(snapshot.taken));
-        check_names(snapshot, &policy, &record)?;
-
-        let present = || snapshot.instances().filter(|(_, i)| i.standing != Standing::Leaving);
-        let known: BTreeSet<_> = present().map(|(_, instance)| instance.id.clone()).collect();
-        if selection.force && selection.instances.is_empty() && record.forced.is_none() {
-            record.forced = Some(Forced { began: snapshot.taken, instances: known.clone() });
-        }
-        let groups: Vec<_> = snapshot
-            .groups
-            .iter()
-            .filter(|group| is_selected(group, &policy) && is_in_the_cloud(group))
-            .map(|group| plan_group(snapshot, group, &policy, &record))
-            .collect();
-        record.groups.retain(|name| snapshot.group(name).is_some_and(is_in_the_cloud));
-        if record.is_of_first_release() && !record.chosen.is_empty() {
-            record.named_only.clone_from(&record.groups);
-        }
-        for group in groups.iter().filter(|group| group.to_replace() > 0) {
-            let is_added = record.groups.insert(group.name.clone());
-            if !selection.names_instances() {
-                record.named_only.remove(&group.name);
-            } else if is_added {
-                record.named_only.insert(group.name.clone());
-            }
-        }
-        record.chosen.extend(selection.instances.iter().cloned());
-        if !is_resumed {
-            record.baseline.last_launch = present().filter_map(|(_, instance)| instance.launched).max();
-        }
-        for own in groups.iter().filter(|group| group.to_replace() > 0) {
-            let Some(group) = snapshot.group(&own.name) else { continue };
-            let usual = || usable::taints_of_old_nodes(snapshot, group, own);
-            record.baseline.taints.entry(own.name.clone()).or_insert_with(usual);
-        }
-        let mut plan = Self {
-            cluster: snapshot.specs.cluster.name.clone(),
-            shape: Shape::of(&groups, &policy),
-            targets: groups
-                .iter()
-                .flat_map(GroupPlan::selected)
-                .map(|instance| instance.id.clone())
-                .collect(),
-            groups,
-            blockers: Vec::new(),
-            found_blockers: Vec::new(),
-            queued_restores: Vec::new(),
-            restores_unreadable: None,
-            termination_protection: BTreeMap::new(),
-            protection_is_unreadable: false,
-            warnings: Vec::new(),
-            skipped: Vec::new(),
-            marked: Vec::new(),
-            specs: snapshot.specs.clone(),
-            etcd: None,
-            policy,
-            lease,
-            known,
-            known_nodes: snapshot
-                .kube
-                .iter()
-                .flat_map(|kube| &kube.nodes)
-                .map(|node| node.name.clone())
-                .collect(),
-            record,
-            is_resumed,
-        };
-        let marked = present().filter_map(|(group, instance)| {
-            let node = instance.node.as_ref()?;
-            (!node.marks().is_empty() || plan.untaints(group, node)).then(|| node.name.clone())
-        });
-        plan.marked = marked.collect();
-        Ok(plan)
-    }
-
-    /// Whether an abort takes the taint off `node`, which is all that shows of a roll by kOps. Where
-    /// tainting is the whole roll, the taint is its result and stays.
-    pub(crate) fn untaints(&self, group: &Group, node: &Node) -> bool {
-        self.policy.selection.abort && node.bears(Mark::Taint) && !self.only_taints(group.name())
-    }
-
-    pub(crate) fn only_taints(&self, group: &GroupName) -> bool {
-        self.group(group).is_some_and(|group| !group.limits.drain_and_terminate)
-    }
-
-    /// Finds what will block the selected instances, and what they will lose. `refreshes` are the
-    /// groups that the cloud is replacing by itself, each with a description.
-    pub fn look_ahead(&mut self, snapshot: &Snapshot, refreshes: &[(GroupName, String)]) {
-        let kept =
-            if self.policy.selection.abort { self.keep_needed_instances(snapshot) } else { Vec::new() };
-        self.warnings = losses::find(self, snapshot);
-        self.warnings.extend(kept);
-        self.set_blockers(blockers::find(self, snapshot, refreshes));
-        let mut ignored: Vec<Kind> = self.policy.ignored.iter().map(|kind| (*kind).into()).collect();
-        if !self.policy.fail_on_drain_error {
-            ignored.extend([Kind::Budget, Kind::TwoBudgets]);
-        }
-        self.ignore_blockers(&ignored);
-    }
-
-    /// Turns the blockers of these kinds into warnings.
-    pub fn ignore_blockers(&mut self, kinds: &[Kind]) {
-        let (ignored, binding): (Vec<_>, Vec<_>) =
-            self.blockers().into_iter().partition(|blocker| kinds.contains(&blocker.kind));
-        self.set_blockers(binding);
-        for blocker::Blocker { kind, name, message } in ignored {
-            self.warnings.push(Warning { kind: kind.name(), name, message });
-        }
-        self.warnings.sort();
-    }
-
-    /// Takes out of an abort's selection the detached instances that the cluster still needs, and
-    /// returns a warning for each.
-    fn keep_needed_instances(&mut self, snapshot: &Snapshot) -> Vec<Warning> {
-        let failure = NewNodes::failure_in(snapshot, self);
-        let mut kept = BTreeMap::new();
-        for (group, instance) in self.going(snapshot) {
-            let tainted = group.attached().find_map(|other| {
-                let taint = usable::blocking_taint(snapshot, self, group, other)?;
-                Some(format!("{} has the taint {taint}", other.id))
-            });
-            kept.extend(failure.clone().or(tainted).map(|why| (instance.id.clone(), why)));
-        }
-        self.targets.retain(|id| !kept.contains_key(id));
-        for group in &mut self.groups {
-            group.instances.iter_mut().for_each(|i| i.selected = self.targets.contains(&i.id));
-            group.open &= group.instances.iter().any(|instance| instance.selected);
-        }
-        self.shape = Shape::of(&self.groups, &self.policy);
-        let warning = |(id, why): (InstanceId, String)| Warning {
-            kind: "kept",
-            name: id.to_string(),
-            message: format!("it is detached and stays in service, since {why}"),
-        };
-        kept.into_iter().map(warning).collect()
-    }
-
     /// Whether `--yes` would do anything.
     pub fn has_work(&self) -> bool {
-        let aborts =
-            self.policy.selection.abort && (self.earlier().is_some() || self.instances().any(|i| i.tagged));
-        aborts || !self.marked.is_empty() || self.groups.iter().any(|group| group.open)
+        let has_roll_to_abort = self.earlier().is_some() || self.instances().any(|instance| instance.tagged);
+        self.policy.is_abort() && has_roll_to_abort
+            || !self.marked.is_empty()
+            || self.groups.iter().any(|group| group.open)
     }
 
     /// How many instances this run replaces.
@@ -335,58 +191,125 @@ impl Plan {
         Record::parse(self.lease.as_ref()?.record.as_deref()?)
     }
 
+    /// The text of the record as it was in the Lease when the plan was made.
+    pub(crate) fn stored_record(&self) -> Option<String> {
+        self.lease.as_ref()?.record.clone()
+    }
+
+    /// What keeps `--yes` from starting. This follows any change that a program has made to the field of
+    /// the same name.
+    pub fn blockers(&self) -> Vec<blocker::Blocker> {
+        let with_exact_kind = |listed: &Blocker| {
+            let found = self.found_blockers.iter().find(|found| Blocker::from(*found) == *listed).cloned();
+            found.unwrap_or_else(|| {
+                blocker::Blocker::new(listed.kind.into(), &listed.name, listed.message.clone())
+            })
+        };
+        self.blockers.iter().map(with_exact_kind).collect()
+    }
+
+    pub(crate) fn set_blockers(&mut self, blockers: Vec<blocker::Blocker>) {
+        self.blockers = blockers.iter().map(Blocker::from).collect();
+        self.found_blockers = blockers;
+    }
+
+    /// Turns the blockers of these kinds into warnings.
+    pub fn ignore_blockers(&mut self, kinds: &[Kind]) {
+        let (ignored, binding): (Vec<_>, Vec<_>) =
+            self.blockers().into_iter().partition(|blocker| kinds.contains(&blocker.kind));
+        self.set_blockers(binding);
+        for blocker::Blocker { kind, name, message } in ignored {
+            self.warnings.push(Warning { kind: kind.name(), name, message });
+        }
+        self.warnings.sort();
+    }
+
     pub(crate) fn group(&self, name: &GroupName) -> Option<&GroupPlan> {
         self.groups.iter().find(|group| &group.name == name)
     }
 
-    /// The instances that this run replaces, as `snapshot` has them.
-    pub(crate) fn going<'a>(
+    pub(crate) fn groups_to_replace(&self) -> impl Iterator<Item = &GroupPlan> {
+        self.groups.iter().filter(|group| group.to_replace() > 0)
+    }
+
+    pub(crate) fn rolls_control_plane(&self) -> bool {
+        self.groups.iter().any(|group| group.open && group.role == Role::ControlPlane)
+    }
+
+    pub(crate) fn is_selected(&self, instance: &Instance) -> bool {
+        self.selected.contains(&instance.id)
+    }
+
+    /// The instances in `snapshot` that this run replaces, and that the cloud is not terminating yet.
+    pub(crate) fn instances_to_replace<'a>(
         &'a self,
         snapshot: &'a Snapshot,
     ) -> impl Iterator<Item = (&'a Group, &'a Instance)> {
         snapshot.instances().filter(|(group, instance)| {
-            self.targets.contains(&instance.id)
+            self.is_selected(instance)
                 && instance.standing != Standing::Leaving
                 && self.group(group.name()).is_some_and(|plan| plan.limits.drain_and_terminate)
         })
+    }
+
+    /// Whether the group has `drainAndTerminate: false`. Its taints are then the result of the roll, and
+    /// no cleanup removes them.
+    pub(crate) fn only_taints(&self, group: &GroupName) -> bool {
+        self.group(group).is_some_and(|group| !group.limits.drain_and_terminate)
+    }
+
+    /// Whether the cleanup has anything to remove from `node`. An abort also removes a taint that is not
+    /// in our record of marks, since that is all that shows of a roll by kOps.
+    pub(crate) fn has_marks_to_remove(&self, group: &Group, node: &Node) -> bool {
+        !node.marks().is_empty()
+            || self.policy.is_abort() && node.has_mark(Mark::Taint) && !self.only_taints(group.name())
+    }
+
+    /// Whether a surge takes the old instance out of its pool, and so out of its load balancers.
+    pub(crate) fn surge_detaches(&self) -> bool {
+        self.cloud.surge == Surge::Detach
     }
 
     pub(crate) fn etcd_is_changing(&self) -> bool {
         self.etcd.iter().flat_map(|stored| stored.backups.values()).any(Backups::version_is_changing)
     }
 
-    /// How long an instance of this role must be healthy without a break before it counts.
-    pub(crate) fn margin(&self, role: Role) -> Duration {
-        match role {
-            _ if self.policy.cloud_only => Duration::ZERO,
-            Role::ControlPlane if self.etcd_is_changing() => self.policy.min_ready.max(ETCD_UPGRADE_MARGIN),
-            _ => self.policy.min_ready,
+    /// How long an instance of this role must be healthy without a break before it counts as ready.
+    pub(crate) fn min_ready(&self, role: Role) -> Duration {
+        if self.policy.cloud_only {
+            Duration::ZERO
+        } else if role == Role::ControlPlane && self.etcd_is_changing() {
+            self.policy.min_ready.max(MIN_READY_DURING_ETCD_UPGRADE)
+        } else {
+            self.policy.min_ready
         }
     }
 
-    /// When the roll that this run continues was at work, with some slack for what it set in motion.
-    pub(crate) fn resumes(&self) -> Option<RangeInclusive<Timestamp>> {
+    /// If this run resumes a roll, the period in which its earlier runs were at work. It ends a few minutes
+    /// after the last renewal of the lock, since evicted pods are recreated with some delay.
+    pub(crate) fn earlier_runs(&self) -> Option<RangeInclusive<Timestamp>> {
         let began = self.earlier().filter(|record| !record.groups.is_empty())?.began;
-        let last_seen =
-            self.lease.as_ref()?.renewed.and_then(|at| at.checked_add(Duration::from_mins(5)).ok());
-        Some(began..=last_seen.unwrap_or(Timestamp::MAX))
+        let ended = self.lease.as_ref()?.renewed.and_then(|at| at.checked_add(Duration::from_mins(5)).ok());
+        Some(began..=ended.unwrap_or(Timestamp::MAX))
     }
 
-    /// Whether this roll launched `instance`, in this run or in an earlier one.
-    pub(crate) fn launched(&self, instance: &Instance) -> bool {
-        let is_later = |at: Timestamp| {
-            duration::since(at, self.record.began) < CLOCK_ERROR
-                && at > self.record.baseline.last_launch.unwrap_or(self.record.began)
+    /// Whether `instance` was launched during this roll, in this run or in an earlier one.
+    pub(crate) fn launched_during_roll(&self, instance: &Instance) -> bool {
+        let is_after_roll_began = |launched: Timestamp| {
+            duration::since(launched, self.record.began) < MAX_CLOCK_SKEW
+                && launched > self.record.baseline.last_launch.unwrap_or(self.record.began)
         };
-        !self.known.contains(&instance.id) || instance.launched.is_some_and(is_later)
+        !self.initial_instances.contains(&instance.id) || instance.launched.is_some_and(is_after_roll_began)
     }
 
-    /// Whether `instance` runs what the roll is bringing in, so that pods which fail on it speak against that.
-    pub(crate) fn is_new(&self, group: &Group, instance: &Instance) -> bool {
-        if self.targets.contains(&instance.id) || !self.record.groups.contains(group.name()) {
+    /// Whether `instance` runs the configuration that the roll is bringing in. Pods that fail on such an
+    /// instance suggest that this configuration is bad.
+    pub(crate) fn has_new_config(&self, group: &Group, instance: &Instance) -> bool {
+        if self.is_selected(instance) || !self.record.groups.contains(group.name()) {
             return false;
         }
-        !self.known.contains(&instance.id) || !instance.needs_update() && !self.record.forces(&instance.id)
+        let is_up_to_date = !instance.needs_update() && !self.record.forces(&instance.id);
+        !self.initial_instances.contains(&instance.id) || is_up_to_date
     }
 
     /// What the Lease should remember once this run is done: only what it did not cover.
@@ -397,19 +320,19 @@ impl Plan {
         };
         // Replacing a few instances by name does not finish a roll of their whole group.
         let is_finished = |group: &GroupPlan| {
-            !self.policy.selection.names_instances()
+            self.policy.selection.mode() != Mode::Named
                 || before.named_only.contains(&group.name)
                 || !group.instances.iter().any(is_left)
         };
         record.forget_groups(|name| self.group(name).is_some_and(is_finished));
-        if self.policy.selection.abort { None } else { record.to_annotation() }
+        if self.policy.is_abort() { None } else { record.to_annotation() }
     }
 }
 
-/// Whether the cluster has one API server at most. That one stays in its load balancer to the end,
+/// Whether `group` has the cluster's only API server. That one stays in its load balancer to the end,
 /// since the drain needs the API.
-pub(crate) fn is_lone_api_server(snapshot: &Snapshot, group: &Group) -> bool {
+pub(crate) fn has_only_api_server(snapshot: &Snapshot, group: &Group) -> bool {
     let serves_api = |group: &Group| matches!(group.role(), Role::ControlPlane | Role::ApiServer);
     serves_api(group)
-        && snapshot.groups.iter().filter(|group| serves_api(group)).map(Group::target).sum::<usize>() <= 1
+        && snapshot.groups.iter().filter(|group| serves_api(group)).map(Group::desired).sum::<usize>() <= 1
 }

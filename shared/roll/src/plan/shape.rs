@@ -4,7 +4,7 @@ use kops_model::{GroupName, Role};
 use serde::Serialize;
 
 use super::GroupPlan;
-use crate::Policy;
+use crate::policy::Policy;
 
 /// The outline of a run.
 #[derive(Debug, Clone, Default, PartialEq, Serialize)]
@@ -19,7 +19,7 @@ pub struct Shape {
 }
 
 /// How many groups of a role roll together.
-pub(crate) fn width(role: Role, policy: &Policy) -> usize {
+pub(crate) fn groups_at_once(role: Role, policy: &Policy) -> usize {
     match role {
         _ if policy.interactive => 1,
         Role::Bastion => usize::MAX,
@@ -30,16 +30,17 @@ pub(crate) fn width(role: Role, policy: &Policy) -> usize {
 
 impl Shape {
     pub(super) fn of(groups: &[GroupPlan], policy: &Policy) -> Self {
-        let mut open: Vec<_> = groups.iter().filter(|group| group.to_replace() > 0).collect();
-        open.sort_by_key(|group| group.role);
+        let mut rolled: Vec<_> = groups.iter().filter(|group| group.to_replace() > 0).collect();
+        rolled.sort_by_key(|group| group.role);
         let limits =
             |group: &GroupPlan| if policy.interactive { group.limits.one_at_a_time() } else { group.limits };
         let mut shape = Self::default();
-        for peers in open.chunk_by(|a, b| a.role == b.role) {
-            let width = width(peers[0].role, policy);
+        for peers in rolled.chunk_by(|a, b| a.role == b.role) {
+            let width = groups_at_once(peers[0].role, policy);
             shape.waves.extend(
                 peers.chunks(width).map(|wave| wave.iter().map(|group| group.name.clone()).collect()),
             );
+            // The most that groups which roll together can add up to.
             let peak = |of: &dyn Fn(&GroupPlan) -> usize| {
                 let mut values: Vec<_> = peers.iter().map(|group| of(group)).collect();
                 values.sort_unstable();
@@ -49,7 +50,8 @@ impl Shape {
                 shape.most_extra_instances.max(peak(&|group| limits(group).max_surge));
             if peers[0].role != Role::Bastion && !policy.cloud_only {
                 let draining = peak(&|group| limits(group).max_draining.min(group.to_replace()));
-                shape.most_draining = shape.most_draining.max(draining.min(drain_cap(groups, policy)));
+                shape.most_draining =
+                    shape.most_draining.max(draining.min(max_evicting_nodes(groups, policy)));
             }
         }
         shape
@@ -58,7 +60,7 @@ impl Shape {
 
 /// How many nodes may evict at once across the cluster. By default that is no more than a serial roll
 /// would reach.
-pub(crate) fn drain_cap(groups: &[GroupPlan], policy: &Policy) -> usize {
+pub(crate) fn max_evicting_nodes(groups: &[GroupPlan], policy: &Policy) -> usize {
     let draining = groups.iter().filter(|group| group.to_replace() > 0 && group.role != Role::Bastion);
     policy.max_draining.or(draining.map(|group| group.limits.max_draining).max()).unwrap_or(1).max(1)
 }

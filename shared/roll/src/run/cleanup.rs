@@ -1,250 +1,277 @@
-//! Puts surviving nodes back in service, however a run ends, and says what is left.
+//! Puts the surviving nodes back in service, however a run ends, and says what is left.
 
 use std::time::Duration;
 
 use futures::{StreamExt, future::join_all, stream};
 use kops_model::{
-    Fault, Group, Instance, InstanceId, KubeView, NodeName, Reason, Snapshot, Standing,
-    fleet::Power,
+    Fault, InstanceId, KubeView, Standing,
+    cloud::{Membership, Power},
     marks::{self, Mark},
     node::Node,
+    snapshot::{Group, Instance, Reason, Snapshot},
 };
+use kops_provider::Reading;
 use tokio::time::{Instant, sleep, timeout};
 
-use super::Run;
+use super::{Run, nodes::NodeEvent, retry::retry_until};
 use crate::{
+    clients::{Kubernetes, Leases},
     event::Subject,
-    memory::CLOUD_LAG,
-    world::{Operator, World},
+    frontend::Frontend,
+    state::{CLOUD_LAG, Phase},
 };
 
 /// How long the cleanup as a whole waits for requests to stop failing.
-const PATIENCE: Duration = Duration::from_secs(25);
-/// How long it waits for the cloud before it makes do with the last reading. Whoever sent a signal may
+const CLEANUP_TIMEOUT: Duration = Duration::from_secs(25);
+/// How long it waits for the cloud before it uses the last reading instead. Whoever sent a signal may
 /// kill us soon, and the cordons must be gone by then.
-const CLOUD_PATIENCE: Duration = Duration::from_secs(2);
-const PATCHES_AT_ONCE: usize = 32;
+const CLOUD_READ_TIMEOUT: Duration = Duration::from_secs(2);
+const CONCURRENT_PATCHES: usize = 32;
 
 /// What the cleanup has to say.
 #[derive(Default)]
-pub(super) struct Tidied {
+pub(super) struct CleanupReport {
     /// Whether something that should have been put back was not.
-    pub(super) incomplete: bool,
+    pub(super) is_incomplete: bool,
     pub(super) notes: Vec<String>,
 }
 
-impl Tidied {
-    fn miss(&mut self, note: String) {
-        self.incomplete = true;
+impl CleanupReport {
+    fn left_behind(&mut self, note: String) {
+        self.is_incomplete = true;
         self.notes.push(note);
     }
 }
 
-/// Repeats `request` until `deadline` while it fails in a way that may pass.
-pub(super) async fn insist<T>(
-    deadline: Instant,
-    mut request: impl AsyncFnMut() -> Result<T, Fault>,
-) -> Result<T, Fault> {
-    let mut tries = 0;
-    loop {
-        tries += 1;
-        match request().await {
-            Err(fault) if fault.may_pass() && (tries < 2 || Instant::now() < deadline) => {
-                sleep(Duration::from_millis(500)).await
-            }
-            result => return result,
-        }
-    }
-}
+type Survivor<'a> = (&'a Group, &'a Instance);
 
-impl<W: World, O: Operator> Run<'_, W, O> {
-    pub(super) async fn tidy(&self, error: Option<&str>) -> Tidied {
-        let (mut tidied, deadline) = (Tidied::default(), Instant::now() + PATIENCE);
+impl<K: Kubernetes + Leases, F: Frontend> Run<'_, K, F> {
+    /// `error` is why the run failed, if it did.
+    pub(super) async fn clean_up(&self, error: Option<&str>) -> CleanupReport {
+        let (mut report, deadline) = (CleanupReport::default(), Instant::now() + CLEANUP_TIMEOUT);
         let snapshot = match self.read_for_cleanup(deadline).await {
             Ok(snapshot) => snapshot,
             Err(fault) => {
-                tidied.miss(format!(
+                report.left_behind(format!(
                     "Nodes may still be cordoned and out of their load balancers, since we {fault}. \
                      `abort --yes` puts them back."
                 ));
-                return tidied;
+                return report;
             }
         };
-        let memory = &self.memory;
+        let survivors = self.find_survivors(&snapshot, &mut report);
+        let mut out_of_balancers = survivors.clone();
+        out_of_balancers.retain(|(_, instance)| self.was_drained(instance) || self.may_be_detached(instance));
+        let mut to_unmark = survivors.clone();
+        if self.plan.cloud.reuses_names {
+            // The cloud may recreate such a machine, and the new one would inherit the Node with its marks.
+            to_unmark.extend(snapshot.instances().filter(|(_, instance)| {
+                instance.standing == Standing::Leaving && !self.state.phase(&instance.id).may_be_terminated()
+            }));
+        }
+        let (unmarked, still_out) = futures::join!(
+            self.unmark_nodes(&to_unmark, deadline, &mut report),
+            self.restore_backends(&out_of_balancers, deadline)
+        );
+        for note in still_out {
+            report.left_behind(note);
+        }
+        if let Some(error) = error {
+            let drained = survivors.iter().filter(|(_, instance)| self.was_drained(instance));
+            let subjects: Vec<_> = drained.map(|(group, instance)| Subject::new(group, instance)).collect();
+            join_all(subjects.iter().map(|it| self.record_event(&snapshot, it, NodeEvent::Failed(error))))
+                .await;
+        }
+        self.clean_up_surges(&survivors, deadline, &mut report).await;
+
+        let terminated =
+            self.state.instances().filter(|(_, instance)| instance.phase.is_terminated()).count();
+        let is_unfinished =
+            error.is_some() || self.plan.policy.is_abort() || terminated < self.plan.to_replace();
+        if unmarked > 0 && is_unfinished {
+            report.notes.insert(0, format!("Removed the roll's marks from {unmarked} node(s)."));
+        }
+        report
+    }
+
+    /// The instances that go on running. Reports those that are neither surely gone nor fit to go on.
+    fn find_survivors<'a>(&self, snapshot: &'a Snapshot, report: &mut CleanupReport) -> Vec<Survivor<'a>> {
         let mut survivors = Vec::new();
         for (group, instance) in snapshot.instances() {
             let id = &instance.id;
-            if memory.ended.contains(id) {
-                tidied.notes.extend(held_by_hook(group, instance));
-            } else if instance.standing != Standing::Leaving && memory.ending.contains(id) {
-                tidied.miss(format!("{id} is drained and may be terminating, so it stays cordoned."));
-            } else if instance.standing != Standing::Leaving {
-                survivors.push((group, instance));
+            match self.state.phase(id) {
+                Phase::Terminated => {
+                    if let Some(holder) = &instance.termination_held_by
+                        && instance.power == Power::Running
+                    {
+                        let state = &instance.state;
+                        report.notes.push(format!(
+                            "{id} is drained and still running: {holder} holds it in {state}."
+                        ));
+                    }
+                }
+                _ if instance.standing == Standing::Leaving => {}
+                Phase::Terminating(_) => {
+                    report.left_behind(format!(
+                        "{id} is drained and may be terminating, so it stays cordoned."
+                    ));
+                }
+                _ if self.has_lost_its_node(instance) => report.left_behind(format!(
+                    "{id} is drained and its Node is deleted. Run again, or `abort --yes`, to replace it."
+                )),
+                Phase::Waiting | Phase::Draining(_) | Phase::Vanished => survivors.push((group, instance)),
             }
         }
-        let is_drained = |instance: &Instance| {
-            memory.drains.contains_key(&instance.id)
-                || instance.node.as_ref().is_some_and(|node| node.bears(Mark::Drain))
-        };
-        let is_detached = |instance: &Instance| {
-            instance.standing == Standing::Detached || memory.detached.contains(&instance.id)
-        };
-        let mut taken_out = survivors.clone();
-        taken_out.retain(|(_, i)| is_drained(i) || is_detached(i) || memory.detaching.contains_key(&i.id));
+        survivors
+    }
 
-        let (restored, still_out) = futures::join!(
-            self.unmark_all(&survivors, deadline, &mut tidied),
-            self.restore_targets(&taken_out, deadline)
-        );
-        still_out.into_iter().for_each(|note| tidied.miss(note));
-        if let Some(error) = error {
-            let drained = survivors.iter().filter(|(_, instance)| is_drained(instance));
-            let subjects: Vec<_> = drained.map(|(group, instance)| Subject::of(group, instance)).collect();
-            join_all(
-                subjects.iter().map(|it| self.announce(&snapshot, it, "RollingUpdateFailed", error, true)),
-            )
-            .await;
-        }
+    /// Whether this roll has deleted its Node. A kubelet does not register again while it runs.
+    fn has_lost_its_node(&self, instance: &Instance) -> bool {
+        let had_node = self.state.drain(&instance.id).is_some_and(|drain| drain.had_node);
+        self.plan.cloud.reuses_names && had_node && instance.node.is_none()
+            || self.plan.record.has_deleted_node_of(instance)
+    }
 
-        let abort = self.plan.policy.selection.abort;
-        let mut stale_tags = Vec::new();
+    fn was_drained(&self, instance: &Instance) -> bool {
+        self.state.drain(&instance.id).is_some()
+            || instance.node.as_ref().is_some_and(|node| node.has_mark(Mark::Drain))
+    }
+
+    fn has_surge(&self, instance: &Instance) -> bool {
+        instance.standing == Standing::Detached || self.state.surge(&instance.id).has_started()
+    }
+
+    fn may_be_detached(&self, instance: &Instance) -> bool {
+        self.plan.surge_detaches()
+            && (self.has_surge(instance) || self.state.surge(&instance.id).requested().is_some())
+    }
+
+    /// Reports the instances that run beside their replacements. An abort also removes the marks of surges
+    /// that never started.
+    async fn clean_up_surges(
+        &self,
+        survivors: &[Survivor<'_>],
+        deadline: Instant,
+        report: &mut CleanupReport,
+    ) {
+        let is_abort = self.plan.policy.is_abort();
+        let mut only_marked = Vec::new();
         for (group, instance) in survivors {
-            let id = &instance.id;
-            if is_detached(instance) {
-                let note = format!(
-                    "{id} is detached from {} and still running; the next roll replaces it.",
-                    group.name()
-                );
-                if abort { tidied.miss(note) } else { tidied.notes.push(note) }
-            } else if abort && instance.reasons.contains(&Reason::Detached) {
-                stale_tags.push(id);
+            let (id, group) = (&instance.id, group.name());
+            if self.has_surge(instance) {
+                let note =
+                    format!("{id} is detached from {group} and still running; the next roll replaces it.");
+                // A pool that has grown may recreate the old machine by itself. The new one is not selected,
+                // so the group stays too large although this run has done all that it planned.
+                let was_recreated = self.plan.cloud.reuses_names && !self.plan.initial_instances.contains(id);
+                if is_abort || was_recreated { report.left_behind(note) } else { report.notes.push(note) }
+            } else if is_abort && instance.is_marked_for_surge() {
+                only_marked.push(id);
             }
         }
-        if !stale_tags.is_empty() {
-            self.untag(&stale_tags, deadline, &mut tidied).await;
+        if !only_marked.is_empty() {
+            self.remove_surge_marks(&only_marked, deadline, report).await;
         }
-        if restored > 0 && (error.is_some() || abort || memory.ended.len() < self.plan.to_replace()) {
-            tidied.notes.insert(0, format!("Removed the roll's marks from {restored} node(s)."));
-        }
-        tidied
     }
 
     /// Puts back the nodes that an earlier run half drained and that this one leaves alone. Their groups
     /// may need them before they can spare another node.
-    pub(super) async fn restore_unselected(&self) {
+    pub(super) async fn restore_unselected_nodes(&self) {
         let plan = self.plan;
-        let is_marked = |node: &NodeName| plan.marked.contains(node);
-        if plan.to_replace() == 0
-            || !plan
-                .instances()
-                .any(|i| !i.selected && i.needs_update && i.node.as_ref().is_some_and(is_marked))
-        {
+        let any_may_be_half_drained = plan.instances().any(|it| {
+            !it.selected && it.needs_update && it.node.as_ref().is_some_and(|node| plan.marked.contains(node))
+        });
+        if plan.to_replace() == 0 || !any_may_be_half_drained {
             return;
         }
         // Whatever fails here is tried again, and reported, by the cleanup at the end.
-        let deadline = Instant::now() + PATIENCE;
+        let deadline = Instant::now() + CLEANUP_TIMEOUT;
         let Ok(snapshot) = self.read_for_cleanup(deadline).await else { return };
-        let half_drained = snapshot.instances().filter(|(_, instance)| {
-            instance.reasons.contains(&Reason::HalfDrained) && !plan.targets.contains(&instance.id)
-        });
-        let half_drained: Vec<_> = half_drained.collect();
-        // The mark is how the cleanup knows that a node may be out of its load balancers.
-        if self.restore_targets(&half_drained, deadline).await.is_empty() {
-            self.unmark_all(&half_drained, deadline, &mut Tidied::default()).await;
+        let half_drained: Vec<_> = (snapshot.instances())
+            .filter(|(_, instance)| {
+                instance.reasons.contains(&Reason::HalfDrained) && !plan.is_selected(instance)
+            })
+            .collect();
+        // The marks go last, since they tell that cleanup that a node may be out of its load balancers.
+        if self.restore_backends(&half_drained, deadline).await.is_empty() {
+            self.unmark_nodes(&half_drained, deadline, &mut CleanupReport::default()).await;
         }
     }
 
     /// Current Nodes, with the cloud as it is or else as it was last seen.
     async fn read_for_cleanup(&self, deadline: Instant) -> Result<Snapshot, Fault> {
-        let (world, plan) = (self.world, self.plan);
-        let kube = async {
+        let (cloud, plan) = (self.clients.cloud, self.plan);
+        let read_nodes = async {
             if plan.policy.cloud_only {
                 return Ok(None);
             }
-            let nodes = insist(deadline, async || world.nodes().await).await?;
+            let nodes = retry_until(deadline, || self.clients.kube.nodes()).await?;
             Ok::<_, Fault>(Some(KubeView { nodes, ..KubeView::default() }))
         };
-        let no_pools = Default::default();
-        let (fleet, kube) = futures::join!(timeout(CLOUD_PATIENCE, world.fleet_watching(&no_pools)), kube);
-        let (kube, now) = (kube?, self.operator.wall_clock());
+        let quickest = Reading::Poll { watched: &Default::default(), marked: &Default::default() };
+        let (fleet, kube) = futures::join!(timeout(CLOUD_READ_TIMEOUT, cloud.fleet(quickest)), read_nodes);
+        let (kube, now) = (kube?, self.frontend.wall_clock());
         let fleet = match fleet {
             Ok(Ok(fleet)) => fleet,
-            _ => match self.observer.recall(plan, kube.clone(), now) {
+            _ => match self.reader.join_last_poll(plan, kube.clone(), now) {
                 Some(snapshot) => return Ok(snapshot),
-                None => insist(deadline, async || world.fleet().await).await?,
+                None => retry_until(deadline, || cloud.fleet(Reading::Repeated)).await?,
             },
         };
-        Ok(Snapshot::join(plan.specs.clone(), Some(&fleet), kube, now))
+        Ok(Snapshot::new(plan.specs.clone(), Some(&fleet), kube, now))
     }
 
-    /// Removes our marks, cordons first. Returns how many Nodes had some and now have none.
-    async fn unmark_all(
+    /// Removes our marks, from cordoned Nodes first. Returns how many Nodes had some and now have none.
+    async fn unmark_nodes(
         &self,
-        survivors: &[(&Group, &Instance)],
+        survivors: &[Survivor<'_>],
         deadline: Instant,
-        tidied: &mut Tidied,
+        report: &mut CleanupReport,
     ) -> usize {
-        let nodes =
-            survivors.iter().filter_map(|(group, instance)| Some((*group, instance.node.as_deref()?)));
-        let mut marked: Vec<_> = nodes
-            .filter(|(group, node)| !node.marks().is_empty() || self.plan.untaints(group, node))
-            .collect();
-        marked.sort_by_key(|(_, node)| !node.unschedulable);
-        let unmark = async |node: &Node| {
+        let mut marked = Vec::new();
+        for (group, instance) in survivors {
+            marked.extend(instance.node.as_deref().filter(|node| self.plan.has_marks_to_remove(group, node)));
+        }
+        marked.sort_by_key(|node| !node.unschedulable);
+        let patches = stream::iter(&marked).map(|node| {
             // kOps keeps no record of its marks. The taint can only be a roll's, but a cordon may be anyone's.
-            let change =
-                if node.marks().is_empty() { |node: &Node| node.tainting(false) } else { Node::unmarking };
-            insist(deadline, async || self.patch_from(node.clone(), change).await).await
-        };
-        let patches = stream::iter(&marked).map(|(_, node)| unmark(node));
-        let results: Vec<_> = patches.buffered(PATCHES_AT_ONCE).collect().await;
-        let mut restored = 0;
-        for ((_, node), result) in marked.into_iter().zip(results) {
+            let is_from_kops = node.marks().is_empty();
+            let change = if is_from_kops { |node: &Node| node.tainting(false) } else { Node::unmarking };
+            retry_until(deadline, move || self.patch_node(Node::clone(node), change))
+        });
+        let results: Vec<_> = patches.buffered(CONCURRENT_PATCHES).collect().await;
+        let mut unmarked = 0;
+        for (node, result) in marked.into_iter().zip(results) {
             let (name, label) = (&node.name, marks::EXCLUDE_LABEL);
             match result {
-                Ok(changed) => restored += usize::from(changed),
-                Err(fault) => tidied.miss(format!(
+                Ok(changed) => unmarked += usize::from(changed),
+                Err(fault) => report.left_behind(format!(
                     "Node {name} keeps its marks, since we {fault}. `abort --yes` removes them."
                 )),
             }
             if node.marks().is_empty() && node.unschedulable {
-                tidied.notes.push(format!(
+                report.notes.push(format!(
                     "{name} is cordoned. If kOps did that, run: kubectl uncordon {name}; kubectl label node {name} {label}-"
                 ));
             }
         }
-        restored
+        unmarked
     }
 
-    /// Removes the tag from instances that a run tagged and did not get to detach. Without its tag a
-    /// detached instance could not be found again, so a second, later reading must show it in its pool.
-    async fn untag(&self, ids: &[&InstanceId], deadline: Instant, tidied: &mut Tidied) {
-        let world = self.world;
+    /// Without its mark a detached instance could never be found again. So a second reading, late enough
+    /// to show any detach, must still have the instance in its pool.
+    async fn remove_surge_marks(&self, ids: &[&InstanceId], deadline: Instant, report: &mut CleanupReport) {
+        let Some(surges) = self.clients.cloud.surges() else { return };
         sleep(CLOUD_LAG).await;
-        let fleet = insist(deadline, async || world.fleet().await).await;
+        let fleet = retry_until(deadline, || self.clients.cloud.fleet(Reading::Repeated)).await;
         for id in ids {
-            let is_attached = fleet.as_ref().is_ok_and(|fleet| {
-                let mut members = fleet.pools.iter().flat_map(|pool| &pool.members);
-                members.any(|member| member.id == **id && member.lifecycle == "InService")
+            let mut machines = fleet.iter().flat_map(|fleet| &fleet.groups).flat_map(|group| &group.machines);
+            let is_in_pool = machines.any(|it| {
+                it.id == **id && it.standing == Standing::InService && it.membership == Membership::Listed
             });
-            if !is_attached
-                || insist(deadline, async || self.write(world.untag_detached(id)).await).await.is_err()
-            {
-                tidied.miss(format!("{id} keeps its detach tag, so the next roll replaces it."));
+            if !is_in_pool || retry_until(deadline, || self.write(surges.unmark(id))).await.is_err() {
+                report.left_behind(format!("{id} keeps its detach tag, so the next roll replaces it."));
             }
         }
     }
-}
-
-/// The note for an instance that we terminated and that a lifecycle hook keeps running.
-fn held_by_hook(group: &Group, instance: &Instance) -> Option<String> {
-    if instance.power != Power::Running || instance.lifecycle != "Terminating:Wait" {
-        return None;
-    }
-    let hooks = group.pool.iter().flat_map(|pool| &pool.termination_hooks);
-    let names: String = hooks.map(|hook| format!(" {hook}")).collect();
-    Some(format!(
-        "{} is drained and still running: lifecycle hook{names} holds it in Terminating:Wait.",
-        instance.id
-    ))
 }

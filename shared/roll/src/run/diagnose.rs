@@ -4,29 +4,30 @@ use kops_model::Role;
 
 use super::Run;
 use crate::{
-    memory::Health,
-    world::{Operator, World},
+    clients::{Kubernetes, Leases},
+    frontend::Frontend,
 };
 
-impl<W: World, O: Operator> Run<'_, W, O> {
-    /// Lines to follow the error: each active group's launch failure, or the end of the console output
-    /// of its first instance that has not joined. What cannot be read is left out.
+impl<K: Kubernetes + Leases, F: Frontend> Run<'_, K, F> {
+    /// Lines to follow the error. For each group that is being rolled, they give its launch failure, and the
+    /// end of the console output of its first unhealthy replacement. What cannot be read is left out.
     pub(super) async fn diagnose(&self) -> String {
         let mut lines = String::new();
-        let Some(snapshot) = self.observer.recall(self.plan, None, self.operator.wall_clock()) else {
+        let Some(diagnostics) = self.clients.cloud.diagnostics() else { return lines };
+        let Some(snapshot) = self.reader.join_last_poll(self.plan, None, self.frontend.wall_clock()) else {
             return lines;
         };
-        for group in snapshot.groups.iter().filter(|group| self.memory.is_active(group.name())) {
-            if let Some(pool) = &group.pool
-                && let Ok(Some(error)) = self.world.launch_error(&pool.name).await
+        for group in snapshot.groups.iter().filter(|group| self.state.is_rolling(group.name())) {
+            if group.pool.is_some()
+                && let Ok(Some(error)) = diagnostics.launch_error(group).await
             {
                 lines += &format!("\nThe latest launch in {} failed: {error}", group.name());
             }
-            let mut newcomers = group.attached().filter(|instance| !self.plan.targets.contains(&instance.id));
-            let absent = newcomers
-                .find(|instance| !matches!(self.memory.health.get(&instance.id), Some(Health::Since(_))));
-            if let Some(instance) = absent.filter(|_| group.role() != Role::Bastion)
-                && let Ok(tail) = self.world.console_tail(&instance.id).await
+            let unhealthy =
+                group.attached().find(|it| !self.plan.is_selected(it) && !self.state.is_healthy(&it.id));
+            if group.role() != Role::Bastion
+                && let Some(instance) = unhealthy
+                && let Ok(tail) = diagnostics.console_tail(&instance.id).await
                 && !tail.trim().is_empty()
             {
                 lines += &format!("\nThe console output of {} ends:", instance.id);

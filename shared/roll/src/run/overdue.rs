@@ -1,16 +1,17 @@
-//! What happens when a wait runs out: the roll stops and names a way out, or gives that wait up.
+//! Handles a wait that times out. The roll either stops and names a way out, or goes on without the thing.
 
 use kops_model::duration;
 use tokio::time::Instant;
 
-use super::{Halt, Run};
+use super::{EarlyExit, Run};
 use crate::{
-    decide::{Wait, WaitKind},
-    memory::GivenUp,
-    world::{Operator, World},
+    clients::{Kubernetes, Leases},
+    frontend::Frontend,
+    state::GivenUp,
+    wait::{Wait, WaitKind},
 };
 
-/// That `wait` has run out, as a sentence.
+/// Says in a sentence that `wait` has timed out.
 pub(super) fn describe(wait: &Wait) -> String {
     let limit = duration::show(wait.limit.unwrap_or_default());
     let place = wait.group.as_ref().map(|group| format!("{group}: ")).unwrap_or_default();
@@ -20,67 +21,78 @@ pub(super) fn describe(wait: &Wait) -> String {
     }
 }
 
-impl<W: World, O: Operator> Run<'_, W, O> {
+/// The part of a drain that `wait` belongs to. `None` for a wait of a group or of the whole roll.
+fn part_of_drain(wait: &Wait) -> Option<GivenUp> {
+    wait.instance.as_ref()?;
+    Some(match wait.kind {
+        WaitKind::Volumes => GivenUp::Volumes,
+        WaitKind::Budget | WaitKind::Pods => GivenUp::Pods,
+        WaitKind::LoadBalancer => GivenUp::Balancers,
+        _ => GivenUp::Workloads,
+    })
+}
+
+impl<K: Kubernetes + Leases, F: Frontend> Run<'_, K, F> {
     /// The first of `waits` that has lasted too long.
     pub(super) fn overdue<'a>(&self, waits: &'a [Wait]) -> Option<&'a Wait> {
         let for_workloads = waits.iter().find(|wait| wait.kind == WaitKind::Workload);
-        if for_workloads.is_some() && self.memory.new_nodes.has_failed_for_good(self.plan, Instant::now()) {
+        if for_workloads.is_some() && self.state.new_nodes.has_failed_for_good(self.plan, Instant::now()) {
             return for_workloads;
         }
-        self.waits.overdue(waits)
+        self.timers.overdue(waits)
     }
 
     /// Ends the run, or where the policy allows it gives `wait` up with a warning.
-    pub(super) fn expire(&mut self, wait: &Wait) -> Result<(), Halt> {
-        if let (WaitKind::Workload, Some(failure)) = (wait.kind, self.memory.new_nodes.failure()) {
-            return Err(Halt::Failed(format!(
+    pub(super) fn time_out(&mut self, wait: &Wait) -> Result<(), EarlyExit> {
+        if let (WaitKind::Workload, Some(failure)) = (wait.kind, self.state.new_nodes.failure()) {
+            return Err(EarlyExit::Failed(format!(
                 "{failure}, so no further old node is given up.\n\
                  To move its pods back, cordon the new nodes and delete those pods. After you revert or mend \
                  the change, the next roll replaces the new nodes first. If they are not to blame, pass \
                  --wait-for-workloads none."
             )));
         }
-        let policy = &self.plan.policy;
-        let group = wait.group.as_ref().and_then(|name| self.memory.groups.get(name));
-        let part = match (&wait.instance, wait.kind) {
-            (Some(_), WaitKind::Volumes) => Some(GivenUp::Volumes),
-            (Some(_), WaitKind::Budget | WaitKind::Pods) => Some(GivenUp::Pods),
-            (Some(_), WaitKind::LoadBalancer) => Some(GivenUp::Balancers),
-            (Some(_), _) => Some(GivenUp::Workloads),
-            (None, _) => None,
-        };
-        let may_give_up = match (&part, wait.kind) {
-            (_, WaitKind::ControlPlane) => false,
-            (Some(GivenUp::Volumes), _) => true,
-            (Some(GivenUp::Pods | GivenUp::Balancers), _) => !policy.fail_on_drain_error,
-            // What still holds after a waiver cannot be waived, such as a load balancer's last target.
-            (None, _) if group.is_some_and(|group| group.waived) => false,
-            _ => !policy.fail_on_validate_error,
-        };
-        if !may_give_up {
+        let part = part_of_drain(wait);
+        if !self.may_give_up(wait, part.as_ref()) {
             let why = describe(wait) + &self.way_out(wait);
-            let is_of_new_node =
+            let is_for_new_node =
                 matches!(wait.kind, WaitKind::Launch | WaitKind::Boot | WaitKind::ControlPlane);
-            return Err(if is_of_new_node || part.is_none() {
-                Halt::Unhealthy(why)
+            return Err(if is_for_new_node || part.is_none() {
+                EarlyExit::Unhealthy(why)
             } else {
-                Halt::Failed(why)
+                EarlyExit::Failed(why)
             });
         }
         if matches!(part, None | Some(GivenUp::Workloads)) {
-            self.memory.workloads.forgive();
+            self.state.evicted.give_up();
         }
-        match (&wait.group, wait.instance.as_ref().and_then(|id| self.memory.drains.get_mut(id))) {
-            (_, Some(drain)) => drain.given_up.extend(part),
-            (Some(group), None) => self.memory.group(group).waived = true,
-            (None, None) => self.memory.closing_waived = true,
+        if let Some(drain) = wait.instance.as_ref().and_then(|id| self.state.drain_mut(id)) {
+            drain.given_up.extend(part);
+        } else if let Some(group) = &wait.group {
+            self.state.group_mut(group).skip_health_checks = true;
+        } else {
+            self.state.skip_cluster_checks = true;
         }
-        self.waits.restart(wait);
+        self.timers.restart(wait);
         self.warn(format!("{}; going on", describe(wait)));
         Ok(())
     }
 
-    /// What the operator can do about `wait`, on a line of its own, where running again would not help.
+    fn may_give_up(&self, wait: &Wait, part: Option<&GivenUp>) -> bool {
+        let policy = &self.plan.policy;
+        let group = wait.group.as_ref().and_then(|name| self.state.groups.get(name));
+        match part {
+            _ if wait.kind == WaitKind::ControlPlane => false,
+            Some(GivenUp::Volumes) => true,
+            Some(GivenUp::Pods | GivenUp::Balancers) => !policy.fail_on_drain_error,
+            // The group skips its health checks already, so this is one that cannot be skipped, such as
+            // that for a load balancer's last backend.
+            None if group.is_some_and(|group| group.skip_health_checks) => false,
+            _ => !policy.fail_on_validate_error,
+        }
+    }
+
+    /// What the user can do about `wait`, on a line of its own, where running again would not help.
     fn way_out(&self, wait: &Wait) -> String {
         let anyway = wait.instance.as_ref().map(|id| {
             format!(

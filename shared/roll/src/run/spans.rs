@@ -1,4 +1,4 @@
-//! The spans of a roll: one for each step, and one for each drain, from its cordon to its termination.
+//! The trace of a roll: a span for each action, and one for each drain, from its cordon to its termination.
 
 use std::collections::BTreeMap;
 
@@ -6,57 +6,73 @@ use kops_model::InstanceId;
 use tracing::{Span, field::Empty, info_span};
 
 use crate::{
-    decide::Step,
+    decide::Action,
     event::{Event, Subject},
 };
 
-/// The drains under way.
+/// The spans of the drains that are under way.
 #[derive(Default)]
 pub(super) struct Spans(BTreeMap<InstanceId, Span>);
 
+/// What an action is a part of.
+enum Scope<'a> {
+    Group,
+    Instance(&'a Subject),
+    Drain(&'a Subject),
+}
+
 impl Spans {
-    /// Opens the span of `step`, inside that of its drain if it is part of one.
-    pub(super) fn step(&mut self, step: &Step) -> Span {
-        let (name, subject, draining) = match step {
-            Step::Begin(_) => ("begin group", None, false),
-            Step::Taint(subject) => ("taint", Some(subject), false),
-            Step::Shield(subject) => ("shield", Some(subject), false),
-            Step::Tag(subject) => ("tag", Some(subject), false),
-            Step::Detach(subject) => ("detach", Some(subject), false),
-            Step::BeforeDrain(subject) => ("before drain", Some(subject), false),
-            Step::Cordon(subject) => ("cordon", Some(subject), true),
-            Step::Deregister(subject, ..) => ("deregister", Some(subject), true),
-            Step::Evict(subject, _) => ("evict", Some(subject), true),
-            Step::HandOver(subject, _) => ("hand over", Some(subject), true),
-            Step::Terminate { subject, .. } => {
+    /// Opens the span of `action`, inside that of its drain if it is part of one.
+    pub(super) fn open(&mut self, action: &Action) -> Span {
+        let (name, scope) = match action {
+            Action::BeginGroup(_) => ("begin group", Scope::Group),
+            Action::Taint(subject) => ("taint", Scope::Instance(subject)),
+            Action::DisableScaleDown(subject) => ("shield", Scope::Instance(subject)),
+            Action::RemoveInheritedMarks(subject) => ("unmark", Scope::Instance(subject)),
+            Action::MarkForSurge(subject) => ("tag", Scope::Instance(subject)),
+            Action::StartSurge(subject) => ("detach", Scope::Instance(subject)),
+            Action::RunBeforeDrainHook(subject) => ("before drain", Scope::Instance(subject)),
+            Action::Cordon(subject) => ("cordon", Scope::Drain(subject)),
+            Action::Deregister(subject, ..) => ("deregister", Scope::Drain(subject)),
+            Action::Evict(subject, _) => ("evict", Scope::Drain(subject)),
+            Action::EvictOwnPod(subject, _) => ("hand over", Scope::Drain(subject)),
+            Action::DeleteNode(subject) => ("delete node", Scope::Drain(subject)),
+            Action::Terminate { subject, .. } => {
                 self.0.remove(&subject.instance);
-                ("terminate", Some(subject), false)
+                ("terminate", Scope::Instance(subject))
             }
-            Step::Replaced(subject) => ("replaced", Some(subject), false),
-            Step::Finish(_) => ("finish group", None, false),
+            Action::Refill(_) => ("refill", Scope::Group),
+            Action::ReportReplaced(subject) => ("replaced", Scope::Instance(subject)),
+            Action::FinishGroup(_) => ("finish group", Scope::Group),
         };
-        let open = |name: &str, parent: Option<&Span>| {
+        let span = |name: &str, subject: Option<&Subject>, parent: Option<&Span>| {
             info_span!(
                 parent: parent.and_then(Span::id),
                 "step",
                 otel.name = name,
-                group = step.group().as_str(),
+                group = action.group().as_str(),
                 instance = subject.map(|subject| subject.instance.as_str()),
                 node = subject.and_then(|subject| subject.node.as_ref()).map(|node| node.as_str()),
                 error = Empty,
             )
         };
-        let drain = subject
-            .filter(|_| draining)
-            .map(|subject| &*self.0.entry(subject.instance.clone()).or_insert_with(|| open("drain", None)));
-        open(name, drain)
+        match scope {
+            Scope::Group => span(name, None, None),
+            Scope::Instance(subject) => span(name, Some(subject), None),
+            Scope::Drain(subject) => {
+                let drain = self
+                    .0
+                    .entry(subject.instance.clone())
+                    .or_insert_with(|| span("drain", Some(subject), None));
+                span(name, Some(subject), Some(drain))
+            }
+        }
     }
 
-    /// Ends the drain of an instance that was seen to be gone.
-    pub(super) fn notice(&mut self, event: &Event) {
-        if let Event::Terminated(Subject { instance, .. }) | Event::Vanished(Subject { instance, .. }) = event
-        {
-            self.0.remove(instance);
+    /// Ends the drain of an instance that a reading has shown to be gone.
+    pub(super) fn observe(&mut self, event: &Event) {
+        if let Event::Terminated(subject) | Event::Vanished(subject) = event {
+            self.0.remove(&subject.instance);
         }
     }
 

@@ -6,13 +6,14 @@ use std::{
 };
 
 use kops_roll::{
-    Plan, Policy, SurveyError,
+    Clients, Depth, Plan, PlanError, Policy,
     event::{Event, Outcome, Summary},
 };
 use tokio::time::{Instant, sleep};
 
 use crate::{
-    client::{Client, Faults},
+    client::Client,
+    faults::Faults,
     world::{MINUTE, Ms, World, timestamp},
     write_logs,
 };
@@ -24,7 +25,7 @@ pub async fn pause(delay: Ms) {
 /// How a process ended.
 #[derive(Debug)]
 pub enum End {
-    Unplanned(SurveyError),
+    Unplanned(PlanError),
     Killed,
     Finished(Summary),
 }
@@ -74,10 +75,12 @@ impl Sim {
         Client::new(self, self.runs.replace(self.runs.get() + 1))
     }
 
-    pub async fn survey(&self, client: &Client<'_>, acting: bool) -> Result<Plan, SurveyError> {
+    pub async fn make_plan(&self, client: &Client<'_>, depth: Depth) -> Result<Plan, PlanError> {
         let policy = Policy { holder: format!("run-{}", client.run), ..self.world().policy.clone() };
         let specs = self.world().specs().into();
-        kops_roll::survey(client, specs, policy, acting, timestamp(self.now())).await
+        let provider = client.provider();
+        let clients = Clients::new(&*provider, client, client);
+        kops_roll::make_plan(clients, specs, policy, depth, timestamp(self.now())).await
     }
 
     /// One process, from its start to its end.
@@ -87,10 +90,12 @@ impl Sim {
 
     pub async fn run_as(&self, client: &Client<'_>) -> Ran {
         let process = async {
-            match self.survey(client, true).await {
+            match self.make_plan(client, Depth::Complete).await {
                 Ok(plan) => {
                     write_logs::log(self.now(), client.run, serde_json::to_string(&plan).unwrap());
-                    End::Finished(kops_roll::run(client, client, &plan).await)
+                    let provider = client.provider();
+                    let clients = Clients::new(&*provider, client, client);
+                    End::Finished(kops_roll::run_plan(clients, client, &plan, Instant::now()).await)
                 }
                 Err(error) => {
                     write_logs::log(self.now(), client.run, &error);

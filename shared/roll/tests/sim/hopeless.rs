@@ -7,9 +7,9 @@ use kops_model::Role;
 use kops_roll::event::Outcome;
 
 use crate::{
-    client::{Mishap, Op},
+    faults::{Mishap, Op},
     harness::{End, Sim, pause},
-    random::{WRITES, pick},
+    random::{pick, writes},
     world::{App, Defect, MINUTE, SECOND, World},
 };
 
@@ -39,7 +39,7 @@ pub async fn roll_bad_image(mut world: World, rng: &mut Rng) -> BTreeSet<String>
     let replicas = if world.groups[group].target > 1 { rng.usize(1..=4) } else { 1 };
     world.add_app(App { group: Some(group), ..App::new("shop", replicas) });
     world.policy.validation_timeout = Duration::from_mins(4);
-    world.on(pick(rng, &WRITES), rng.usize(..8), Mishap::CrashAfter);
+    world.on(pick(rng, writes(world.cloud)), rng.usize(..8), Mishap::CrashAfter);
     let sim = Sim::new(world);
     let mut ran = sim.run().await;
     while matches!(ran.end, End::Killed) {

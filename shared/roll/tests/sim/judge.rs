@@ -6,17 +6,18 @@
 
 use std::collections::BTreeSet;
 
-use kops_model::{Role, fleet::TargetState, lease::Lease, spec::Amount};
+use kops_model::{Role, cloud::BackendState, lease::Lease, spec::Amount};
 
 use crate::{
-    client::Op,
-    kube::{CORDON, EXCLUDE, NEEDS_UPDATE, RECORD, SHIELD, TAINT, bears},
+    cloud::CloudKind,
+    faults::Op,
+    kube::{CORDON, EXCLUDE, NEEDS_UPDATE, NO_SCALE_DOWN, RECORD, TAINT, bears},
     world::{CURRENT, Ms, SECOND, Vm, World},
 };
 
 fn disrupts(op: Op) -> bool {
     use Op::*;
-    matches!(op, Tag | Detach | Cordon | Deregister | Evict | Terminate | TerminateInPool)
+    matches!(op, Tag | Detach | Cordon | Deregister | Evict | DeleteNode | Terminate | TerminateInPool)
 }
 
 fn millis(duration: std::time::Duration) -> Ms {
@@ -72,6 +73,7 @@ impl World {
         let nodeless = self.policy.cloud_only || self.groups[vm.group].role == Role::Bastion;
         vm.runs()
             && vm.lifecycle != Some("Standby")
+            && (nodeless || !vm.has_leftover_node)
             && (nodeless || vm.is_ready() && !vm.is_cordoned() && !vm.is_tainted())
     }
 
@@ -81,7 +83,8 @@ impl World {
         let most = own.past_targets.iter().map(|(_, target)| *target).fold(own.target, usize::max);
         let surge = match flags.max_surge.or(own.settings.max_surge) {
             _ if own.role == Role::ControlPlane || own.karpenter || self.policy.cloud_only => 0,
-            None => 1,
+            _ if self.cloud == CloudKind::RefillsOnRequest => 0,
+            None => usize::from(self.cloud == CloudKind::Detaches),
             Some(Amount::Count(count)) => count as usize,
             Some(Amount::Percent(share)) => (own.most_members * share as usize).div_ceil(100),
         };
@@ -126,7 +129,9 @@ impl World {
         if !vm.is_alive() || vm.is_warm() {
             return;
         }
-        if ends {
+        // A Node that is deleted takes its pods with it, so that counts as the end of the instance.
+        let ends = ends || op == Op::DeleteNode;
+        if ends && !vm.node_was_deleted {
             self.judge_drained(index);
         }
         assert!(!(ends && vm.termination_protected), "5: {id} is protected from termination");
@@ -152,10 +157,11 @@ impl World {
         if ends || matches!(op, Op::Cordon | Op::Detach) {
             self.judge_control_plane(index, op);
         }
-        if matches!(op, Op::Detach | Op::Deregister) && vm.target == Some(TargetState::Healthy) {
+        let leaves_balancer = op == Op::Deregister || op == Op::Detach && self.cloud == CloudKind::Detaches;
+        if leaves_balancer && vm.target == Some(BackendState::Healthy) {
             let mut others = self.vms.iter().filter(|other| other.group == vm.group && other.id != vm.id);
             let spared =
-                others.any(|other| other.target == Some(TargetState::Healthy) || self.just_lost(other));
+                others.any(|other| other.target == Some(BackendState::Healthy) || self.just_lost(other));
             assert!(
                 spared || self.role(index) == Role::Bastion,
                 "9: {id} is its target group's last healthy target"
@@ -167,6 +173,42 @@ impl World {
             "4: {id} is not cordoned"
         );
         self.judge_caps(run, op, index);
+    }
+
+    fn is_marked_for_surge(&self, vm: &Vm) -> bool {
+        if self.cloud == CloudKind::Detaches {
+            return vm.tagged;
+        }
+        let record = self.lease.as_ref().and_then(|lease| lease.record.as_deref()).unwrap_or("{}");
+        let record: serde_json::Value = serde_json::from_str(record).unwrap();
+        record["surging"].as_array().is_some_and(|ids| ids.iter().any(|id| id == vm.id.as_str()))
+    }
+
+    /// Judges what the roll tells a provider about an instance that it removes.
+    pub fn judge_removal(&self, index: usize, surged: bool) {
+        let (vm, id) = (&self.vms[index], &self.vms[index].id);
+        if !vm.is_alive() {
+            return;
+        }
+        // The roll believes in a surge for 10 s after the last reading that showed it.
+        let surge_just_ended =
+            vm.surge_lost_at.is_some_and(|at| self.now <= at + self.blind_spot() + 25 * SECOND);
+        assert!(
+            surged == vm.is_detached() || surge_just_ended,
+            "6: the pool of {id} would end at the wrong size"
+        );
+        let gives_its_name = self.cloud == CloudKind::Grows && !surged && !self.policy.cloud_only;
+        assert!(!gives_its_name || vm.node.is_none(), "the replacement of {id} would inherit its Node");
+    }
+
+    /// Only etcd's members may be refilled without the lock, since their loss can take the lock's API away.
+    pub fn judge_refill(&self, run: usize, group: usize) {
+        let holder = self.lease.as_ref().and_then(|lease| lease.holder.as_deref());
+        let needs_lock = !self.policy.cloud_only && self.groups[group].role != Role::ControlPlane;
+        assert!(
+            !needs_lock || holder == Some(&format!("run-{run}")),
+            "lock: a refill while {holder:?} holds it"
+        );
     }
 
     fn judge_drained(&self, index: usize) {
@@ -284,9 +326,11 @@ impl World {
     fn judge_caps(&self, run: usize, op: Op, index: usize) {
         let (vm, policy) = (&self.vms[index], &self.policy);
         if op == Op::Detach && !vm.is_detached() {
-            assert!(vm.tagged, "6: {} is detached without its tag", vm.id);
-            let extra =
-                self.vms.iter().filter(|o| o.group == vm.group && o.is_detached() && o.is_alive()).count();
+            assert!(self.is_marked_for_surge(vm), "6: the surge of {} starts without its mark", vm.id);
+            // One that the cloud has recreated during its surge is left to the next run.
+            let counts =
+                |it: &&Vm| it.is_detached() && it.is_alive() && (it.due || it.name == it.id.as_str());
+            let extra = self.vms.iter().filter(|it| it.group == vm.group).filter(counts).count();
             assert!(extra < self.limits(vm.group).0, "surge: {} is detached beside {extra} others", vm.id);
         }
         if op == Op::Cordon && vm.silent_since.is_none() {
@@ -331,7 +375,8 @@ impl World {
     /// The marks that rolls have left on surviving nodes.
     pub fn marks_left(&self) -> Vec<String> {
         let nodes = self.vms.iter().filter(|vm| vm.is_alive()).filter_map(|vm| Some((vm, vm.node.as_ref()?)));
-        let marks = nodes.flat_map(|pair| [RECORD, TAINT, CORDON, EXCLUDE, SHIELD].map(|mark| (pair, mark)));
+        let marks =
+            nodes.flat_map(|pair| [RECORD, TAINT, CORDON, EXCLUDE, NO_SCALE_DOWN].map(|mark| (pair, mark)));
         let ours = marks.filter(|((vm, node), mark)| bears(node, mark) && !vm.foreign_marks.contains(mark));
         ours.map(|((vm, _), mark)| format!("{} {mark}", vm.id)).collect()
     }

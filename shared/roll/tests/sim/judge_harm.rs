@@ -1,13 +1,14 @@
 //! The part of the judge that looks for harm to traffic and workloads, and at what a run leaves behind.
 
-use kops_model::{InstanceId, Role, fleet::TargetState};
+use kops_model::{InstanceId, Role, cloud::BackendState};
 use kops_roll::{
     WorkloadWait,
     event::{Outcome, Summary},
 };
 
 use crate::{
-    client::Op,
+    cloud::CloudKind,
+    faults::Op,
     world::{Defect, Ms, SECOND, Vm, World},
 };
 
@@ -15,13 +16,13 @@ use crate::{
 pub struct Found {
     at: Ms,
     capacity: Vec<usize>,
-    /// The instances that were out of their load balancer.
+    /// The instances that were out of their load balancer, with no mark to show that a roll took them out.
     out: Vec<InstanceId>,
 }
 
 impl World {
     fn is_registered(vm: &Vm) -> bool {
-        matches!(vm.target, Some(TargetState::Healthy | TargetState::Unhealthy)) && !vm.deregistration_due
+        matches!(vm.target, Some(BackendState::Healthy | BackendState::Unhealthy)) && !vm.deregistration_due
     }
 
     /// The smallest size that a reader may still believe the group to have.
@@ -41,7 +42,7 @@ impl World {
         if others.clone().any(|other| other.defect == Some(Defect::FailsHealthCheck) && !other.is_new()) {
             return;
         }
-        let serves = |other: &&Vm| other.target == Some(TargetState::Healthy) && !other.deregistration_due;
+        let serves = |other: &&Vm| other.target == Some(BackendState::Healthy) && !other.deregistration_due;
         let healthy = others.filter(|other| serves(other) || self.just_lost(other)).count();
         let (wanted, allowed) = (self.least_target(vm.group, self.now), self.limits(vm.group).1.max(1));
         assert!(
@@ -54,7 +55,7 @@ impl World {
     /// Nothing irreversible may rest on a reading that was held up.
     pub fn judge_age(&self, op: Op, read_at: Ms) {
         let age = self.now - read_at;
-        let irreversible = matches!(op, Op::Detach | Op::Terminate | Op::TerminateInPool);
+        let irreversible = matches!(op, Op::Detach | Op::DeleteNode | Op::Terminate | Op::TerminateInPool);
         let limit = 5 * SECOND + 20 * self.delays.request;
         assert!(!irreversible || age <= limit, "1: {op:?} on a reading that is {age} ms old");
     }
@@ -118,8 +119,8 @@ impl World {
     }
 
     pub fn found(&self) -> Found {
-        let out =
-            self.vms.iter().filter(|vm| !Self::is_registered(vm) && !Self::is_draining(vm) && !vm.tagged);
+        let shows_why = |vm: &Vm| Self::is_draining(vm) || vm.tagged && self.cloud == CloudKind::Detaches;
+        let out = self.vms.iter().filter(|vm| !Self::is_registered(vm) && !shows_why(vm));
         let capacity = (0..self.groups.len()).map(|group| self.capacity(group)).collect();
         Found { at: self.now, capacity, out: out.map(|vm| vm.id.clone()).collect() }
     }
@@ -138,13 +139,13 @@ impl World {
             let told = |what: &str| {
                 summary.notes.iter().any(|note| note.contains(vm.id.as_str()) && note.contains(what))
             };
-            if told("stays cordoned") {
+            if told("stays cordoned") || told("its Node is deleted") {
                 continue;
             }
             assert!(!Self::is_draining(vm), "11: {} is left cordoned", vm.id);
             let balanced = self.groups[vm.group].balancer.is_some() && !found.out.contains(&vm.id);
             assert!(
-                !balanced || Self::is_registered(vm) || told("aws elbv2"),
+                !balanced || Self::is_registered(vm) || told("register-targets"),
                 "11: {} is left out of its balancer",
                 vm.id
             );

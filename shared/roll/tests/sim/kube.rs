@@ -5,9 +5,9 @@ use std::sync::Arc;
 use kops_model::{
     Fault, FaultKind, KubeView, Role,
     budget::{Budget, BudgetStatus, Selector},
-    example,
+    fixture,
     node::{Node, Taint},
-    pod::{Critical, Eviction, Phase, Pod, Traits, Workload},
+    pod::{Critical, Eviction, Phase, Pod, PodTemplate, Workload},
 };
 
 use crate::world::{App, Defect, LivePod, MINUTE, Ms, SECOND, World, timestamp};
@@ -15,7 +15,7 @@ use crate::world::{App, Defect, LivePod, MINUTE, Ms, SECOND, World, timestamp};
 pub const RECORD: &str = "kops-plugins/marks";
 pub const TAINT: &str = "kops.k8s.io/scheduled-for-update";
 pub const EXCLUDE: &str = "node.kubernetes.io/exclude-from-external-load-balancers";
-pub const SHIELD: &str = "cluster-autoscaler.kubernetes.io/scale-down-disabled";
+pub const NO_SCALE_DOWN: &str = "cluster-autoscaler.kubernetes.io/scale-down-disabled";
 pub const NEEDS_UPDATE: &str = "kops.k8s.io/needs-update";
 pub const CORDON: &str = "cordon";
 pub const OTHER_TAINT: &str = "example.com/maintenance";
@@ -65,7 +65,7 @@ impl World {
         self.edit_node(vm, |node| match mark {
             CORDON => node.unschedulable = true,
             EXCLUDE => _ = node.labels.insert(mark.into(), String::new()),
-            SHIELD => _ = node.annotations.insert(mark.into(), "true".into()),
+            NO_SCALE_DOWN => _ = node.annotations.insert(mark.into(), "true".into()),
             _ => node.taints.push(Taint {
                 key: mark.into(),
                 effect: "PreferNoSchedule".into(),
@@ -75,18 +75,29 @@ impl World {
     }
 
     pub fn join(&mut self, vm: usize, settled: bool) {
-        let (name, role) = (self.vms[vm].id.to_string(), self.role(vm));
+        let (name, role) = (self.vms[vm].name.clone(), self.role(vm));
         if role == Role::Bastion {
             return;
         }
-        self.vms[vm].node = Some(example::node(&name, &self.groups[self.vms[vm].group].name, role).into());
-        self.edit_node(vm, |_| {});
+        let fresh = fixture::node(&name, &self.groups[self.vms[vm].group].name, role);
+        let own = &mut self.vms[vm];
+        if std::mem::take(&mut own.has_leftover_node) {
+            // The kubelet takes over the Node with all its marks, and none of the old pods is running.
+            own.silent_since = None;
+            self.pods.retain(|pod| pod.vm != Some(vm));
+        }
+        let own = &mut self.vms[vm];
+        own.node.get_or_insert_with(|| Node { uid: own.id.to_string(), ..fresh }.into());
+        self.edit_node(vm, |node| {
+            node.conditions[0].status = "True".into();
+            node.volumes.clear();
+        });
         let network = App { kind: "DaemonSet", critical: true, ..App::new("network", 0) };
-        let uid = format!("network-{name}");
+        let uid = format!("network-{}", self.vms[vm].id);
         let mut pods =
-            vec![Pod { ready: settled, traits: traits(&network), ..example::pod("", &uid, &name) }];
+            vec![Pod { ready: settled, traits: traits(&network), ..fixture::pod("", &uid, &name) }];
         if role == Role::ControlPlane {
-            pods.extend(example::STATIC_PODS.map(|app| example::static_pod(app, &name)));
+            pods.extend(fixture::STATIC_PODS.map(|app| fixture::static_pod(app, &name)));
         }
         self.pods.extend(pods.into_iter().map(|pod| LivePod {
             pod: pod.into(),
@@ -119,7 +130,12 @@ impl World {
     /// The kubelet stops for good, and the node controller reacts in its own time.
     pub fn silence(&mut self, vm: usize) {
         self.vms[vm].silent_since.get_or_insert(self.now);
-        self.after(NODE_GRACE, move |world| world.set_ready(vm, "Unknown"));
+        self.after(NODE_GRACE, move |world| {
+            let host = world.host_of(&world.vms[vm].name.clone());
+            if world.vms[host].silent_since.is_some() {
+                world.set_ready(host, "Unknown");
+            }
+        });
         self.after(5 * MINUTE, move |world| {
             let stranded = world.pods.iter_mut().filter(|pod| pod.vm == Some(vm) && pod.app.is_some());
             stranded.for_each(|pod| Arc::make_mut(&mut pod.pod).terminating = true);
@@ -154,6 +170,21 @@ impl World {
         self.budgets_hidden = false;
         self.cache = Default::default();
         self.settle();
+    }
+
+    /// Gives the Node of `old`, if it still has one, to the machine that has its name now.
+    pub fn hand_over_node(&mut self, old: usize, new: usize) {
+        let Some(node) = self.vms[old].node.take() else { return };
+        self.strike("leftover Node");
+        let (silent_since, foreign_marks) = (self.vms[old].silent_since, self.vms[old].foreign_marks.clone());
+        let own = &mut self.vms[new];
+        (own.node, own.has_leftover_node, own.silent_since, own.foreign_marks) =
+            (Some(node), true, silent_since, foreign_marks);
+        self.pods.iter_mut().filter(|pod| pod.vm == Some(old)).for_each(|pod| pod.vm = Some(new));
+        // Whoever cordoned the old machine has no reason to keep the new one so.
+        if self.vms[new].foreign_marks.remove(CORDON) {
+            self.edit_node(new, |node| node.unschedulable = false);
+        }
     }
 
     pub fn delete_node(&mut self, vm: usize) {
@@ -239,7 +270,7 @@ impl World {
         let fits = |vm: &usize| {
             let host = &self.vms[*vm];
             if let Some(pinned) = own.pinned_to {
-                return *vm == pinned && host.node.is_some();
+                return host.name == self.vms[pinned].name && host.node.is_some();
             }
             host.is_ready()
                 && host.runs()
@@ -257,13 +288,13 @@ impl World {
             if let (Some(gone), None) = (own.pinned_to, &self.pods[index].pod.node) {
                 let pod = Arc::make_mut(&mut self.pods[index].pod);
                 (pod.node, pod.unschedulable, pod.trouble) =
-                    (Some(self.vms[gone].id.as_str().into()), false, None);
+                    (Some(self.vms[gone].name.as_str().into()), false, None);
             }
             return;
         };
         self.pods[index].vm = Some(vm);
         let pod = Arc::make_mut(&mut self.pods[index].pod);
-        pod.node = Some(self.vms[vm].id.as_str().into());
+        pod.node = Some(self.vms[vm].name.as_str().into());
         (pod.phase, pod.unschedulable, pod.trouble) = (Phase::Running, false, None);
         let uid = pod.uid.clone();
         if own.volume.is_some() {
@@ -366,14 +397,14 @@ fn same<T>(a: &[Arc<T>], b: &[Arc<T>]) -> bool {
     a.iter().map(Arc::as_ptr).eq(b.iter().map(Arc::as_ptr))
 }
 
-fn traits(app: &App) -> Arc<Traits> {
-    Arc::new(Traits {
+fn traits(app: &App) -> Arc<PodTemplate> {
+    Arc::new(PodTemplate {
         namespace: "default".into(),
         labels: [("app".into(), app.name.into())].into(),
         owner: Some(Workload { kind: app.kind.into(), namespace: "default".into(), name: app.name.into() }),
         critical: app.critical.then_some(Critical::Cluster),
         claims: app.volume.is_some(),
         tolerates_cordon: app.tolerates_cordon,
-        ..Traits::default()
+        ..PodTemplate::default()
     })
 }

@@ -11,37 +11,56 @@ use kops_model::{
     Role,
     spec::{Amount, RollingUpdate},
 };
-use kops_roll::{SurveyError, WorkloadWait, event::Outcome};
+use kops_roll::{PlanError, WorkloadWait, event::Outcome};
 
 use crate::{
-    client::{Faults, Mishap, Op},
+    cloud::CloudKind,
+    faults::{Faults, Mishap, Op},
     harness::{End, Sim, pause},
     hopeless::{roll_bad_image, roll_obstructed},
-    kube::{CORDON, EXCLUDE, OTHER_TAINT, SHIELD},
+    kube::{CORDON, EXCLUDE, NO_SCALE_DOWN, OTHER_TAINT},
     world::{App, CURRENT, Delays, MINUTE, Ms, SECOND, World},
     write_logs,
 };
 
-const ROLLS: u64 = 2000;
 /// No fault begins or lasts after this.
 const CALM: Ms = 6 * MINUTE;
-pub const WRITES: [Op; 12] = {
+
+/// The writes that a roll makes on this kind of cloud.
+pub fn writes(cloud: CloudKind) -> &'static [Op] {
     use Op::*;
-    [
-        Tag,
-        Detach,
-        Deregister,
-        Register,
-        Terminate,
-        TerminateInPool,
-        Taint,
-        DisableScaleDown,
-        Cordon,
-        Unmark,
-        Evict,
-        PutLease,
-    ]
-};
+    match cloud {
+        CloudKind::Detaches => &[
+            Tag,
+            Detach,
+            Deregister,
+            Register,
+            Terminate,
+            TerminateInPool,
+            Taint,
+            DisableScaleDown,
+            Cordon,
+            Unmark,
+            Evict,
+            PutLease,
+        ],
+        CloudKind::Grows => &[
+            Detach,
+            Deregister,
+            DeleteNode,
+            Terminate,
+            Taint,
+            DisableScaleDown,
+            Cordon,
+            Unmark,
+            Evict,
+            PutLease,
+        ],
+        CloudKind::RefillsOnRequest => {
+            &[Deregister, Terminate, Refill, Taint, DisableScaleDown, Cordon, Unmark, Evict, PutLease]
+        }
+    }
+}
 
 fn one_in(rng: &mut Rng, n: u32) -> bool {
     rng.u32(..n) == 0
@@ -81,13 +100,14 @@ fn cluster(world: &mut World, rng: &mut Rng) {
         world.groups[group].settings = settings(rng);
         world.groups[group].hook = pick(rng, &[0, 0, 40 * SECOND]);
         world.groups[group].spec_taint = one_in(rng, 6).then_some("team");
+        let is_like_aws = world.cloud == CloudKind::Detaches;
         match rng.u32(..8) {
-            0 => {
+            0 if is_like_aws => {
                 world.hand_to_karpenter(group);
                 world.groups[group].slots = 1;
                 world.add_app(App { group: Some(group), ..App::new(name, size) });
             }
-            1 => world.add_warm_pool(group, rng.u32(1..=CURRENT)),
+            1 if is_like_aws => world.add_warm_pool(group, rng.u32(1..=CURRENT)),
             2..=4 if size > 1 => world.add_balancer(group, rng.i64(SECOND..40 * SECOND)),
             _ => {}
         }
@@ -161,9 +181,30 @@ fn befall(world: &mut World, rng: &mut Rng, fault: &'static str, change: fn(&mut
     });
 }
 
+/// Kills the run while a pool is grown, and perhaps changes that pool before the next run.
+fn between_grow_and_shrink(world: &mut World, rng: &mut Rng) {
+    let (op, delay) = (pick(rng, &[Op::Detach, Op::Cordon, Op::Evict]), rng.i64(0..90 * SECOND));
+    world.on(op, 0, Mishap::CrashAfter);
+    let change = pick(rng, &[0, 0, 1, 2]);
+    let befall_surge = move |world: &mut World| {
+        let Some(old) = world.vms.iter().position(|vm| vm.is_detached() && vm.runs()) else { return };
+        let (group, size) = (world.vms[old].group, world.groups[world.vms[old].group].target);
+        match change {
+            1 => world.reclaim(old),
+            2 if size > 1 => world.resize(group, size - 1),
+            _ => {}
+        }
+    };
+    world.on(
+        Op::Detach,
+        usize::from(op == Op::Detach),
+        Mishap::Then(Box::new(move |world| world.after(delay, befall_surge))),
+    );
+}
+
 fn faults(world: &mut World, rng: &mut Rng) {
     for _ in 0..rng.usize(0..=5) {
-        let (op, skip) = (pick(rng, &WRITES), pick(rng, &[0, 0, 1, 2, 4]));
+        let (op, skip) = (pick(rng, writes(world.cloud)), pick(rng, &[0, 0, 1, 2, 4]));
         match rng.u32(..24) {
             0..=2 => world.on(op, skip, Mishap::CrashAfter),
             3 | 4 => world.on(op, skip, Mishap::CrashDuring),
@@ -200,7 +241,7 @@ fn faults(world: &mut World, rng: &mut Rng) {
                 world.after(rng.i64(0..MINUTE), move |world| _ = world.faults.denied.insert(op));
             }
             14 => befall(world, rng, "foreign mark", |world, vm| {
-                let mark = pick(&mut world.rng, &[OTHER_TAINT, EXCLUDE, SHIELD, CORDON]);
+                let mark = pick(&mut world.rng, &[OTHER_TAINT, EXCLUDE, NO_SCALE_DOWN, CORDON]);
                 // A node that stays cordoned rightly keeps its group from going on.
                 world.mark(vm, if mark == CORDON && !world.vms[vm].due { OTHER_TAINT } else { mark });
             }),
@@ -276,6 +317,9 @@ fn faults(world: &mut World, rng: &mut Rng) {
         let mishaps = [Mishap::CrashAfter, Mishap::CrashDuring, Mishap::LostReply];
         world.on(Op::Deregister, 0, rng.choice(mishaps).unwrap());
     }
+    if world.cloud == CloudKind::Grows && one_in(rng, 3) {
+        between_grow_and_shrink(world, rng);
+    }
     // Likewise, only a worker without a surge is terminated through its pool.
     if one_in(rng, 20) {
         world.on(Op::TerminateInPool, 0, Mishap::CrashDuring);
@@ -287,8 +331,9 @@ fn faults(world: &mut World, rng: &mut Rng) {
 }
 
 /// Runs the command again and again until it is done, and returns the faults that struck.
-async fn roll(seed: u64) -> BTreeSet<String> {
+async fn roll(cloud: CloudKind, seed: u64) -> BTreeSet<String> {
     let (mut world, rng) = (World::new(seed), &mut Rng::with_seed(!seed));
+    world.cloud = cloud;
     cluster(&mut world, rng);
     policy(&mut world, rng);
     let settings: Vec<_> =
@@ -301,7 +346,7 @@ async fn roll(seed: u64) -> BTreeSet<String> {
     if watchful && one_in(rng, 3) {
         return roll_bad_image(world, rng).await;
     }
-    if !world.policy.cloud_only && one_in(rng, 8) {
+    if cloud == CloudKind::Detaches && !world.policy.cloud_only && one_in(rng, 8) {
         return roll_obstructed(world, rng).await;
     }
     faults(&mut world, rng);
@@ -329,12 +374,28 @@ async fn roll(seed: u64) -> BTreeSet<String> {
             }
             End::Finished(summary) if summary.outcome == Outcome::Failed => {
                 let struck = &sim.world().faults.struck;
-                let lasting =
-                    ["denial", "outage", "failing hook"].iter().any(|fault| struck.contains(*fault));
+                let lasting = ["denial", "outage", "failing hook", "recreated during its surge"]
+                    .iter()
+                    .any(|fault| struck.contains(*fault));
                 assert!(lasting || contested, "passing faults ended the run: {summary:?}");
             }
             // An instance that was chosen by name went away before any run had recorded the choice.
-            End::Unplanned(SurveyError::Unknown(_)) => return BTreeSet::new(),
+            End::Unplanned(PlanError::Unknown(_)) => return BTreeSet::new(),
+            // The run died with the only API server gone. A rerun with `--cloudonly` refills its group.
+            End::Unplanned(PlanError::Kubernetes(_)) if cloud == CloudKind::RefillsOnRequest => {
+                let mut world = sim.world();
+                if world
+                    .vms
+                    .iter()
+                    .all(|vm| !vm.is_alive() || world.groups[vm.group].role != Role::ControlPlane)
+                {
+                    world.refill(0);
+                    world.settle();
+                }
+            }
+            End::Killed if sim.world().vms.iter().any(|vm| vm.is_detached() && vm.is_alive()) => {
+                sim.world().strike("crash during a surge");
+            }
             _ => {}
         }
         assert!(began < CALM + MINUTE, "6: the roll does not finish once the faults have stopped");
@@ -354,10 +415,10 @@ pub struct Passed {
 }
 
 /// Runs the roll of `seed`. If it breaks an invariant, returns the seed.
-pub fn try_roll(seed: u64) -> Result<Passed, u64> {
+pub fn try_roll(cloud: CloudKind, seed: u64) -> Result<Passed, u64> {
     let runtime =
         || tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build().unwrap();
-    let result = std::panic::catch_unwind(|| runtime().block_on(roll(seed)));
+    let result = std::panic::catch_unwind(|| runtime().block_on(roll(cloud, seed)));
     let log = write_logs::take(seed);
     result.map(|struck| Passed { struck, log }).map_err(|_| {
         eprintln!("failed with SIM_SEED={seed}");
@@ -366,17 +427,40 @@ pub fn try_roll(seed: u64) -> Result<Passed, u64> {
 }
 
 #[test]
-fn random_rolls_keep_every_invariant_and_finish() {
+fn rolls_on_a_cloud_that_detaches_keep_every_invariant_and_finish() {
+    roll_many(
+        CloudKind::Detaches,
+        2000,
+        "crash during a surge,returning pods,termination protection,queued restore",
+    );
+}
+
+#[test]
+fn rolls_on_a_cloud_that_grows_and_reuses_names_keep_every_invariant_and_finish() {
+    roll_many(
+        CloudKind::Grows,
+        700,
+        "crash during a surge,reused name,leftover Node,surge undone,recreated during its surge",
+    );
+}
+
+#[test]
+fn rolls_on_a_cloud_that_refills_on_request_keep_every_invariant_and_finish() {
+    roll_many(CloudKind::RefillsOnRequest, 700, "crash after Refill");
+}
+
+/// Runs the first `usual_rolls` seeds. Between them, every common fault and each of `own_faults` must strike.
+fn roll_many(cloud: CloudKind, usual_rolls: u64, own_faults: &str) {
     let number = |name| std::env::var(name).ok().map(|text| text.parse::<u64>().expect(name));
     if let Some(seed) = number("SIM_SEED") {
-        return assert!(try_roll(seed).is_ok());
+        return assert!(try_roll(cloud, seed).is_ok());
     }
-    let (next, rolls) = (AtomicU64::new(0), number("SIM_ROLLS").unwrap_or(ROLLS));
+    let (next, rolls) = (AtomicU64::new(0), number("SIM_ROLLS").unwrap_or(usual_rolls));
     let work = || {
         let seeds = std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed));
         seeds
             .take_while(|seed| *seed < rolls)
-            .map(|seed| Ok(try_roll(seed)?.struck))
+            .map(|seed| Ok(try_roll(cloud, seed)?.struck))
             .collect::<Vec<Result<_, u64>>>()
     };
     let results: Vec<_> = std::thread::scope(|scope| {
@@ -390,12 +474,16 @@ fn random_rolls_keep_every_invariant_and_finish() {
     let struck: BTreeSet<_> = results.into_iter().flatten().flatten().collect();
     let kinds = "stale cloud,stale cache,throttling,server error,outage,denial,stop,second run,spot loss,resize,\
                  foreign mark,dead kubelet,never joined,member loss,missing right,failing hook,stall,\
-                 PodsCrash,PodsFlap,PodsHang,TooSmall,FailsHealthCheck,returning pods,termination protection,\
-                 queued restore,long hook";
-    let points = WRITES
+                 PodsCrash,PodsFlap,PodsHang,TooSmall,FailsHealthCheck,long hook";
+    let points = writes(cloud)
         .iter()
         .flat_map(|op| ["crash during", "crash after", "lost reply to"].map(|how| format!("{how} {op:?}")));
-    let missed: Vec<_> =
-        kinds.split(',').map(String::from).chain(points).filter(|f| !struck.contains(f)).collect();
-    assert!(missed.is_empty() || rolls < ROLLS, "these faults never struck: {missed:?}");
+    let missed: Vec<_> = kinds
+        .split(',')
+        .chain(own_faults.split(','))
+        .map(String::from)
+        .chain(points)
+        .filter(|f| !struck.contains(f))
+        .collect();
+    assert!(missed.is_empty() || rolls < usual_rolls, "these faults never struck: {missed:?}");
 }

@@ -9,16 +9,20 @@ use std::{
 use jiff::{SignedDuration, Timestamp};
 use kops_model::{
     InstanceId, KubeView, Role,
-    fleet::{Machine, Pool, Power, Target, TargetState},
+    cloud::{Backend, BackendState, Power},
     lease::Lease,
     node::Node,
     pod::Pod,
     spec::{Cluster, EtcdCluster, EtcdMember, InstanceGroup, RollingUpdate, Specs},
     taints::SPEC_TAINTS,
 };
+use kops_provider::aws::{Ec2Instance, ScalingGroup};
 use kops_roll::Policy;
 
-use crate::client::{Faults, Op};
+use crate::{
+    cloud::{CloudKind, Listed},
+    faults::{Faults, Op},
+};
 
 /// Milliseconds since the simulation began. Instances from before that have negative launch times.
 pub type Ms = i64;
@@ -84,6 +88,8 @@ pub enum Defect {
 #[derive(Default)]
 pub struct Vm {
     pub id: InstanceId,
+    /// The name of its Node. It is the id, unless the instance was recreated under an earlier one's name.
+    pub name: String,
     pub group: usize,
     pub version: u32,
     pub launched: Ms,
@@ -95,7 +101,7 @@ pub struct Vm {
     pub protected: bool,
     /// Whether the compute service refuses to terminate it.
     pub termination_protected: bool,
-    pub target: Option<TargetState>,
+    pub target: Option<BackendState>,
     pub draining_since: Ms,
     /// The ports that it is registered on.
     pub ports: Vec<u16>,
@@ -117,6 +123,14 @@ pub struct Vm {
     /// The operator's selection demands its replacement.
     pub due: bool,
     pub foreign_marks: BTreeSet<&'static str>,
+    /// The instance whose surge grew the pool by this one.
+    pub surge_of: Option<usize>,
+    /// When the pool last lost the instance that its surge had added.
+    pub surge_lost_at: Option<Ms>,
+    /// Its Node is that of the machine before it, and its own kubelet has not taken that over yet.
+    pub has_leftover_node: bool,
+    /// A roll has deleted its Node.
+    pub node_was_deleted: bool,
 }
 
 impl Vm {
@@ -257,6 +271,7 @@ pub struct World {
     pub rng: fastrand::Rng,
     agenda: BTreeMap<(Ms, u64), Change>,
     serial: u64,
+    pub cloud: CloudKind,
     pub delays: Delays,
     pub faults: Faults,
     /// What the operator asked for.
@@ -271,9 +286,11 @@ pub struct World {
     pub budgets_hidden: bool,
     /// The backup whose restore is queued.
     pub queued_restore: Option<&'static str>,
-    pub pools: Lagging<Vec<Pool>>,
-    pub machines: Lagging<Vec<Machine>>,
-    pub targets: Lagging<Vec<(usize, Target)>>,
+    pub pools: Lagging<Vec<ScalingGroup>>,
+    pub machines: Lagging<Vec<Ec2Instance>>,
+    /// What a cloud that is not like AWS lists: each group's desired size and machines.
+    pub listing: Lagging<Vec<(usize, Vec<Listed>)>>,
+    pub targets: Lagging<Vec<(usize, Backend)>>,
     pub cache: Lagging<KubeView>,
     pub writes: Vec<Write>,
     /// The instance whose `--after-replace` has failed, and has not passed since.
@@ -341,7 +358,7 @@ impl World {
     pub fn add_balancer(&mut self, group: usize, delay: Ms) {
         self.groups[group].balancer = Some(delay);
         let members = self.vms.iter_mut().filter(|vm| vm.group == group && vm.runs());
-        members.for_each(|vm| vm.target = Some(TargetState::Healthy));
+        members.for_each(|vm| vm.target = Some(BackendState::Healthy));
     }
 
     pub fn add_warm_pool(&mut self, group: usize, version: u32) {
@@ -362,11 +379,12 @@ impl World {
     /// Instances and their Nodes are named `<group>-<n>`, in the order of their launch.
     pub fn add_vm(&mut self, group: usize, version: u32, lifecycle: &'static str, power: Power) -> usize {
         let own = &self.groups[group];
-        let id = format!("{}-{}", own.name, self.members(group).len()).into();
-        let lifecycle = Some(lifecycle).filter(|_| !own.karpenter);
+        let name = format!("{}-{}", own.name, self.members(group).len());
+        let lifecycle = if own.karpenter { None } else { Some(lifecycle) };
         let (launched, power) = (self.now, Some(power));
         self.vms.push(Vm {
-            id,
+            id: name.as_str().into(),
+            name,
             group,
             version,
             launched,
@@ -402,6 +420,12 @@ impl World {
 
     pub fn find(&self, name: &str) -> usize {
         self.vms.iter().position(|vm| vm.id.as_str() == name).unwrap()
+    }
+
+    /// The instance that has the Node with this name, or else the latest to have had the name.
+    pub fn host_of(&self, node: &str) -> usize {
+        let with_name = || (0..self.vms.len()).filter(|vm| self.vms[*vm].name == node);
+        with_name().find(|vm| self.vms[*vm].node.is_some()).or(with_name().next_back()).unwrap()
     }
 
     pub fn role(&self, vm: usize) -> Role {

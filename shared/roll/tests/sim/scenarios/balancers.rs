@@ -2,7 +2,7 @@
 
 use std::{cell::Cell, rc::Rc};
 
-use kops_model::fleet::TargetState;
+use kops_model::cloud::BackendState;
 
 use super::*;
 
@@ -12,7 +12,7 @@ fn watch_healthy_targets(world: &mut World) -> Rc<Cell<usize>> {
     for second in 0..1200 {
         let fewest = fewest.clone();
         world.after(second * SECOND, move |world| {
-            let healthy = world.vms.iter().filter(|vm| vm.target == Some(TargetState::Healthy)).count();
+            let healthy = world.vms.iter().filter(|vm| vm.target == Some(BackendState::Healthy)).count();
             fewest.set(fewest.get().min(healthy));
         });
     }
@@ -90,7 +90,7 @@ async fn a_load_balancer_that_only_some_nodes_serve_does_not_need_the_others() {
     for name in ["nodes-0", "nodes-1"] {
         let idle = world.find(name);
         (world.vms[idle].target, world.vms[idle].defect) =
-            (Some(TargetState::Unhealthy), Some(Defect::FailsHealthCheck));
+            (Some(BackendState::Unhealthy), Some(Defect::FailsHealthCheck));
     }
     let sim = Sim::new(world);
     assert!(
@@ -109,7 +109,10 @@ async fn a_stop_just_after_a_detach_leaves_the_instance_registered_on_every_port
     sim.run().await.ended(Outcome::Stopped);
     pause(2 * MINUTE).await;
     let world = sim.world();
-    assert_eq!((world.vms[1].target, &world.vms[1].ports[..]), (Some(TargetState::Healthy), &[80, 8443][..]));
+    assert_eq!(
+        (world.vms[1].target, &world.vms[1].ports[..]),
+        (Some(BackendState::Healthy), &[80, 8443][..])
+    );
 }
 
 #[tokio::test(start_paused = true)]
@@ -137,7 +140,7 @@ async fn a_target_that_never_leaves_ends_the_run_and_is_put_back() {
     sim.run().await.ended_naming(Outcome::Failed, &["target group nodes"]);
     pause(MINUTE).await;
     let world = sim.world();
-    assert_eq!(world.vms[world.find("nodes-0")].target, Some(TargetState::Healthy));
+    assert_eq!(world.vms[world.find("nodes-0")].target, Some(BackendState::Healthy));
 }
 
 #[tokio::test(start_paused = true)]

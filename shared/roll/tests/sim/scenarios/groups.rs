@@ -1,7 +1,7 @@
 //! Capacity, surges and the cloud.
 
 use super::*;
-use crate::kube::{NETWORK_START, SHIELD, bears};
+use crate::kube::{NETWORK_START, NO_SCALE_DOWN, bears};
 
 #[tokio::test(start_paused = true)]
 async fn a_plain_roll_has_no_dead_time() {
@@ -186,7 +186,7 @@ async fn surge_nodes_outlive_an_autoscaler_and_its_new_size_is_kept() {
             let rolling = world.vms.iter().any(|vm| vm.due && vm.is_alive());
             let mut settled =
                 world.vms.iter().filter(|vm| vm.launched > 0 && world.now - vm.launched > 35 * SECOND);
-            let exposed = settled.any(|vm| !bears(vm.node.as_ref().unwrap(), SHIELD));
+            let exposed = settled.any(|vm| !bears(vm.node.as_ref().unwrap(), NO_SCALE_DOWN));
             assert!(!(rolling && exposed), "an autoscaler could remove an empty new node");
         });
     }

@@ -5,6 +5,7 @@ mod control_plane;
 mod drains;
 mod groups;
 mod new_nodes;
+mod other_clouds;
 mod recovery;
 mod released;
 mod settings;
@@ -14,12 +15,12 @@ use std::time::Duration;
 
 use kops_model::{Role, spec::RollingUpdate};
 use kops_roll::{
-    Plan,
+    Depth, Plan,
     event::{Event, Outcome, Summary},
 };
 
 use crate::{
-    client::{Mishap, Op},
+    faults::{Mishap, Op},
     harness::{End, Ran, Sim, pause},
     world::{App, Defect, MINUTE, Ms, SECOND, World},
 };
@@ -82,7 +83,7 @@ impl Ran {
 
 impl Sim {
     async fn plan(&self) -> Plan {
-        self.survey(&self.client(), false).await.unwrap()
+        self.make_plan(&self.client(), Depth::Preview).await.unwrap()
     }
 
     /// One run, which must finish the roll.

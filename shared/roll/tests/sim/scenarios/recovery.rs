@@ -1,7 +1,7 @@
 //! Stops, crashes, the lock, and what a second run makes of them.
 
-use kops_model::{fleet::TargetState, lease::Lease};
-use kops_roll::{OwnPod, world::Answer};
+use kops_model::{cloud::BackendState, lease::Lease};
+use kops_roll::{Answer, OwnPod};
 
 use super::*;
 use crate::kube::{CORDON, EXCLUDE, OTHER_TAINT, TAINT};
@@ -104,7 +104,7 @@ async fn a_stop_removes_our_marks_and_keeps_those_of_others() {
     sim.assert_no_marks();
     pause(MINUTE).await;
     let world = sim.world();
-    assert_eq!(world.vms[world.find("nodes-1")].target, Some(TargetState::Healthy));
+    assert_eq!(world.vms[world.find("nodes-1")].target, Some(BackendState::Healthy));
     assert!(world.vms[world.find("nodes-2")].is_cordoned());
 }
 

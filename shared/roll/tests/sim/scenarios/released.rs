@@ -1,10 +1,10 @@
-//! What the first release stored, byte for byte, is resumed and aborted.
+//! What the first release stored is resumed and aborted, and its functions still work.
 
-use kops_model::{fleet::Power, lease::Lease, node::Taint};
+use kops_model::{cloud::Power, lease::Lease, node::Taint};
 
 use super::*;
 use crate::{
-    kube::{EXCLUDE, RECORD, SHIELD, TAINT},
+    kube::{EXCLUDE, NO_SCALE_DOWN, RECORD, TAINT},
     world::{CURRENT, timestamp},
 };
 
@@ -31,7 +31,7 @@ fn killed_in_a_drain() -> World {
         world.edit_node(vm, |node| {
             node.annotations.insert(RECORD.into(), marks.into());
             if marks == REPLACEMENT {
-                node.annotations.insert(SHIELD.into(), "true".into());
+                node.annotations.insert(NO_SCALE_DOWN.into(), "true".into());
             } else {
                 node.taints.push(Taint {
                     key: TAINT.into(),
@@ -73,4 +73,26 @@ async fn a_roll_that_the_first_release_began_is_aborted() {
     sim.finish().await;
     assert_eq!(sim.terminated(), ["nodes-0"]);
     assert_eq!(sim.world().lease.as_ref().unwrap().record, None);
+}
+
+#[tokio::test(start_paused = true)]
+#[allow(deprecated, reason = "it tests the released interface")]
+async fn the_released_functions_make_the_same_writes_as_their_successors() {
+    let cluster = || {
+        let mut world = workers(3);
+        world.groups[NODES].settings = limits("1", "1");
+        world.add_balancer(NODES, 5 * SECOND);
+        world.add_app(app("web", 3));
+        Sim::new(world)
+    };
+    let writes = |sim: &Sim| sim.world().writes.iter().map(|it| (it.at, it.op, it.vm)).collect::<Vec<_>>();
+    let current = cluster();
+    current.finish().await;
+
+    let released = cluster();
+    let (client, specs) = (released.client(), released.world().specs().into());
+    let policy = kops_roll::Policy { holder: "run-0".into(), ..Default::default() };
+    let plan = kops_roll::survey(&client, specs, policy, true, timestamp(0)).await.unwrap();
+    assert_eq!(kops_roll::run(&client, &client, &plan).await.outcome, Outcome::Done);
+    assert_eq!(writes(&released), writes(&current));
 }

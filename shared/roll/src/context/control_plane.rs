@@ -1,0 +1,105 @@
+//! Whether etcd and the API servers are healthy enough for the roll to go on.
+
+use kops_etcd::member_health;
+use kops_model::{
+    Role, Standing,
+    snapshot::{Group, Instance},
+};
+
+use super::Context;
+use crate::{
+    blocker::Kind,
+    wait::{WaitFor, WaitKind},
+};
+
+impl Context<'_> {
+    pub(crate) fn has_serving_etcd_member(&self, group: &Group) -> bool {
+        group.instances.iter().any(|instance| {
+            self.state.etcd_serving_since(&instance.id).is_some() && !self.phase(instance).may_be_terminated()
+        })
+    }
+
+    /// Checks that the control plane can afford to lose an instance of `group`. For a control-plane group
+    /// that means that every other etcd member serves.
+    pub(crate) fn check_control_plane_for(&self, group: &Group) -> Result<(), WaitFor> {
+        let policy = &self.plan.policy;
+        let skip = if group.role() == Role::ControlPlane {
+            // Replacing a member that is down costs etcd nothing. `--cloudonly` is how to do that when
+            // several are down.
+            policy.cloud_only && self.etcd_member_is_known_to_be_down(group)
+        } else {
+            policy.cloud_only || policy.ignores(Kind::Etcd)
+        };
+        if skip {
+            return Ok(());
+        }
+        for other in member_health::groups(self.snapshot).filter(|other| other.name() != group.name()) {
+            self.check_etcd_member(other)?;
+        }
+        if group.role() == Role::Node {
+            self.check_api_servers()?;
+        }
+        Ok(())
+    }
+
+    pub(crate) fn check_all_etcd_members(&self) -> Result<(), WaitFor> {
+        member_health::groups(self.snapshot).try_for_each(|group| self.check_etcd_member(group))
+    }
+
+    /// Checks that some instance of the control-plane `group` serves etcd.
+    fn check_etcd_member(&self, group: &Group) -> Result<(), WaitFor> {
+        let is_scaled_to_zero = self.plan.policy.cloud_only && group.desired() == 0;
+        if is_scaled_to_zero {
+            return Ok(());
+        }
+        let mut problem = "it has no instance".to_owned();
+        for instance in &group.instances {
+            if instance.standing == Standing::Leaving || self.phase(instance).may_be_terminated() {
+                continue;
+            }
+            let serving_since = self.state.etcd_serving_since(&instance.id);
+            let has_served =
+                serving_since.is_some_and(|since| self.now >= since + self.plan.min_ready(group.role()));
+            if has_served || self.is_assumed_to_serve(instance) {
+                return Ok(());
+            }
+            match self.check_min_ready(group, instance) {
+                Ok(_) => return Ok(()),
+                Err(wait) => problem = wait.message,
+            }
+        }
+        Err(WaitFor::new(WaitKind::ControlPlane, format!("the etcd member of {}: {problem}", group.name())))
+    }
+
+    /// With `--cloudonly` and no sight of the volumes, nothing could show that an old member serves. That
+    /// flag is the way out of a dead control plane, so we assume that it does.
+    fn is_assumed_to_serve(&self, instance: &Instance) -> bool {
+        self.plan.policy.cloud_only
+            && self.snapshot.etcd_volumes.is_none()
+            && self.plan.initial_instances.contains(&instance.id)
+            && (self.plan.is_selected(instance) || !self.is_recently_launched(instance))
+    }
+
+    /// For a run that sees only the cloud. If it cannot see the volumes either, it trusts a user who has
+    /// named this one instance with `--instance`.
+    fn etcd_member_is_known_to_be_down(&self, group: &Group) -> bool {
+        match self.snapshot.etcd_volumes {
+            Some(_) => !self.has_serving_etcd_member(group),
+            None => self.plan.policy.selection.instances.len() == 1,
+        }
+    }
+
+    /// Checks the groups with the role APIServer.
+    fn check_api_servers(&self) -> Result<(), WaitFor> {
+        for (group, instance) in self.snapshot.instances() {
+            let should_serve = group.role() == Role::ApiServer
+                && instance.standing == Standing::InService
+                && instance.node.is_some()
+                && !self.phase(instance).is_being_removed();
+            if should_serve && let Err(wait) = self.check_min_ready(group, instance) {
+                return Err(WaitFor::new(WaitKind::ControlPlane, format!("API server {}", wait.message)));
+            }
+        }
+        Ok(())
+    }
+}

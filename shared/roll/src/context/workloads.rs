@@ -1,0 +1,70 @@
+//! Whether the workloads that drains have evicted are well enough for the roll to go on.
+
+use kops_model::{duration, snapshot::Group};
+
+use super::Context;
+use crate::{
+    policy::WorkloadWait,
+    state::Drain,
+    wait::{WaitFor, WaitKind},
+    workloads::{Placement, Start},
+};
+
+impl<'a> Context<'a> {
+    /// Checks that every evicted workload has recovered as far as `--wait-for-workloads` asks.
+    pub(crate) fn check_workloads_recovered(&self) -> Result<(), WaitFor> {
+        match self.state.evicted.any_waiting_for() {
+            Some(message) => Err(WaitFor::new(WaitKind::Workload, message)),
+            None => Ok(()),
+        }
+    }
+
+    /// Checks that no workload which ran on old nodes is failing on new ones. While one is, we give up no
+    /// old node that still works.
+    pub(crate) fn check_no_failure_on_new_nodes(&self) -> Result<(), WaitFor> {
+        match self.state.new_nodes.failure() {
+            Some(failure) => Err(WaitFor::new(WaitKind::Workload, format!("a recovery, since {failure}"))),
+            None => Ok(()),
+        }
+    }
+
+    /// Checks that each workload of the group's [`Trial`](crate::state::Trial) that has landed on a new node
+    /// is ready there.
+    pub(crate) fn check_trial(&self, group: &Group) -> Result<(), WaitFor> {
+        let Some(trial) = self.state.trials.get(group.name()) else { return Ok(()) };
+        WaitFor::any_of(trial.workloads.iter().filter_map(|workload| {
+            let message = match self.state.new_nodes.start_of(workload)? {
+                Start::NotReady(pod) => format!("{workload} to be ready on a new node ({pod})"),
+                Start::JustReady => {
+                    let min_ready = duration::show(self.plan.policy.min_ready);
+                    format!("the moved workloads to stay ready on a new node for {min_ready}")
+                }
+                Start::Ready => return None,
+            };
+            Some(WaitFor::new(WaitKind::Workload, message))
+        }))
+    }
+
+    /// Checks that the pods which `drain` evicted fit on other nodes, or will once their node is replaced.
+    pub(crate) fn check_room_for_evicted_pods(&self, group: &'a Group, drain: &Drain) -> Result<(), WaitFor> {
+        // Without a surge, a pool launches the replacement only after the termination, so waiting for room
+        // would never end. Karpenter has no pool, and launches as soon as pods lack room.
+        let termination_will_make_room = group.pool.is_some()
+            && self.remaining(group).any(|instance| {
+                self.phase(instance).is_being_removed()
+                    && instance.standing.is_attached()
+                    && !self.surge_has_started(instance)
+            });
+        if termination_will_make_room || self.plan.policy.wait_for_workloads == WorkloadWait::None {
+            return Ok(());
+        }
+        let evicted = &self.state.evicted;
+        let mut from_this_node =
+            evicted.owners().filter(|owner| drain.adopted || drain.evicted_owners.contains(owner));
+        let without_room = from_this_node.find(|owner| evicted.placement_of(owner) == Placement::NoRoom);
+        match without_room.and_then(|owner| evicted.waiting_for(owner)) {
+            Some(message) => Err(WaitFor::new(WaitKind::Workload, message)),
+            None => Ok(()),
+        }
+    }
+}
