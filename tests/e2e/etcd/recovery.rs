@@ -19,7 +19,8 @@ fn is_termination(write: &Write) -> bool {
     matches!(write, Write::Aws(call) if call.action.starts_with("TerminateInstance"))
 }
 
-/// Asserts that the run left `group` with its new manifests and said so, and `ended` instances were terminated in all.
+/// Asserts that the run left `group` with its new manifests and said so, and `ended` instances were
+/// terminated in all.
 #[track_caller]
 fn assert_begun(lab: &Lab, run: Ended, group: &str, ended: usize) -> Ended {
     for etcd in ["main", "events"] {

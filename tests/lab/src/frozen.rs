@@ -58,7 +58,8 @@ pub(crate) async fn write(
     for batch in copies.chunks(BATCH) {
         let puts: Vec<_> = batch.iter().map(|(pod, node)| pod.copy_to(node)).collect::<Result<_>>()?;
         let done = etcd(servers, "txn", json!({"success": puts})).await?;
-        // This list is answered only once the API server's cache has the batch. Waiting keeps the cache from lagging.
+        // This list is answered only once the API server's cache has the batch. Waiting keeps the cache from
+        // lagging.
         let version = done["header"]["revision"].text();
         let cached = format!("{PODS}?fieldSelector=spec.nodeName%3Dnone&resourceVersion={version}");
         servers.wait_for("the copied pods", async || client.get(&cached).await.is_ok()).await?;

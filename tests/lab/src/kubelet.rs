@@ -115,7 +115,8 @@ impl Kubelet {
         }
         let is_lifted = |taint: &Value| lifted.iter().any(|it| it["key"] == taint["key"]);
         let left: Vec<_> = node["spec"]["taints"].each().filter(|taint| !is_lifted(taint)).collect();
-        // The patch replaces the whole list. The resource version keeps it from dropping a taint that was just added.
+        // The patch replaces the whole list. The resource version keeps it from dropping a taint that was
+        // just added.
         let version = &node["metadata"]["resourceVersion"];
         let patch = json!({"metadata": {"resourceVersion": version}, "spec": {"taints": left}});
         self.lab.client.patch(&format!("{NODES}/{}", self.id), &patch).await?;
