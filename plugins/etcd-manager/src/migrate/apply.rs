@@ -7,18 +7,18 @@ use kops_cli::{
 };
 
 use super::{
-    changes::Changes,
     execute::{self, Context, Report},
     flags::Flags,
-    limit::Limit,
+    interrupt::Interrupts,
     plan::Plan,
     preview,
     roll::{Event, LiveRoller},
+    side_effects::SideEffects,
 };
 use crate::sources::Sources;
 
 const COMPLETED: &str = "Migration completed";
-const AFTER_A_ROLLBACK: &str =
+const AFTER_A_REVERT: &str =
     "The same command would start that group over, so first find out why its member failed.";
 
 pub(super) async fn run(
@@ -26,22 +26,27 @@ pub(super) async fn run(
     sources: &Sources,
     plan: &Plan,
     stop: &Stop,
-    limit: &Limit,
-    changes: &Changes,
+    interrupts: &Interrupts,
+    side_effects: &SideEffects,
 ) -> Result<Exit, Error> {
     match flags.output {
         Format::Table => output::print(&preview::render(plan, true))?,
         format => output::stream(format, &progress::Planned { plan }),
     }
-    let roller = LiveRoller::new(flags, sources, stop, limit);
-    let context =
-        Context { cluster: sources, roller: &roller, limit, changes, allow_downtime: flags.allow_downtime };
-    let Report { summary, rolled_back } = execute::migrate(context, plan).await;
+    let roller = LiveRoller::new(flags, sources, stop, interrupts);
+    let context = Context {
+        cluster: sources,
+        roller: &roller,
+        interrupts,
+        side_effects,
+        allow_downtime: flags.allow_downtime,
+    };
+    let Report { summary, began_revert } = execute::migrate(context, plan).await;
     let summary = summary.into_inner();
     output::stream(flags.output, &Event::Finished(summary.clone()));
     if plan.has_work() {
-        let lines = if rolled_back {
-            progress::closing_with_advice(&summary, COMPLETED, AFTER_A_ROLLBACK)
+        let lines = if began_revert {
+            progress::closing_with_advice(&summary, COMPLETED, AFTER_A_REVERT)
         } else {
             progress::closing(&summary, COMPLETED)
         };

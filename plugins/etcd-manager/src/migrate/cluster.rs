@@ -5,10 +5,10 @@ use kops_model::{Fault, FaultKind, InstanceId, cloud::BackendState, snapshot::Gr
 use kops_provider::UserDataSource;
 use kops_store::UnreadableAcl;
 
-use super::{changes::WritePermit, roll::Leases, saved::SavedManifest};
+use super::{roll::Leases, saved::ManifestRecord, side_effects::WritePermit};
 use crate::{reading::Reading, sources::Sources};
 
-/// Only under `backups/` do extra files not make `kops delete cluster` refuse.
+/// `kops delete cluster` refuses if it finds unknown files anywhere except `backups/`.
 const SAVED_FOLDER: &str = "backups/kops-plugins/etcd-manifests";
 
 pub(super) trait Cluster: Leases {
@@ -26,20 +26,20 @@ pub(super) trait Cluster: Leases {
     /// The denial that would make a write to `url` lose its ACL, if there is one.
     async fn unreadable_acl(&self, url: &str) -> Result<Option<UnreadableAcl>, Fault>;
     /// Each saved manifest, or why it cannot be read, in the order of their file names.
-    async fn read_saved(&self) -> Result<Vec<Result<SavedManifest, Fault>>, Fault>;
+    async fn read_saved(&self) -> Result<Vec<Result<ManifestRecord, Fault>>, Fault>;
     /// Stores `saved` with its manifest's encryption and ACL, since a manifest can hold credentials.
-    async fn save(&self, saved: &SavedManifest, permit: WritePermit) -> Result<(), Fault>;
+    async fn save(&self, saved: &ManifestRecord, permit: WritePermit) -> Result<(), Fault>;
     /// Replaces the manifest at `url` if it is `old`, and leaves it if it is `new`. Otherwise it fails
     /// with a conflict.
     async fn swap_manifest(&self, url: &str, old: &str, new: &str, permit: WritePermit) -> Result<(), Fault>;
 
     /// Puts the migrated manifest in place of the original.
-    async fn write_migrated(&self, saved: &SavedManifest, permit: WritePermit) -> Result<(), Fault> {
+    async fn write_migrated(&self, saved: &ManifestRecord, permit: WritePermit) -> Result<(), Fault> {
         self.swap_manifest(&saved.url, &saved.original, &saved.migrated, permit).await
     }
 
     /// Puts the original in place of the migrated manifest.
-    async fn restore_original(&self, saved: &SavedManifest, permit: WritePermit) -> Result<(), Fault> {
+    async fn restore_original(&self, saved: &ManifestRecord, permit: WritePermit) -> Result<(), Fault> {
         self.swap_manifest(&saved.url, &saved.migrated, &saved.original, permit).await
     }
 }
@@ -76,7 +76,7 @@ impl Cluster for Sources {
         self.store.unreadable_acl(url).await
     }
 
-    async fn read_saved(&self) -> Result<Vec<Result<SavedManifest, Fault>>, Fault> {
+    async fn read_saved(&self) -> Result<Vec<Result<ManifestRecord, Fault>>, Fault> {
         let base = self.store.config_base(&self.specs.cluster)?;
         let names = base.list(SAVED_FOLDER).await?.into_iter().filter(|name| name.ends_with(".json"));
         let reads = names.map(async |name| {
@@ -84,12 +84,12 @@ impl Cluster for Sources {
             let Some(bytes) = base.read(&path).await? else { return Ok(None) };
             let damaged =
                 |cause| Fault::new(FaultKind::Rejected, format!("read {}/{path}", base.url()), cause);
-            SavedManifest::parse(&bytes).map(Some).map_err(damaged)
+            ManifestRecord::parse(&bytes).map(Some).map_err(damaged)
         });
         Ok(join_all(reads).await.into_iter().filter_map(Result::transpose).collect())
     }
 
-    async fn save(&self, saved: &SavedManifest, _: WritePermit) -> Result<(), Fault> {
+    async fn save(&self, saved: &ManifestRecord, _: WritePermit) -> Result<(), Fault> {
         let base = self.store.config_base(&self.specs.cluster)?;
         let file_name = saved.url.rsplit('/').next().unwrap_or_default();
         let url = format!("{}/{SAVED_FOLDER}/{file_name}.json", base.url());

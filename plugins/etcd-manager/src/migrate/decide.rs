@@ -7,9 +7,9 @@ use kops_model::GroupName;
 use tokio::time::Instant;
 
 use super::{
-    limit::Interrupt,
-    member_status::DownMember,
+    interrupt::Interrupt,
     plan::{GroupPlan, Plan, Stage, explain},
+    replacement_status::DownMember,
     roll::Outcome,
     state::{GroupState, MigrationState, OldInstance, Phase, Writer, Written},
     verify::Verifier,
@@ -20,21 +20,26 @@ pub(super) enum Step<'a> {
     Resume(&'a GroupPlan),
     /// Roll these groups, one node at a time.
     Migrate(Vec<&'a GroupPlan>),
-    /// Restore the originals of a group whose old node still runs, so that a reboot does not load the
-    /// migrated manifests while nobody watches.
-    CleanUp(&'a GroupPlan),
+    /// Write the originals back over the manifests of a group whose old node still runs, so that a reboot
+    /// does not load the migrated ones while nobody watches.
+    UndoWrite(&'a GroupPlan),
     /// Leave the manifests as they are, without reading anything more.
     KeepWritten(&'a GroupPlan, Written),
     StartVerifying(&'a GroupPlan, Verifier),
     /// Read the status of the new member, after a pause.
-    ReadMember(&'a GroupPlan, Duration),
+    ReadReplacement(&'a GroupPlan, Duration),
     /// Record in the store that the new member serves.
     RecordVerified(&'a GroupPlan),
-    RestoreOriginals(&'a GroupPlan, DownMember),
-    /// Replace the failed instance, so that the group boots from the originals.
-    ReplaceAgain(&'a GroupPlan, DownMember),
-    /// Stop waiting for a verdict. An interrupt is one that the summary does not mention yet.
-    GiveUp(&'a GroupPlan, Option<Interrupt>),
+    /// The first half of a revert: restore the originals of a member that has failed.
+    RevertManifests(&'a GroupPlan, DownMember),
+    /// The second half: replace the failed instance, so that the group boots from the originals.
+    RevertNode(&'a GroupPlan, DownMember),
+    /// Stop waiting for a verdict.
+    GiveUp {
+        group: &'a GroupPlan,
+        /// The reason, unless the summary gives one already.
+        unreported: Option<Interrupt>,
+    },
     /// Read the status of the new member for the closing notes.
     ReadLastStatus(&'a GroupPlan),
     /// End the run, because this check is not met.
@@ -53,14 +58,14 @@ pub(super) fn next<'a>(state: &MigrationState<'a>, interrupt: Option<Interrupt>,
     // A begun group is finished first and by itself, so that no second group is written beside it. Once
     // its old instance is gone an unmet check must not delay that, since the new member may have failed.
     for GroupState { plan: group, phase } in &state.groups {
-        if matches!(phase, Phase::Begun) && (state.plan.ready || group.instance.is_none()) {
+        if matches!(phase, Phase::Begun) && (state.plan.ready || group.instance_to_replace.is_none()) {
             return Step::Resume(group);
         }
     }
     if let Some(check) = state.plan.failed_checks().next() {
         return Step::Refuse(check);
     }
-    let pending = state.groups.iter().filter(|group| matches!(group.phase, Phase::Pending));
+    let pending = state.groups.iter().filter(|group| matches!(group.phase, Phase::ToMigrate));
     let groups: Vec<_> = pending.map(|group| group.plan).collect();
     if groups.is_empty() { Step::Finish } else { Step::Migrate(groups) }
 }
@@ -74,25 +79,27 @@ fn step_for<'a>(
 ) -> Option<Step<'a>> {
     let plan = group.plan;
     match &group.phase {
-        Phase::Unverified(written) => Some(verify_or_roll_back(state, plan, *written, interrupt, now)),
-        Phase::Verifying(verifier) => Some(Step::ReadMember(plan, verifier.pause())),
+        Phase::RollEnded(written) => Some(after_roll(state, plan, *written, interrupt, now)),
+        Phase::Verifying(verifier) => Some(Step::ReadReplacement(plan, verifier.pause())),
         Phase::Serving => Some(Step::RecordVerified(plan)),
-        Phase::Failed(down) => Some(Step::RestoreOriginals(plan, down.clone())),
-        Phase::Restored(down) => Some(Step::ReplaceAgain(plan, down.clone())),
-        Phase::Leaving => Some(Step::ReadLastStatus(plan)),
-        Phase::AlreadyMigrated
-        | Phase::Pending
+        Phase::Failed(down) => Some(Step::RevertManifests(plan, down.clone())),
+        Phase::Restored(down) => Some(Step::RevertNode(plan, down.clone())),
+        Phase::NeedsLastRead => Some(Step::ReadLastStatus(plan)),
+        Phase::Done
+        | Phase::ToMigrate
         | Phase::Begun
         | Phase::Selected
         | Phase::Written(_)
-        | Phase::Left
+        | Phase::Unfinished
         | Phase::Verified
-        | Phase::RolledBack => None,
+        | Phase::Reverting
+        | Phase::Reverted
+        | Phase::RevertIncomplete => None,
     }
 }
 
 /// What to do with the group that a roll has left written and not verified.
-fn verify_or_roll_back<'a>(
+fn after_roll<'a>(
     state: &MigrationState,
     group: &'a GroupPlan,
     written: Written,
@@ -100,23 +107,25 @@ fn verify_or_roll_back<'a>(
     now: Instant,
 ) -> Step<'a> {
     let outcome = state.summary.outcome;
-    // After the other outcomes another run may be at work, or this one never got to start.
     let may_write = match outcome {
         Outcome::Done | Outcome::Failed | Outcome::Stopped => !state.summary.lock_lost,
+        // The roll never got to start, or another run may be at work.
         Outcome::Refused | Outcome::Error | Outcome::HandedOver => false,
     };
     let gone_since = match written.old_instance {
-        OldInstance::Serving if may_write && written.by == Writer::ThisRun => return Step::CleanUp(group),
+        OldInstance::Serving if may_write && written.by == Writer::ThisRun => return Step::UndoWrite(group),
         OldInstance::Serving | OldInstance::Drained => return Step::KeepWritten(group, written),
         OldInstance::Gone { known_since } => known_since,
     };
     if !may_write || outcome == Outcome::Stopped {
-        return Step::GiveUp(group, None);
+        return Step::GiveUp { group, unreported: None };
     }
     match interrupt {
         // A roll that failed at the deadline has said so itself.
-        Some(Interrupt::TimedOut(_)) if outcome == Outcome::Failed => Step::GiveUp(group, None),
-        Some(interrupt) => Step::GiveUp(group, Some(interrupt)),
+        Some(Interrupt::TimedOut(_)) if outcome == Outcome::Failed => {
+            Step::GiveUp { group, unreported: None }
+        }
+        Some(interrupt) => Step::GiveUp { group, unreported: Some(interrupt) },
         // The roll failed before the new node's time was up, so the node is not the reason.
         None if outcome == Outcome::Failed && now - gone_since < state.validation_timeout => {
             Step::StartVerifying(group, Verifier::read_once(gone_since, state.validation_timeout))

@@ -11,22 +11,22 @@ use kops_model::{Fault, FaultKind, GroupName, InstanceId};
 use tokio::time::{Instant, sleep, timeout};
 
 use super::{
-    changes::{Changes, FinalSummary},
     cluster::Cluster,
     decide::{self, Step},
-    limit::{Interrupt, Limit},
-    member_status::{self, DownMember, MemberStatus},
+    interrupt::{Interrupt, Interrupts},
     plan::{self, GroupPlan, Plan},
-    roll::{self, Event, HeldLock, InstanceEvent, LockError, Purpose, RollHooks, RollRequest, Roller},
-    state::{CleanUp, MigrationState, Restore, RestoreFailure},
+    replacement_status::{self, DownMember, ReplacementStatus},
+    roll::{self, Event, HeldLock, InstanceEvent, Lock, LockError, Purpose, RollHooks, RollRequest, Roller},
+    side_effects::{FinalSummary, SideEffects},
+    state::{MigrationState, RestoreFailure, RevertResult, UndoResult},
     verify::{self, POLL_INTERVAL, READ_TRIES},
 };
 
-/// How long a clean-up waits for the lock. It also runs after a signal or `--timeout`, so it has limits
-/// of its own.
-const CLEAN_UP_LOCK_TIMEOUT: Duration = Duration::from_secs(5);
-/// How long a clean-up may read the cluster, which can be large. The lock limits each of its writes.
-const CLEAN_UP_READ_TIMEOUT: Duration = Duration::from_secs(30);
+/// How long an undo waits for the lock. It also runs after a signal or `--timeout`, so it has time
+/// limits of its own.
+const UNDO_LOCK_TIMEOUT: Duration = Duration::from_secs(5);
+/// How long an undo may read the cluster, which can be large. The lock limits each of its writes.
+const UNDO_READ_TIMEOUT: Duration = Duration::from_secs(30);
 /// How long a run that must end waits for the status of the new member.
 const LAST_READ_TIMEOUT: Duration = Duration::from_secs(3);
 
@@ -34,15 +34,15 @@ const LAST_READ_TIMEOUT: Duration = Duration::from_secs(3);
 pub(super) struct Context<'a, C, R> {
     pub(super) cluster: &'a C,
     pub(super) roller: &'a R,
-    pub(super) limit: &'a Limit,
-    pub(super) changes: &'a Changes,
+    pub(super) interrupts: &'a Interrupts,
+    pub(super) side_effects: &'a SideEffects,
     pub(super) allow_downtime: bool,
 }
 
 pub(super) struct Report {
     pub(super) summary: FinalSummary,
     /// Whether the run restored the originals of a member that failed.
-    pub(super) rolled_back: bool,
+    pub(super) began_revert: bool,
 }
 
 struct Executor<'a, C, R> {
@@ -53,22 +53,22 @@ struct Executor<'a, C, R> {
 }
 
 pub(super) async fn migrate(context: Context<'_, impl Cluster, impl Roller>, plan: &Plan) -> Report {
-    let (limit, changes) = (context.limit, context.changes);
+    let (interrupts, side_effects) = (context.interrupts, context.side_effects);
     let state = MigrationState::new(plan, context.roller.policy().validation_timeout);
     let executor = Executor { context, plan, state: RefCell::new(state) };
     executor.run().await;
     let state = executor.state.into_inner();
     Report {
-        rolled_back: state.has_rolled_back(),
-        summary: changes.finalize(state.into_summary(limit.began.elapsed())),
+        began_revert: state.has_begun_revert(),
+        summary: side_effects.finalize(state.into_summary(interrupts.began.elapsed())),
     }
 }
 
 impl<'a, C: Cluster, R: Roller> Executor<'a, C, R> {
     async fn run(&self) {
-        let Context { roller, limit, .. } = self.context;
+        let Context { roller, interrupts, .. } = self.context;
         loop {
-            let step = decide::next(&self.state.borrow(), limit.interrupt(), Instant::now());
+            let step = decide::next(&self.state.borrow(), interrupts.current(), Instant::now());
             match step {
                 Step::Resume(group) => {
                     self.update(|state| state.resume(group, Instant::now()));
@@ -78,50 +78,51 @@ impl<'a, C: Cluster, R: Roller> Executor<'a, C, R> {
                     self.update(|state| groups.iter().for_each(|group| state.select(group)));
                     self.roll(&groups).await;
                 }
-                Step::CleanUp(group) => {
-                    let result = self.clean_up(group).await;
-                    self.update(|state| state.on_clean_up(group, result));
+                Step::UndoWrite(group) => {
+                    let result = self.undo_write(group).await;
+                    self.update(|state| state.on_undo_write(group, result));
                 }
                 Step::KeepWritten(group, written) => self.update(|state| state.keep_written(group, written)),
                 Step::StartVerifying(group, verifier) => {
                     self.update(|state| state.start_verifying(group, verifier));
                 }
-                Step::ReadMember(group, pause) => {
+                Step::ReadReplacement(group, pause) => {
                     let read = async {
                         sleep(pause).await;
-                        self.read_member(group).await
+                        self.read_replacement(group).await
                     };
-                    match limit.run(read).await {
+                    match interrupts.race(read).await {
                         Ok(status) => {
-                            self.update(|state| state.on_member_status(group, status, Instant::now()))
+                            self.update(|state| state.on_replacement_status(group, status, Instant::now()))
                         }
                         Err(interrupt) => self.update(|state| state.give_up(group, Some(interrupt))),
                     }
                 }
                 Step::RecordVerified(group) => {
-                    let record =
-                        async |lock: &HeldLock| limit.run(self.record_verified(group, Some(lock))).await;
-                    let result = self.with_lock(limit.interrupted(), record).await;
+                    let record = async |lock: &HeldLock| {
+                        interrupts.race(self.record_verified(group, Lock::Held(lock))).await
+                    };
+                    let result = self.with_lock(interrupts.wait(), record).await;
                     self.update(|state| state.on_recorded(group, result));
                 }
-                Step::RestoreOriginals(group, down) => {
-                    let result = self.restore_failed(group, &down).await;
-                    self.update(|state| state.on_restore(group, down, result));
+                Step::RevertManifests(group, down) => {
+                    let result = self.revert_manifests(group, &down).await;
+                    self.update(|state| state.on_revert_manifests(group, down, result));
                 }
-                Step::ReplaceAgain(group, down) => {
+                Step::RevertNode(group, down) => {
                     let request = RollRequest {
                         groups: [group.name.clone()].into(),
                         instances: [down.instance.clone()].into(),
-                        purpose: Purpose::RollBack { cloud_only: down.api_is_down },
+                        purpose: Purpose::Revert { cloud_only: down.api_is_down },
                     };
                     let summary = roller.roll(&request, self).await;
-                    self.update(|state| state.on_replaced_again(group, &down, summary));
+                    self.update(|state| state.on_revert_node(group, &down, summary));
                 }
-                Step::GiveUp(group, interrupt) => self.update(|state| state.give_up(group, interrupt)),
+                Step::GiveUp { group, unreported } => self.update(|state| state.give_up(group, unreported)),
                 Step::ReadLastStatus(group) => {
-                    let read = timeout(LAST_READ_TIMEOUT, self.read_member(group)).await;
+                    let read = timeout(LAST_READ_TIMEOUT, self.read_replacement(group)).await;
                     let status = read.unwrap_or_else(|_| {
-                        MemberStatus::Unknown("the cluster did not answer in time".into())
+                        ReplacementStatus::Unknown("the cluster did not answer in time".into())
                     });
                     self.update(|state| state.on_last_status(group, &status));
                 }
@@ -131,7 +132,7 @@ impl<'a, C: Cluster, R: Roller> Executor<'a, C, R> {
         }
     }
 
-    /// Changes the state, and shows the warnings that the change gave rise to.
+    /// SideEffects the state, and shows the warnings that the change gave rise to.
     fn update(&self, change: impl FnOnce(&mut MigrationState<'a>)) {
         let mut state = self.state.borrow_mut();
         change(&mut state);
@@ -145,7 +146,7 @@ impl<'a, C: Cluster, R: Roller> Executor<'a, C, R> {
     async fn roll(&self, groups: &[&GroupPlan]) {
         let request = RollRequest {
             groups: groups.iter().map(|group| group.name.clone()).collect(),
-            instances: groups.iter().filter_map(|group| group.instance.clone()).collect(),
+            instances: groups.iter().filter_map(|group| group.instance_to_replace.clone()).collect(),
             purpose: Purpose::Migrate,
         };
         let summary = self.context.roller.roll(&request, self).await;
@@ -161,8 +162,8 @@ impl<'a, C: Cluster, R: Roller> Executor<'a, C, R> {
         roll::with_lock(cluster, roller.policy(), |event| roller.emit(event), give_up, work).await
     }
 
-    async fn read_member(&self, group: &GroupPlan) -> MemberStatus {
-        MemberStatus::read(self.context.cluster, group).await
+    async fn read_replacement(&self, group: &GroupPlan) -> ReplacementStatus {
+        ReplacementStatus::read(self.context.cluster, group).await
     }
 
     async fn make_fresh_plan(&self) -> Result<Plan, Fault> {
@@ -178,63 +179,64 @@ impl<'a, C: Cluster, R: Roller> Executor<'a, C, R> {
 
     /// Saves all of the group's originals, and only then writes its manifests.
     async fn write_manifests(&self, group: &GroupPlan) -> Result<(), Fault> {
-        let Context { cluster, changes, .. } = self.context;
-        for saved in group.saved_manifests() {
+        let Context { cluster, side_effects, .. } = self.context;
+        for record in group.records() {
             // Saving the plan's original over someone's later edit would make a rollback undo that edit.
-            let current = cluster.read_manifest(&saved.url).await?.unwrap_or_default();
-            if current != saved.original.as_bytes() && current != saved.migrated.as_bytes() {
-                let step = format!("write {}", saved.url);
+            let current = cluster.read_manifest(&record.url).await?.unwrap_or_default();
+            if current != record.original.as_bytes() && current != record.migrated.as_bytes() {
+                let step = format!("write {}", record.url);
                 return Err(Fault::new(FaultKind::Conflict, step, "it has changed since the plan was made"));
             }
-            cluster.save(saved, changes.permit_write()).await?;
+            cluster.save(record, side_effects.permit_write()).await?;
         }
         self.update(|state| state.start_writing(group));
-        for saved in group.saved_manifests() {
-            cluster.write_migrated(saved, changes.permit_write()).await?;
+        for record in group.records() {
+            cluster.write_migrated(record, side_effects.permit_write()).await?;
         }
         Ok(())
     }
 
-    /// Records in the store that the group serves. A hook passes no `lock`, since the roll holds it.
-    async fn record_verified(&self, group: &GroupPlan, lock: Option<&HeldLock<'_>>) {
-        let Context { cluster, changes, .. } = self.context;
-        for saved in group.saved_manifests() {
-            let verified = saved.to_verified();
-            if let Err(fault) = roll::write_under(lock, cluster.save(&verified, changes.permit_write())).await
+    /// Records in the store that the group serves.
+    async fn record_verified(&self, group: &GroupPlan, lock: Lock<'_, '_>) {
+        let Context { cluster, side_effects, .. } = self.context;
+        for record in group.records() {
+            let verified = record.to_verified();
+            if let Err(fault) =
+                roll::write_under(lock, cluster.save(&verified, side_effects.permit_write())).await
             {
                 self.warn(format!("the next run proves {} again, since we {fault}", group.name));
             }
         }
     }
 
-    async fn clean_up(&self, group: &GroupPlan) -> CleanUp {
+    async fn undo_write(&self, group: &GroupPlan) -> UndoResult {
         if group.manifests.is_empty() {
-            return CleanUp::Tried(Vec::new());
+            return UndoResult::Tried(Vec::new());
         }
         let restore = async |lock: &HeldLock| {
-            match timeout(CLEAN_UP_READ_TIMEOUT, self.context.cluster.read()).await {
-                Ok(Ok(reading)) if member_status::old_instance_runs(&reading, group) => {}
-                _ => return CleanUp::Skipped,
+            match timeout(UNDO_READ_TIMEOUT, self.context.cluster.read()).await {
+                Ok(Ok(reading)) if replacement_status::old_instance_runs(&reading, group) => {}
+                _ => return UndoResult::Skipped,
             }
             let mut failures = Vec::new();
-            self.restore_originals(group, Some(lock), &mut failures).await;
-            CleanUp::Tried(failures)
+            self.restore_originals(group, Lock::Held(lock), &mut failures).await;
+            UndoResult::Tried(failures)
         };
-        self.with_lock(sleep(CLEAN_UP_LOCK_TIMEOUT), restore).await.unwrap_or(CleanUp::Skipped)
+        self.with_lock(sleep(UNDO_LOCK_TIMEOUT), restore).await.unwrap_or(UndoResult::Skipped)
     }
 
-    async fn restore_failed(
+    async fn revert_manifests(
         &self,
         group: &GroupPlan,
         down: &DownMember,
-    ) -> Result<Restore, LockError<Interrupt>> {
+    ) -> Result<RevertResult, LockError<Interrupt>> {
         // The lock is a Lease in the API. While the cloud confirms that the API is down, no other run can
         // hold the lock either.
         if down.api_is_down {
-            return Ok(self.confirm_and_restore(group, down, None).await);
+            return Ok(self.confirm_and_restore(group, down, Lock::Unreachable).await);
         }
-        let restore = async |lock: &HeldLock| self.confirm_and_restore(group, down, Some(lock)).await;
-        self.with_lock(self.context.limit.interrupted(), restore).await
+        let restore = async |lock: &HeldLock| self.confirm_and_restore(group, down, Lock::Held(lock)).await;
+        self.with_lock(self.context.interrupts.wait(), restore).await
     }
 
     /// The wait for the lock may have been long, so the member is read once more before the restore.
@@ -242,18 +244,18 @@ impl<'a, C: Cluster, R: Roller> Executor<'a, C, R> {
         &self,
         group: &GroupPlan,
         down: &DownMember,
-        lock: Option<&HeldLock<'_>>,
-    ) -> Restore {
-        let limit = self.context.limit;
+        lock: Lock<'_, '_>,
+    ) -> RevertResult {
+        let interrupts = self.context.interrupts;
         let mut failures = Vec::new();
-        match limit.run(self.read_member(group)).await {
+        match interrupts.race(self.read_replacement(group)).await {
             Ok(status) if down.is_confirmed_by(&status) => {}
-            Ok(status) => return Restore::NotConfirmed(status),
-            Err(interrupt) => return Restore::Interrupted(failures, interrupt),
+            Ok(status) => return RevertResult::NotConfirmed(status),
+            Err(interrupt) => return RevertResult::Interrupted(failures, interrupt),
         }
-        match limit.run(self.restore_originals(group, lock, &mut failures)).await {
-            Ok(()) => Restore::Tried(failures),
-            Err(interrupt) => Restore::Interrupted(failures, interrupt),
+        match interrupts.race(self.restore_originals(group, lock, &mut failures)).await {
+            Ok(()) => RevertResult::Tried(failures),
+            Err(interrupt) => RevertResult::Interrupted(failures, interrupt),
         }
     }
 
@@ -261,14 +263,14 @@ impl<'a, C: Cluster, R: Roller> Executor<'a, C, R> {
     async fn restore_originals(
         &self,
         group: &GroupPlan,
-        lock: Option<&HeldLock<'_>>,
+        lock: Lock<'_, '_>,
         failures: &mut Vec<RestoreFailure>,
     ) {
-        let Context { cluster, changes, .. } = self.context;
-        for saved in group.saved_manifests() {
-            let restore = cluster.restore_original(saved, changes.permit_write());
+        let Context { cluster, side_effects, .. } = self.context;
+        for record in group.records() {
+            let restore = cluster.restore_original(record, side_effects.permit_write());
             if let Err(fault) = roll::write_under(lock, restore).await {
-                failures.push(RestoreFailure { url: saved.url.clone(), fault });
+                failures.push(RestoreFailure { url: record.url.clone(), fault });
             }
         }
     }
@@ -289,8 +291,8 @@ impl<C: Cluster, R: Roller> RollHooks for Executor<'_, C, R> {
         let validation_timeout = self.context.roller.policy().validation_timeout;
         let began = Instant::now();
         for reads in 1.. {
-            let status = self.read_member(group).await;
-            if status == MemberStatus::Serving {
+            let status = self.read_replacement(group).await;
+            if status == ReplacementStatus::Serving {
                 break;
             }
             if !verify::retry_after_replace(&status, reads, began.elapsed(), validation_timeout) {
@@ -298,14 +300,14 @@ impl<C: Cluster, R: Roller> RollHooks for Executor<'_, C, R> {
             }
             sleep(POLL_INTERVAL).await;
         }
-        self.record_verified(group, None).await;
+        self.record_verified(group, Lock::HeldByRoll).await;
         self.update(|state| state.on_verified(group));
         Ok(())
     }
 
     fn on_instance(&self, instance: &InstanceId, event: InstanceEvent) {
         if event == InstanceEvent::Terminated {
-            self.context.changes.note_termination();
+            self.context.side_effects.note_termination();
         }
         self.update(|state| state.on_instance(instance, event, Instant::now()));
     }

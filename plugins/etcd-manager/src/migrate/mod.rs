@@ -2,24 +2,35 @@
 //!
 //! `plan` reads the cluster and says what each control-plane group needs. With `--yes`, `state` keeps one
 //! phase for each group, `decide` picks the next step from those phases, and `execute` takes it.
+//!
+//! To *restore* a manifest is to put its saved original back in the store. Three things do that:
+//!
+//! - A *rollback* is `migrate --rollback`. It writes only to the store, and never terminates a node.
+//! - A *revert* is what `--yes` does by itself when a new member fails. It restores that group's
+//!   manifests, and then terminates the failed node.
+//! - An *undo* is what `--yes` does when it ends after writing a group's manifests and before draining its
+//!   node. No node has loaded them, so it terminates none.
+//!
+//! A group is *verified* once etcd has served from its migrated manifests. Messages and the stored records
+//! call that "proven".
 
 mod apply;
-mod changes;
 mod cluster;
 mod decide;
 mod diff;
 mod execute;
 mod file;
 mod flags;
-mod limit;
-mod member_status;
+mod interrupt;
 mod notes;
 mod plan;
 mod preview;
-mod restore;
+mod replacement_status;
 mod roll;
 mod rollback;
+mod rollback_command;
 mod saved;
+mod side_effects;
 #[cfg(test)]
 mod sim;
 mod state;
@@ -29,24 +40,24 @@ mod verify;
 use kops_cli::{Error, Exit, Stop};
 
 pub(crate) use self::flags::Flags;
-use self::{changes::Changes, limit::Limit};
+use self::{interrupt::Interrupts, side_effects::SideEffects};
 use crate::sources::Sources;
 
 pub(crate) async fn run(flags: &Flags, stop: Stop) -> Result<Exit, Error> {
     if let Some(path) = &flags.file {
         return stop.or(file::run(flags, path)).await;
     }
-    let limit = Limit::new(stop.clone(), flags.waits.policy().timeout);
-    Changes::track(async |changes| {
+    let interrupts = Interrupts::new(stop.clone(), flags.waits.policy().timeout);
+    SideEffects::track(async |side_effects| {
         if flags.rollback {
-            let sources = changes.read(&limit, Sources::open(&flags.cluster)).await?;
-            return rollback::run(flags, &sources, &limit, changes).await;
+            let sources = side_effects.run_interruptible(&interrupts, Sources::open(&flags.cluster)).await?;
+            return rollback_command::run(flags, &sources, &interrupts, side_effects).await;
         }
-        let planned = changes.read(&limit, open_and_plan(flags)).await;
+        let planned = side_effects.run_interruptible(&interrupts, open_and_plan(flags)).await;
         if flags.yes {
             let (sources, plan) =
                 planned.inspect_err(|error| kops_cli::progress::stream_failure(flags.output, error))?;
-            return apply::run(flags, &sources, &plan, &stop, &limit, changes).await;
+            return apply::run(flags, &sources, &plan, &stop, &interrupts, side_effects).await;
         }
         let (_, plan) = planned?;
         flags.output.print(&plan, || preview::render(&plan, false))?;

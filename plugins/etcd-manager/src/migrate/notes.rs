@@ -2,7 +2,7 @@
 
 use kops_model::{Fault, FaultKind, GroupName};
 
-use super::{member_status::MemberStatus, plan::GroupPlan, stranded::replace_command};
+use super::{plan::GroupPlan, replacement_status::ReplacementStatus, stranded::replace_command};
 
 pub(super) const NOTHING_RESTORED: &str = "Nothing was restored. `migrate` shows what is in the store now.";
 
@@ -18,7 +18,7 @@ pub(super) fn stays_begun(group: &GroupPlan) -> String {
     )
 }
 
-pub(super) fn last_status(group: &GroupName, status: &MemberStatus) -> String {
+pub(super) fn last_status(group: &GroupName, status: &ReplacementStatus) -> String {
     format!("At the last look, {}.", status.describe(group))
 }
 
@@ -45,7 +45,7 @@ pub(super) fn restore_was_interrupted(group: &GroupName) -> String {
     format!("The original manifests of {group} may not be restored; run `migrate --rollback --yes`.")
 }
 
-pub(super) fn clean_up_was_skipped(group: &GroupName) -> String {
+pub(super) fn undo_was_skipped(group: &GroupName) -> String {
     format!(
         "{group} may still have its new manifests, which are not proven. `migrate` shows its stage, \
          and `migrate --rollback --yes` restores the originals."

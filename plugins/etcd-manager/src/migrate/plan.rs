@@ -15,7 +15,7 @@ use kops_model::{
 };
 use serde::Serialize;
 
-use super::{cluster::Cluster, diff::masked_diff, saved::SavedManifest, stranded};
+use super::{cluster::Cluster, diff::masked_diff, saved::ManifestRecord, stranded};
 use crate::reading::{MemberHealth, Reading};
 
 const APPLY_PENDING: &str =
@@ -34,7 +34,7 @@ pub(super) struct Plan {
     pub(super) next_update: String,
 }
 
-/// How far a group has got, as the store and its node show it.
+/// How far a group or one of its manifests has got, as the store and the node show it when a run starts.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize)]
 #[serde(rename_all = "kebab-case")]
 pub(super) enum Stage {
@@ -48,8 +48,10 @@ pub(super) enum Stage {
 pub(super) struct GroupPlan {
     pub(super) name: GroupName,
     pub(super) stage: Stage,
-    /// The instance to replace, unless it is already gone.
-    pub(super) instance: Option<InstanceId>,
+    /// The instance that must go for the group to load the migrated manifests. `None` if the group has no
+    /// instance, or if the one that it has needs no replacing, as when an earlier run has replaced it.
+    #[serde(rename = "instance")]
+    pub(super) instance_to_replace: Option<InstanceId>,
     pub(super) checks: Vec<Check>,
     /// Empty if kOps itself wrote the image volumes, and only the node is still to be replaced.
     pub(super) manifests: Vec<Change>,
@@ -60,7 +62,7 @@ pub(super) struct Change {
     pub(super) url: String,
     pub(super) diff: String,
     #[serde(skip)]
-    pub(super) saved: SavedManifest,
+    pub(super) record: ManifestRecord,
 }
 
 impl Plan {
@@ -81,8 +83,10 @@ impl Plan {
 }
 
 impl GroupPlan {
-    pub(super) fn saved_manifests(&self) -> impl Iterator<Item = &SavedManifest> {
-        self.manifests.iter().map(|change| &change.saved)
+    /// A record for each manifest that changes. It is in the store already only if an earlier run wrote
+    /// that manifest. The others are saved just before the group's manifests are written.
+    pub(super) fn records(&self) -> impl Iterator<Item = &ManifestRecord> {
+        self.manifests.iter().map(|change| &change.record)
     }
 }
 
@@ -155,15 +159,16 @@ fn etcd_checks(reading: &Reading, etcd: &EtcdCluster, resuming: bool, allow_down
 }
 
 /// Every member must serve, except that of a begun group, whose node may still be booting.
-fn add_member_checks(plan: &mut Plan, reading: &Reading, saved: &[SavedManifest]) {
+fn add_member_checks(plan: &mut Plan, reading: &Reading, saved: &[ManifestRecord]) {
     for group in plan.groups.iter().filter(|group| group.stage != Stage::Begun) {
         let (met, found) = match reading.health(&group.name) {
             MemberHealth::Serving => (Some(true), "serving".into()),
             MemberHealth::Down(why) => (Some(false), why.to_string()),
-            MemberHealth::Unknown => (None, "serving".into()),
+            // Only a failed read gives this, and `make_plan` has returned that as an error by now.
+            MemberHealth::Unknown => (None, "unknown".into()),
         };
         let of = reading.pods_of(&group.name).next().map_or(group.name.as_str(), |pod| pod.node.as_str());
-        if was_rolled_back(group, saved) && stranded::is_stranded(reading, &group.name) == Some(true) {
+        if was_restored(group, saved) && stranded::is_stranded(reading, &group.name) == Some(true) {
             let remedy = stranded::remedy(&plan.cluster, &group.name);
             // A refusal names only the first check that fails, and this one is the most urgent.
             plan.checks.insert(0, Check::new("member serves", of, met, found, remedy));
@@ -180,33 +185,23 @@ fn add_member_checks(plan: &mut Plan, reading: &Reading, saved: &[SavedManifest]
 }
 
 /// Whether an earlier run saved one of the group's current manifests and never verified its migration.
-fn was_rolled_back(group: &GroupPlan, saved: &[SavedManifest]) -> bool {
-    group.saved_manifests().any(|current| {
+fn was_restored(group: &GroupPlan, saved: &[ManifestRecord]) -> bool {
+    group.records().any(|current| {
         saved.iter().any(|old| !old.verified && old.url == current.url && old.original == current.original)
     })
-}
-
-/// How far one stored manifest has got.
-#[derive(Clone, Copy, PartialEq)]
-enum ManifestStage {
-    /// It has no image volumes, or it cannot be read.
-    Unwritten,
-    /// A migration wrote it, and has not verified it.
-    Unverified,
-    Done,
 }
 
 async fn plan_group(
     cluster: &impl Cluster,
     reading: &Reading,
     stored: &StoredGroup,
-    saved: &[SavedManifest],
+    saved: &[ManifestRecord],
 ) -> Result<GroupPlan, Fault> {
     let name = &stored.name;
     let mut plan = GroupPlan {
         name: name.clone(),
         stage: Stage::ToMigrate,
-        instance: None,
+        instance_to_replace: None,
         checks: Vec::new(),
         manifests: Vec::new(),
     };
@@ -218,8 +213,8 @@ async fn plan_group(
     for etcd in member_health::clusters_of(&reading.snapshot, group) {
         stages.push(add_manifest(&mut plan, reading, stored, etcd, saved));
     }
-    let needs_new_node = stages.contains(&ManifestStage::Unwritten) || reading.runs_old_layout(name);
-    plan.stage = if stages.contains(&ManifestStage::Unverified) {
+    let needs_new_node = stages.contains(&Stage::ToMigrate) || reading.runs_old_layout(name);
+    plan.stage = if stages.contains(&Stage::Begun) {
         Stage::Begun
     } else if needs_new_node {
         Stage::ToMigrate
@@ -229,7 +224,7 @@ async fn plan_group(
     let instance = group.attached().next();
     if let Some(instance) = instance {
         if needs_new_node {
-            plan.instance = Some(instance.id.clone());
+            plan.instance_to_replace = Some(instance.id.clone());
         }
         // A begun group's new instance may still be booting. What counts is whether etcd comes up on it.
         if needs_new_node || plan.stage != Stage::Begun {
@@ -248,14 +243,15 @@ async fn plan_group(
     Ok(plan)
 }
 
-/// Adds the checks and the change of the group's manifest for the etcd cluster `etcd`.
+/// Adds the checks and the change of the group's manifest for the etcd cluster `etcd`, and returns that
+/// manifest's stage. One that cannot be read counts as `ToMigrate`.
 fn add_manifest(
     plan: &mut GroupPlan,
     reading: &Reading,
     stored: &StoredGroup,
     etcd: &str,
-    saved: &[SavedManifest],
-) -> ManifestStage {
+    saved: &[ManifestRecord],
+) -> Stage {
     let of = format!("{etcd} on {}", plan.name);
     let found = match stored.manifests.iter().find(|file| file.etcd == etcd) {
         Some(file) => find_change(reading, file, &plan.name, saved).map_err(|refusal| refusal.to_string()),
@@ -266,16 +262,16 @@ fn add_manifest(
         Err(why) => {
             let remedy = format!("upgrade with kOps: {APPLY_PENDING}");
             plan.checks.push(Check::new("manifest", &of, Some(false), why, remedy));
-            return ManifestStage::Unwritten;
+            return Stage::ToMigrate;
         }
     };
     plan.checks.extend(manifest_checks(reading, &plan.name, etcd, manifest, &of));
-    let Some(change) = change else { return ManifestStage::Done };
+    let Some(change) = change else { return Stage::Done };
     let diff = masked_diff(&change.original, &change.migrated, manifest);
-    plan.manifests.push(Change { url: change.url.clone(), diff, saved: change });
+    plan.manifests.push(Change { url: change.url.clone(), diff, record: change });
     match manifest.layout {
-        Layout::ImageVolumes => ManifestStage::Unverified,
-        Layout::Bundled | Layout::InitContainers => ManifestStage::Unwritten,
+        Layout::ImageVolumes => Stage::Begun,
+        Layout::Bundled | Layout::InitContainers => Stage::ToMigrate,
     }
 }
 
@@ -284,15 +280,15 @@ fn find_change<'a>(
     reading: &Reading,
     file: &'a StoredManifest,
     group: &GroupName,
-    saved: &[SavedManifest],
-) -> Result<(&'a Manifest, Option<SavedManifest>), Refusal> {
+    saved: &[ManifestRecord],
+) -> Result<(&'a Manifest, Option<ManifestRecord>), Refusal> {
     let manifest = file.parsed.as_ref().map_err(Clone::clone)?;
     let change = match manifest.layout {
         Layout::ImageVolumes => saved
             .iter()
             .find(|saved| saved.url == file.url && saved.migrated == file.text && !saved.verified)
             .cloned(),
-        Layout::Bundled | Layout::InitContainers => Some(SavedManifest::new(
+        Layout::Bundled | Layout::InitContainers => Some(ManifestRecord::new(
             group.clone(),
             file.url.clone(),
             file.text.clone(),

@@ -43,7 +43,7 @@ pub(super) fn render(plan: &Plan, yes: bool) -> String {
         vec![
             group.name.to_string(),
             stage.into(),
-            group.instance.as_ref().map_or("-".into(), ToString::to_string),
+            group.instance_to_replace.as_ref().map_or("-".into(), ToString::to_string),
         ]
     });
     let mut text = table::render(&["GROUP", "STAGE", "REPLACES"], groups)

@@ -20,7 +20,7 @@ pub(super) use kops_roll::{
 
 use super::{
     flags::Flags,
-    limit::{self, Interrupt, Limit},
+    interrupt::{self, Interrupt, Interrupts},
 };
 use crate::sources::Sources;
 
@@ -36,8 +36,9 @@ pub(super) struct RollRequest {
 pub(super) enum Purpose {
     /// The roll runs the [`RollHooks`] around each replacement.
     Migrate,
-    /// The roll runs no hook. With `cloud_only` it takes no lock and does not drain.
-    RollBack { cloud_only: bool },
+    /// The roll replaces a failed instance, and runs no hook. With `cloud_only` it takes no lock and does
+    /// not drain.
+    Revert { cloud_only: bool },
 }
 
 /// What the roll has done to an instance that it replaces, or has seen happen to it.
@@ -71,15 +72,20 @@ pub(super) struct LiveRoller<'a> {
     flags: &'a Flags,
     sources: &'a Sources,
     stop: &'a Stop,
-    limit: &'a Limit,
+    interrupts: &'a Interrupts,
     policy: Policy,
     /// The progress display of the latest roll.
     progress: RefCell<Option<Progress>>,
 }
 
 impl<'a> LiveRoller<'a> {
-    pub(super) fn new(flags: &'a Flags, sources: &'a Sources, stop: &'a Stop, limit: &'a Limit) -> Self {
-        Self { flags, sources, stop, limit, policy: flags.waits.policy(), progress: RefCell::default() }
+    pub(super) fn new(
+        flags: &'a Flags,
+        sources: &'a Sources,
+        stop: &'a Stop,
+        interrupts: &'a Interrupts,
+    ) -> Self {
+        Self { flags, sources, stop, interrupts, policy: flags.waits.policy(), progress: RefCell::default() }
     }
 
     async fn make_plan(
@@ -96,7 +102,7 @@ impl<'a> LiveRoller<'a> {
         policy.overrides.drain_and_terminate = Some(true);
         match request.purpose {
             Purpose::Migrate => (policy.before_drain, policy.after_replace) = (true, true),
-            Purpose::RollBack { cloud_only } => policy.cloud_only = cloud_only,
+            Purpose::Revert { cloud_only } => policy.cloud_only = cloud_only,
         }
         let live = self.sources.connection.open_for_roll(policy.cloud_only).await?;
         let mut plan = kops_roll::make_plan(
@@ -119,15 +125,17 @@ impl Roller for LiveRoller<'_> {
 
     async fn roll(&self, request: &RollRequest, hooks: &impl RollHooks) -> Summary {
         // Boxing keeps the nesting of futures within the compiler's recursion limit.
-        let (live, plan) = match self.limit.run(Box::pin(self.make_plan(request))).await {
+        let (live, plan) = match self.interrupts.race(Box::pin(self.make_plan(request))).await {
             Ok(Ok(planned)) => planned,
             Ok(Err(error)) => return Summary::untouched(Outcome::Error, Some(error.to_string()), 0),
             Err(Interrupt::Stopped) => return Summary::untouched(Outcome::Stopped, None, 0),
-            Err(timeout) => return Summary::untouched(Outcome::Failed, Some(limit::describe(timeout)), 0),
+            Err(timeout) => {
+                return Summary::untouched(Outcome::Failed, Some(interrupt::describe(timeout)), 0);
+            }
         };
         self.progress.replace(Some(Progress::new(&plan)));
         let frontend = RollFrontend { roller: self, hooks };
-        Box::pin(kops_roll::run_plan(live.clients(), &frontend, &plan, self.limit.began)).await
+        Box::pin(kops_roll::run_plan(live.clients(), &frontend, &plan, self.interrupts.began)).await
     }
 
     fn emit(&self, event: Event) {
@@ -260,13 +268,23 @@ pub(super) async fn with_lock<T, Reason>(
     }
 }
 
-/// Makes one write. If there is a `lock`, the write is made only while that is surely ours.
+/// Who holds the roll's lock during a write to the store.
+#[derive(Clone, Copy)]
+pub(super) enum Lock<'a, 'b> {
+    /// The writer took it through [`with_lock`], so the write is made only while it is surely ours.
+    Held(&'a HeldLock<'b>),
+    /// The writer is a hook. Its roll holds the lock, and drops the hook if the lock is lost.
+    HeldByRoll,
+    /// This run could not reach or take the Lease, so nothing guards the write.
+    Unreachable,
+}
+
 pub(super) async fn write_under(
-    lock: Option<&HeldLock<'_>>,
+    lock: Lock<'_, '_>,
     request: impl Future<Output = Result<(), Fault>>,
 ) -> Result<(), Fault> {
     match lock {
-        Some(lock) => lock.write(request).await,
-        None => request.await,
+        Lock::Held(lock) => lock.write(request).await,
+        Lock::HeldByRoll | Lock::Unreachable => request.await,
     }
 }

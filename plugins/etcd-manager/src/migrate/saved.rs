@@ -6,10 +6,10 @@ use serde::{Deserialize, Serialize};
 
 const FORMAT_VERSION: u32 = 1;
 
-/// One manifest before and after its migration.
+/// One manifest before and after its migration. It is saved in the store before the manifest is written.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub(super) struct SavedManifest {
+pub(super) struct ManifestRecord {
     format_version: u32,
     #[serde(rename = "saved")]
     pub(super) saved_at: Timestamp,
@@ -23,7 +23,7 @@ pub(super) struct SavedManifest {
     pub(super) verified: bool,
 }
 
-impl SavedManifest {
+impl ManifestRecord {
     pub(super) fn new(
         group: GroupName,
         url: String,
@@ -59,9 +59,9 @@ mod tests {
 
     #[test]
     fn version_1_is_read_whole_and_a_later_one_is_refused() {
-        let saved = SavedManifest::parse(VERSION_1.as_bytes()).unwrap();
+        let saved = ManifestRecord::parse(VERSION_1.as_bytes()).unwrap();
         assert_eq!(serde_json::to_string(&saved).unwrap(), VERSION_1);
         let later = VERSION_1.replace(":1,", ":2,");
-        assert!(SavedManifest::parse(later.as_bytes()).unwrap_err().contains("later release"));
+        assert!(ManifestRecord::parse(later.as_bytes()).unwrap_err().contains("later release"));
     }
 }

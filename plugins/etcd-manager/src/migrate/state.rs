@@ -2,14 +2,19 @@
 //! of it. Nothing here does I/O or reads a clock.
 //!
 //! ```text
-//! Pending → Selected ─┬→ Written ──────────────────────────→ Verified
-//! Begun ──────────────┘     ↓ the roll ended                    ↑
-//!                        Unverified → Verifying ─┬→ Serving ────┘
-//!                                                └→ Failed → Restored → RolledBack
+//! ToMigrate → Selected ─┬→ Written → Verified
+//! Begun ────────────────┘    ↓ ↑
+//!                         RollEnded ─┬→ Verifying ─┬→ Serving → Verified
+//!                                    │             ├→ Failed → Restored ─┬→ Reverting → Reverted
+//!                                    │             │                     └→ RevertIncomplete
+//!                                    └─────────────┴→ NeedsLastRead → Unfinished
 //! ```
 //!
-//! From `Unverified` on, any step may end in `Left` instead. That is always safe, because the next run
-//! finds the group begun and goes on from there.
+//! `RollEnded` goes back to `Written` if the old instance may still run and the write is not undone.
+//!
+//! `Written`, `RollEnded`, `Verifying`, `Serving` and `Failed` can also go straight to `Unfinished`. This
+//! run then does no more for the group. Phases are not stored: the next run derives the group's [`Stage`]
+//! from the store.
 
 use std::{mem, time::Duration};
 
@@ -18,43 +23,49 @@ use kops_model::{Fault, GroupName, InstanceId};
 use tokio::time::Instant;
 
 use super::{
-    limit::{self, Interrupt},
-    member_status::{DownMember, MemberStatus},
+    interrupt::{self, Interrupt},
     notes,
     plan::{GroupPlan, Plan, Stage, explain},
+    replacement_status::{DownMember, ReplacementStatus},
     roll::{InstanceEvent, LockError, Outcome, Summary},
     verify::{Verdict, Verifier, VerifyError},
 };
 
+/// What this run is doing with a group. It starts as the plan's [`Stage`] of the same name.
 pub(super) enum Phase {
-    /// The plan found it migrated.
-    AlreadyMigrated,
     /// It is to be migrated, and no roll has started on it.
-    Pending,
+    ToMigrate,
     /// An earlier run wrote its manifests, and this run has not resumed it yet.
     Begun,
+    /// The plan found it migrated.
+    Done,
     /// A roll has started that includes it. Its manifests are still the originals.
     Selected,
-    /// Its manifests may have been written. At most one group is in this phase or the six below.
+    /// Its manifests may have been written, and only a roll can take it further. This run writes no other
+    /// group meanwhile.
     Written(Written),
-    /// The roll has ended without verifying it.
-    Unverified(Written),
+    /// It was `Written` when a roll ended, so the run must now decide what becomes of it.
+    RollEnded(Written),
     /// Its old instance is gone, and the new member is being watched.
     Verifying(Verifier),
     /// The new member serves, and the store does not record that yet.
     Serving,
-    /// The new member has failed, so the originals are to be restored.
+    /// etcd serves from its migrated manifests.
+    Verified,
+    /// The new member has failed, so the group is to be reverted.
     Failed(DownMember),
     /// The originals are back in the store, and the failed instance is to be replaced.
     Restored(DownMember),
+    /// The failed instance is gone, and the roll that replaces it has not ended.
+    Reverting,
+    /// The originals are back in the store, and the failed instance is gone.
+    Reverted,
+    /// The originals are back in the store, but the failed instance may still run. The notes say why.
+    RevertIncomplete,
     /// The run must end without a verdict. One more read tells the user how the new member is.
-    Leaving,
+    NeedsLastRead,
     /// This run does no more for it, and its notes say what state it is in.
-    Left,
-    /// etcd serves from its migrated manifests.
-    Verified,
-    /// The originals are back in the store, and the failed instance is gone or the notes say why not.
-    RolledBack,
+    Unfinished,
 }
 
 #[derive(Clone, Copy)]
@@ -86,21 +97,21 @@ pub(super) struct RestoreFailure {
     pub(super) fault: Fault,
 }
 
-/// How the restore of manifests that no node has loaded went.
-pub(super) enum CleanUp {
+/// The result of undoing the write of manifests that no node has loaded.
+pub(super) enum UndoResult {
     /// Every manifest was tried.
     Tried(Vec<RestoreFailure>),
     /// The lock was not taken, or the old instance was not seen to run.
     Skipped,
 }
 
-/// How the restore of a failed member's originals went, once it had the lock or needed none.
-pub(super) enum Restore {
+/// The result of reverting a failed member's manifests, once the run had the lock or needed none.
+pub(super) enum RevertResult {
     /// Every manifest was tried.
     Tried(Vec<RestoreFailure>),
     Interrupted(Vec<RestoreFailure>, Interrupt),
     /// A fresh read did not show the same failure, so nothing was written.
-    NotConfirmed(MemberStatus),
+    NotConfirmed(ReplacementStatus),
 }
 
 pub(super) struct GroupState<'a> {
@@ -124,9 +135,9 @@ impl<'a> MigrationState<'a> {
     pub(super) fn new(plan: &'a Plan, validation_timeout: Duration) -> Self {
         let groups = plan.groups.iter().map(|group| {
             let phase = match group.stage {
-                Stage::ToMigrate => Phase::Pending,
+                Stage::ToMigrate => Phase::ToMigrate,
                 Stage::Begun => Phase::Begun,
-                Stage::Done => Phase::AlreadyMigrated,
+                Stage::Done => Phase::Done,
             };
             GroupState { plan: group, phase }
         });
@@ -144,22 +155,24 @@ impl<'a> MigrationState<'a> {
         self.groups.iter().any(|group| group.plan.name == *name && matches!(group.phase, Phase::Verified))
     }
 
-    pub(super) fn has_rolled_back(&self) -> bool {
-        self.groups.iter().any(|group| matches!(group.phase, Phase::RolledBack))
+    /// Whether a failed member's originals were restored, whatever became of its instance.
+    pub(super) fn has_begun_revert(&self) -> bool {
+        self.groups.iter().any(|group| matches!(group.phase, Phase::Reverted | Phase::RevertIncomplete))
     }
 
     pub(super) fn take_warnings(&mut self) -> Vec<String> {
         mem::take(&mut self.warnings)
     }
 
-    /// Takes over a group that an earlier run began, in place of any that was taken over before.
+    /// Takes over a group that an earlier run began. This run abandons any other group that is still
+    /// `Written`: it neither verifies that group nor restores its manifests.
     pub(super) fn resume(&mut self, group: &GroupPlan, now: Instant) {
         for other in &mut self.groups {
             if matches!(other.phase, Phase::Written(_)) {
-                other.phase = Phase::Left;
+                other.phase = Phase::Unfinished;
             }
         }
-        let old_instance = match group.instance {
+        let old_instance = match group.instance_to_replace {
             Some(_) => OldInstance::Serving,
             None => OldInstance::Gone { known_since: now },
         };
@@ -180,12 +193,12 @@ impl<'a> MigrationState<'a> {
         let is_gone = event != InstanceEvent::Drained;
         for group in &mut self.groups {
             match &mut group.phase {
-                Phase::Written(written) if group.plan.instance.as_ref() == Some(instance) => {
+                Phase::Written(written) if group.plan.instance_to_replace.as_ref() == Some(instance) => {
                     written.old_instance =
                         if is_gone { OldInstance::Gone { known_since: now } } else { OldInstance::Drained };
                 }
                 Phase::Restored(down) if down.instance == *instance && is_gone => {
-                    group.phase = Phase::RolledBack;
+                    group.phase = Phase::Reverting;
                 }
                 _ => {}
             }
@@ -201,7 +214,7 @@ impl<'a> MigrationState<'a> {
         self.earlier_notes.extend(before.notes);
         for group in &mut self.groups {
             if let Phase::Written(written) = group.phase {
-                group.phase = Phase::Unverified(written);
+                group.phase = Phase::RollEnded(written);
             }
         }
     }
@@ -212,14 +225,14 @@ impl<'a> MigrationState<'a> {
         self.set_phase(group, Phase::Written(written));
     }
 
-    pub(super) fn on_clean_up(&mut self, group: &GroupPlan, result: CleanUp) {
+    pub(super) fn on_undo_write(&mut self, group: &GroupPlan, result: UndoResult) {
         match result {
-            CleanUp::Tried(_) if group.manifests.is_empty() => {}
-            CleanUp::Tried(failures) if failures.is_empty() => self.note(notes::restored(&group.name)),
-            CleanUp::Tried(failures) => self.note_restore_failures(group, &failures),
-            CleanUp::Skipped => self.note(notes::clean_up_was_skipped(&group.name)),
+            UndoResult::Tried(_) if group.manifests.is_empty() => {}
+            UndoResult::Tried(failures) if failures.is_empty() => self.note(notes::restored(&group.name)),
+            UndoResult::Tried(failures) => self.note_restore_failures(group, &failures),
+            UndoResult::Skipped => self.note(notes::undo_was_skipped(&group.name)),
         }
-        self.set_phase(group, Phase::Left);
+        self.set_phase(group, Phase::Unfinished);
     }
 
     pub(super) fn start_verifying(&mut self, group: &GroupPlan, verifier: Verifier) {
@@ -227,7 +240,12 @@ impl<'a> MigrationState<'a> {
     }
 
     /// Takes one more read of a `Verifying` group into account.
-    pub(super) fn on_member_status(&mut self, group: &GroupPlan, status: MemberStatus, now: Instant) {
+    pub(super) fn on_replacement_status(
+        &mut self,
+        group: &GroupPlan,
+        status: ReplacementStatus,
+        now: Instant,
+    ) {
         let Some(Phase::Verifying(verifier)) = self.phase_mut(group) else { return };
         let is_first_read = !verifier.has_read();
         let description = status.describe(&group.name);
@@ -251,33 +269,33 @@ impl<'a> MigrationState<'a> {
                 self.note(format!(
                     "kOps wrote the manifests of {name}, so there are no originals to restore."
                 ));
-                self.set_phase(group, Phase::Left);
+                self.set_phase(group, Phase::Unfinished);
             }
             VerifyError::MemberFailed(down) => self.set_phase(group, Phase::Failed(down)),
             VerifyError::OldLayout => {
                 self.note(notes::NOTHING_RESTORED.into());
-                self.set_phase(group, Phase::Left);
+                self.set_phase(group, Phase::Unfinished);
             }
             VerifyError::Inconclusive => self.leave_without_old_node(group),
         }
     }
 
-    /// Gives up on a verdict. An `interrupt` is added to the summary as the reason.
-    pub(super) fn give_up(&mut self, group: &GroupPlan, interrupt: Option<Interrupt>) {
-        if let Some(interrupt) = interrupt {
-            self.interrupt(interrupt);
+    /// Gives up on a verdict. An `unreported` interrupt is added to the summary as the reason.
+    pub(super) fn give_up(&mut self, group: &GroupPlan, unreported: Option<Interrupt>) {
+        if let Some(interrupt) = unreported {
+            self.report_interrupt(interrupt);
         }
-        self.set_phase(group, Phase::Leaving);
+        self.set_phase(group, Phase::NeedsLastRead);
     }
 
-    pub(super) fn on_last_status(&mut self, group: &GroupPlan, status: &MemberStatus) {
+    pub(super) fn on_last_status(&mut self, group: &GroupPlan, status: &ReplacementStatus) {
         self.note(notes::last_status(&group.name, status));
         match status {
-            MemberStatus::Serving => self.note(notes::stays_begun(group)),
-            MemberStatus::OldLayout => self.note(notes::NOTHING_RESTORED.into()),
-            MemberStatus::Down(_) | MemberStatus::Unknown(_) => self.leave_without_old_node(group),
+            ReplacementStatus::Serving => self.note(notes::stays_begun(group)),
+            ReplacementStatus::OldLayout => self.note(notes::NOTHING_RESTORED.into()),
+            ReplacementStatus::Down(_) | ReplacementStatus::Unknown(_) => self.leave_without_old_node(group),
         }
-        self.set_phase(group, Phase::Left);
+        self.set_phase(group, Phase::Unfinished);
     }
 
     pub(super) fn on_verified(&mut self, group: &GroupPlan) {
@@ -290,35 +308,35 @@ impl<'a> MigrationState<'a> {
         group: &GroupPlan,
         result: Result<Result<(), Interrupt>, LockError<Interrupt>>,
     ) {
-        let serves = MemberStatus::Serving.describe(&group.name);
+        let serves = ReplacementStatus::Serving.describe(&group.name);
         match result {
             Ok(Ok(())) => {
                 self.note(format!("{serves}."));
                 return self.on_verified(group);
             }
-            Ok(Err(interrupt)) => self.interrupt(interrupt),
+            Ok(Err(interrupt)) => self.report_interrupt(interrupt),
             Err(error) => self.fail_to_lock(error),
         }
         self.note(format!("{serves}. It stays begun until a run has recorded that."));
-        self.set_phase(group, Phase::Left);
+        self.set_phase(group, Phase::Unfinished);
     }
 
-    pub(super) fn on_restore(
+    pub(super) fn on_revert_manifests(
         &mut self,
         group: &GroupPlan,
         down: DownMember,
-        result: Result<Restore, LockError<Interrupt>>,
+        result: Result<RevertResult, LockError<Interrupt>>,
     ) {
         let name = &group.name;
         match result {
-            Ok(Restore::Tried(failures)) if failures.is_empty() => return self.on_restored(group, down),
-            Ok(Restore::Tried(failures)) => self.note_restore_failures(group, &failures),
-            Ok(Restore::Interrupted(failures, interrupt)) => {
+            Ok(RevertResult::Tried(failures)) if failures.is_empty() => return self.on_restored(group, down),
+            Ok(RevertResult::Tried(failures)) => self.note_restore_failures(group, &failures),
+            Ok(RevertResult::Interrupted(failures, interrupt)) => {
                 self.note_restore_failures(group, &failures);
-                self.interrupt(interrupt);
+                self.report_interrupt(interrupt);
                 self.note(notes::restore_was_interrupted(name));
             }
-            Ok(Restore::NotConfirmed(status)) => {
+            Ok(RevertResult::NotConfirmed(status)) => {
                 self.note(notes::last_status(name, &status));
                 self.note(notes::stays_begun(group));
             }
@@ -328,7 +346,7 @@ impl<'a> MigrationState<'a> {
             }
         }
         self.note(notes::not_replaced_again(&self.plan.cluster, name, "its originals are not in place"));
-        self.set_phase(group, Phase::Left);
+        self.set_phase(group, Phase::Unfinished);
     }
 
     fn on_restored(&mut self, group: &GroupPlan, down: DownMember) {
@@ -344,8 +362,8 @@ impl<'a> MigrationState<'a> {
 
     /// Takes the summary of the roll that was to replace the failed instance. The run has failed whatever
     /// that says, so only its notes are kept.
-    pub(super) fn on_replaced_again(&mut self, group: &GroupPlan, down: &DownMember, roll: Summary) {
-        let why = roll.error.unwrap_or_else(|| limit::describe(Interrupt::Stopped));
+    pub(super) fn on_revert_node(&mut self, group: &GroupPlan, down: &DownMember, roll: Summary) {
+        let why = roll.error.unwrap_or_else(|| interrupt::describe(Interrupt::Stopped));
         let failed_instance_remains = matches!(self.phase_mut(group), Some(Phase::Restored(_)));
         let note = if failed_instance_remains {
             notes::not_replaced_again(&self.plan.cluster, &group.name, &why)
@@ -356,7 +374,10 @@ impl<'a> MigrationState<'a> {
         };
         self.summary.notes.extend(roll.notes);
         self.note(note);
-        self.set_phase(group, Phase::RolledBack);
+        self.set_phase(
+            group,
+            if failed_instance_remains { Phase::RevertIncomplete } else { Phase::Reverted },
+        );
     }
 
     pub(super) fn refuse(&mut self, check: &Check) {
@@ -403,7 +424,7 @@ impl<'a> MigrationState<'a> {
     fn leave_without_old_node(&mut self, group: &GroupPlan) {
         self.note(notes::stays_begun(group));
         self.note(notes::old_node_is_gone(&self.plan.cluster, &group.name));
-        self.set_phase(group, Phase::Left);
+        self.set_phase(group, Phase::Unfinished);
     }
 
     fn note(&mut self, note: String) {
@@ -426,17 +447,17 @@ impl<'a> MigrationState<'a> {
         }
     }
 
-    fn interrupt(&mut self, interrupt: Interrupt) {
+    fn report_interrupt(&mut self, interrupt: Interrupt) {
         match interrupt {
             Interrupt::Stopped => self.summary.outcome = Outcome::Stopped,
-            Interrupt::TimedOut(_) => self.fail(limit::describe(interrupt)),
+            Interrupt::TimedOut(_) => self.fail(interrupt::describe(interrupt)),
         }
     }
 
     fn fail_to_lock(&mut self, error: LockError<Interrupt>) {
         match error {
             LockError::Fault(fault) => self.fail(fault.to_string()),
-            LockError::GaveUp(interrupt) => self.interrupt(interrupt),
+            LockError::GaveUp(interrupt) => self.report_interrupt(interrupt),
         }
     }
 }

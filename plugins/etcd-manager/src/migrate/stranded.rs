@@ -1,4 +1,5 @@
-//! Recognises a rollback that restored a group's originals and ended before it replaced the node.
+//! Recognises a group whose originals were restored, by a rollback or a revert, and whose node was not
+//! replaced afterwards.
 //!
 //! A node loads its manifests only when it boots, so that member stays down although the store is right.
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 use kops_model::InstanceId;
 use tokio::time::Instant;
 
-use super::member_status::{DownMember, MemberStatus};
+use super::replacement_status::{DownMember, ReplacementStatus};
 
 pub(super) const POLL_INTERVAL: Duration = Duration::from_secs(2);
 /// How many reads in a row must fail before the migration gives up on reading.
@@ -21,7 +21,7 @@ pub(super) enum Verdict {
     Error(VerifyError),
 }
 
-/// Why a group could not be verified. Only a member that has failed is a reason to roll back.
+/// Why a group could not be verified. Only a member that has failed is a reason to revert.
 pub(super) enum VerifyError {
     MemberFailed(DownMember),
     /// Its node did not load the migrated manifests.
@@ -68,24 +68,24 @@ impl Verifier {
         if self.has_read() { POLL_INTERVAL } else { Duration::ZERO }
     }
 
-    pub(super) fn observe(&mut self, status: MemberStatus, now: Instant) -> Verdict {
+    pub(super) fn observe(&mut self, status: ReplacementStatus, now: Instant) -> Verdict {
         self.reads += 1;
         self.unknown_in_a_row =
-            if matches!(status, MemberStatus::Unknown(_)) { self.unknown_in_a_row + 1 } else { 0 };
+            if matches!(status, ReplacementStatus::Unknown(_)) { self.unknown_in_a_row + 1 } else { 0 };
         let has_failed = self.has_failed(&status, now);
         match status {
-            MemberStatus::Serving => Verdict::Serving,
-            MemberStatus::OldLayout => Verdict::Error(VerifyError::OldLayout),
-            MemberStatus::Down(down) if has_failed => Verdict::Error(VerifyError::MemberFailed(down)),
-            MemberStatus::Down(_) | MemberStatus::Unknown(_) if self.gives_up(now) => {
+            ReplacementStatus::Serving => Verdict::Serving,
+            ReplacementStatus::OldLayout => Verdict::Error(VerifyError::OldLayout),
+            ReplacementStatus::Down(down) if has_failed => Verdict::Error(VerifyError::MemberFailed(down)),
+            ReplacementStatus::Down(_) | ReplacementStatus::Unknown(_) if self.gives_up(now) => {
                 Verdict::Error(VerifyError::Inconclusive)
             }
-            MemberStatus::Down(_) | MemberStatus::Unknown(_) => Verdict::Pending,
+            ReplacementStatus::Down(_) | ReplacementStatus::Unknown(_) => Verdict::Pending,
         }
     }
 
-    fn has_failed(&mut self, status: &MemberStatus, now: Instant) -> bool {
-        let MemberStatus::Down(down) = status else {
+    fn has_failed(&mut self, status: &ReplacementStatus, now: Instant) -> bool {
+        let ReplacementStatus::Down(down) = status else {
             self.down_since = None;
             return false;
         };
@@ -117,12 +117,12 @@ impl Verifier {
 /// Whether the hook after a replacement reads again, when read number `reads` did not show the member
 /// serving. The roll has just seen the new node serve, so one bad read must not stop the migration.
 pub(super) fn retry_after_replace(
-    status: &MemberStatus,
+    status: &ReplacementStatus,
     reads: u32,
     elapsed: Duration,
     validation_timeout: Duration,
 ) -> bool {
-    matches!(status, MemberStatus::Down(_) | MemberStatus::Unknown(_))
+    matches!(status, ReplacementStatus::Down(_) | ReplacementStatus::Unknown(_))
         && (reads < READ_TRIES || elapsed < validation_timeout)
 }
 
@@ -133,20 +133,20 @@ mod tests {
     const MINUTE: Duration = Duration::from_mins(1);
 
     /// The minute at which the member counts as failed, with one read a minute and 15 minutes allowed.
-    fn fails_at(read: impl Fn(u32) -> MemberStatus) -> Option<u32> {
+    fn fails_at(read: impl Fn(u32) -> ReplacementStatus) -> Option<u32> {
         let began = Instant::now();
         let mut verifier = Verifier::watch(began, 15 * MINUTE, began);
         (0..60).find(|&minute| verifier.has_failed(&read(minute), began + minute * MINUTE))
     }
 
-    fn down(instance: &str, age: u32) -> MemberStatus {
+    fn down(instance: &str, age: u32) -> ReplacementStatus {
         let (instance, age) = (instance.into(), age * MINUTE);
-        MemberStatus::Down(DownMember { instance, why: String::new(), age, api_is_down: false })
+        ReplacementStatus::Down(DownMember { instance, why: String::new(), age, api_is_down: false })
     }
 
     #[test]
     fn a_member_fails_only_once_it_has_had_its_whole_time_and_is_seen_down_without_a_break() {
-        let unknown = || MemberStatus::Unknown(String::new());
+        let unknown = || ReplacementStatus::Unknown(String::new());
         assert_eq!(fails_at(|minute| down("a", minute)), Some(15));
         assert_eq!(fails_at(|minute| if minute < 10 { unknown() } else { down("a", minute - 10) }), Some(25));
         assert_eq!(fails_at(|minute| if minute < 10 { down("a", minute) } else { down("b", 0) }), Some(25));

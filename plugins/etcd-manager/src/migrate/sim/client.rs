@@ -23,7 +23,7 @@ use super::{
     world::{File, KopsUpdate, World},
 };
 use crate::{
-    migrate::{changes::WritePermit, cluster::Cluster, roll::Leases, saved::SavedManifest},
+    migrate::{cluster::Cluster, roll::Leases, saved::ManifestRecord, side_effects::WritePermit},
     reading::Reading,
 };
 
@@ -233,11 +233,11 @@ impl Cluster for Client<'_> {
         Ok(None)
     }
 
-    async fn read_saved(&self) -> Result<Vec<Result<SavedManifest, Fault>>, Fault> {
+    async fn read_saved(&self) -> Result<Vec<Result<ManifestRecord, Fault>>, Fault> {
         self.request(Request::Read, |world, _| Ok(world.saved.values().cloned().map(Ok).collect())).await
     }
 
-    async fn save(&self, saved: &SavedManifest, _: WritePermit) -> Result<(), Fault> {
+    async fn save(&self, saved: &ManifestRecord, _: WritePermit) -> Result<(), Fault> {
         let save = |world: &mut World, judge: &mut Judge| {
             judge.check_save(world, saved);
             world.saved.insert(saved.url.clone(), saved.clone());

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, time::Duration};
 use tokio::time::Instant;
 
 use super::world::{File, World};
-use crate::migrate::saved::SavedManifest;
+use crate::migrate::saved::ManifestRecord;
 
 pub(super) const VALIDATION_TIMEOUT: Duration = Duration::from_mins(1);
 
@@ -46,7 +46,7 @@ impl Judge {
         assert!(holds_lock || needs_no_lock, "a change was made without the lock");
     }
 
-    pub(super) fn check_save(&mut self, world: &World, saved: &SavedManifest) {
+    pub(super) fn check_save(&mut self, world: &World, saved: &ManifestRecord) {
         self.check_change(world);
         let member = &world.members[world.locate(&saved.url).0];
         assert!(
@@ -86,10 +86,7 @@ impl Judge {
         let replaced = current.replaced.as_ref().expect("someone else's edit was overwritten");
         assert_eq!(new.text, replaced.text, "what was restored is not the original");
         if let Some(times) = self.terminated.get(&world.locate(url).0) {
-            assert!(
-                times[0].elapsed() >= VALIDATION_TIMEOUT,
-                "a node was rolled back before its time was up"
-            );
+            assert!(times[0].elapsed() >= VALIDATION_TIMEOUT, "a node was reverted before its time was up");
         }
     }
 

@@ -28,12 +28,12 @@ use self::{
     world::{Incident, KopsUpdate, Member, World},
 };
 use super::{
-    changes::Changes,
     execute::{self, Context},
-    limit::{Limit, StopSignal},
+    interrupt::{Interrupts, StopSignal},
     plan,
-    restore::Restorer,
     roll::{Outcome, Policy},
+    rollback::RollbackRunner,
+    side_effects::SideEffects,
 };
 
 const MIGRATIONS: u64 = 200;
@@ -91,10 +91,10 @@ impl Sim {
         let policy =
             Policy { holder: holder.clone(), validation_timeout: VALIDATION_TIMEOUT, ..Policy::default() };
         let client = Client::new(&self.world, Judge::new(command, holder), faults, self.rng.fork());
-        let limit = Limit::new(client.stop.subscribe(), timeout);
-        let run = Changes::track(async |changes| match command {
-            Command::Migrate => migrate(&client, &policy, &limit, changes).await,
-            Command::Rollback => roll_back(&client, &policy, &limit, changes).await,
+        let interrupts = Interrupts::new(client.stop.subscribe(), timeout);
+        let run = SideEffects::track(async |side_effects| match command {
+            Command::Migrate => migrate(&client, &policy, &interrupts, side_effects).await,
+            Command::Rollback => roll_back(&client, &policy, &interrupts, side_effects).await,
         });
         let end = tokio::select! {
             biased;
@@ -146,8 +146,8 @@ impl Sim {
         world.incidents.sort_by_key(|(at, _)| *at);
     }
 
-    /// Without faults, one run undoes a member that has failed, if it can see the failure.
-    async fn check_that_a_failed_member_is_rolled_back(&mut self) {
+    /// Without faults, one run reverts a member that has failed, if it can see the failure.
+    async fn check_that_a_failed_member_is_reverted(&mut self) {
         let end = self.run_without_faults(Command::Migrate).await;
         sleep(Duration::from_mins(1)).await;
         let can_see_failure = {
@@ -157,7 +157,7 @@ impl Sim {
         let keeps_failing = |member: &Member| {
             member.has_failed() && member.stored.iter().all(|file| file.is_written_by_migration())
         };
-        assert!(!can_see_failure || !self.any_member(keeps_failing), "a failed member was not rolled back");
+        assert!(!can_see_failure || !self.any_member(keeps_failing), "a failed member was not reverted");
     }
 
     async fn check_that_a_rollback_restores_everything(&mut self) {
@@ -179,12 +179,15 @@ impl Sim {
 async fn migrate(
     client: &Client<'_>,
     policy: &Policy,
-    limit: &Limit,
-    changes: &Changes,
+    interrupts: &Interrupts,
+    side_effects: &SideEffects,
 ) -> Result<End, Error> {
-    let plan = changes.read(limit, async { Ok(plan::make_plan(client, true).await?) }).await?;
-    let roller = SimulatedRoller { client, limit, policy };
-    let context = Context { cluster: client, roller: &roller, limit, changes, allow_downtime: true };
+    let plan = side_effects
+        .run_interruptible(interrupts, async { Ok(plan::make_plan(client, true).await?) })
+        .await?;
+    let roller = SimulatedRoller { client, interrupts, policy };
+    let context =
+        Context { cluster: client, roller: &roller, interrupts, side_effects, allow_downtime: true };
     let summary = execute::migrate(context, &plan).await.summary.into_inner();
     log(format!("{summary:?}"));
     Ok(End::Migration(summary.outcome))
@@ -193,13 +196,18 @@ async fn migrate(
 async fn roll_back(
     client: &Client<'_>,
     policy: &Policy,
-    limit: &Limit,
-    changes: &Changes,
+    interrupts: &Interrupts,
+    side_effects: &SideEffects,
 ) -> Result<End, Error> {
-    let restorer =
-        Restorer { cluster: client, policy, limit, changes, emit: &|event| log(format!("{event:?}")) };
-    let mut rollback = changes.read(limit, restorer.read()).await?;
-    restorer.restore(&mut rollback).await?;
+    let runner = RollbackRunner {
+        cluster: client,
+        policy,
+        interrupts,
+        side_effects,
+        emit: &|event| log(format!("{event:?}")),
+    };
+    let mut rollback = side_effects.run_interruptible(interrupts, runner.read()).await?;
+    runner.restore(&mut rollback).await?;
     Ok(End::Rollback)
 }
 
@@ -228,7 +236,7 @@ async fn simulate(seed: u64) -> BTreeSet<String> {
     // Every incident is over by then.
     sleep(Duration::from_mins(6)).await;
     if sim.any_member(|member| member.is_broken) {
-        sim.check_that_a_failed_member_is_rolled_back().await;
+        sim.check_that_a_failed_member_is_reverted().await;
         sim.check_that_a_rollback_restores_everything().await;
     } else if sim.rng.u8(..4) == 0 {
         sim.check_that_a_rollback_restores_everything().await;

@@ -12,10 +12,10 @@ use super::{
     world::World,
 };
 use crate::migrate::{
-    limit::{self, Interrupt, Limit},
+    interrupt::{self, Interrupt, Interrupts},
     roll::{
-        self, Event, HeldLock, InstanceEvent, LockError, Outcome, Policy, Purpose, RollHooks, RollRequest,
-        Roller, Summary,
+        self, Event, HeldLock, InstanceEvent, Lock, LockError, Outcome, Policy, Purpose, RollHooks,
+        RollRequest, Roller, Summary,
     },
 };
 
@@ -23,7 +23,7 @@ const SECOND: Duration = Duration::from_secs(1);
 
 pub(super) struct SimulatedRoller<'a> {
     pub(super) client: &'a Client<'a>,
-    pub(super) limit: &'a Limit,
+    pub(super) interrupts: &'a Interrupts,
     pub(super) policy: &'a Policy,
 }
 
@@ -35,21 +35,21 @@ impl Roller for SimulatedRoller<'_> {
     async fn roll(&self, request: &RollRequest, hooks: &impl RollHooks) -> Summary {
         let ended = |outcome, why: String| Summary::untouched(outcome, Some(why), 0);
         let replace =
-            async |lock: Option<&HeldLock<'_>>| self.limit.run(self.replace_all(request, hooks, lock)).await;
-        let result = if request.purpose == (Purpose::RollBack { cloud_only: true }) {
-            Ok(replace(None).await)
+            async |lock: Lock<'_, '_>| self.interrupts.race(self.replace_all(request, hooks, lock)).await;
+        let result = if request.purpose == (Purpose::Revert { cloud_only: true }) {
+            Ok(replace(Lock::Unreachable).await)
         } else if !self.client.world().api_answers() {
             return ended(Outcome::Error, "the API is down".into());
         } else {
-            let under_lock = async |lock: &HeldLock| replace(Some(lock)).await;
-            roll::with_lock(self.client, self.policy, drop, self.limit.interrupted(), under_lock).await
+            let under_lock = async |lock: &HeldLock| replace(Lock::Held(lock)).await;
+            roll::with_lock(self.client, self.policy, drop, self.interrupts.wait(), under_lock).await
         };
         match result {
             Ok(Ok(Ok(()))) => Summary::untouched(Outcome::Done, None, 0),
             Ok(Ok(Err(why))) => ended(Outcome::Failed, why),
             Ok(Err(interrupt)) | Err(LockError::GaveUp(interrupt)) => match interrupt {
                 Interrupt::Stopped => Summary::untouched(Outcome::Stopped, None, 0),
-                Interrupt::TimedOut(_) => ended(Outcome::Failed, limit::describe(interrupt)),
+                Interrupt::TimedOut(_) => ended(Outcome::Failed, interrupt::describe(interrupt)),
             },
             Err(LockError::Fault(fault)) if fault.kind == FaultKind::Conflict => {
                 ended(Outcome::Refused, fault.to_string())
@@ -68,14 +68,14 @@ impl SimulatedRoller<'_> {
         &self,
         request: &RollRequest,
         hooks: &impl RollHooks,
-        lock: Option<&HeldLock<'_>>,
+        lock: Lock<'_, '_>,
     ) -> Result<(), String> {
         for group in &request.groups {
             let member = self.client.world().index_of(group);
             let id = self.client.world().members[member].machine.id.clone();
             let terminated = request.instances.contains(&id)
                 && self.remove_instance(request.purpose, group, &id, hooks, lock).await?;
-            if lock.is_none() {
+            if matches!(lock, Lock::Unreachable) {
                 continue;
             }
             if request.instances.contains(&id) && !terminated {
@@ -96,12 +96,12 @@ impl SimulatedRoller<'_> {
         group: &GroupName,
         id: &InstanceId,
         hooks: &impl RollHooks,
-        lock: Option<&HeldLock<'_>>,
+        lock: Lock<'_, '_>,
     ) -> Result<bool, String> {
         let member = self.client.world().index_of(group);
         let others_serve = |world: &World| world.members.iter().all(|it| it.group == *group || it.serves());
         let is_gone = || self.client.world().members[member].machine.id != *id;
-        if lock.is_some() {
+        if matches!(lock, Lock::Held(_)) {
             self.wait_until(lock, others_serve).await?;
             if is_gone() {
                 return Ok(false);
@@ -128,11 +128,7 @@ impl SimulatedRoller<'_> {
     }
 
     /// Waits until the API shows that `condition` holds, and the lock is being renewed.
-    async fn wait_until(
-        &self,
-        lock: Option<&HeldLock<'_>>,
-        condition: impl Fn(&World) -> bool,
-    ) -> Result<(), String> {
+    async fn wait_until(&self, lock: Lock<'_, '_>, condition: impl Fn(&World) -> bool) -> Result<(), String> {
         let began = Instant::now();
         while began.elapsed() < self.policy.validation_timeout {
             let api_answers = self.client.world().api_answers();
@@ -145,11 +141,11 @@ impl SimulatedRoller<'_> {
     }
 }
 
-async fn is_held(lock: Option<&HeldLock<'_>>) -> bool {
+async fn is_held(lock: Lock<'_, '_>) -> bool {
     roll::write_under(lock, async { Ok(()) }).await.is_ok()
 }
 
-async fn lock_lapses(lock: Option<&HeldLock<'_>>) {
+async fn lock_lapses(lock: Lock<'_, '_>) {
     while is_held(lock).await {
         sleep(SECOND).await;
     }

@@ -6,7 +6,7 @@ use kops_etcd::manifest::Manifest;
 use kops_model::{GroupName, InstanceId, lease::Lease};
 use tokio::time::Instant;
 
-use crate::migrate::saved::SavedManifest;
+use crate::migrate::saved::ManifestRecord;
 
 pub(super) const ETCD_CLUSTERS: [&str; 2] = ["events", "main"];
 pub(super) const ETCD_IMAGE: &str = "example/etcd:3.6.5";
@@ -126,7 +126,7 @@ pub(super) struct World {
     pub(super) began: Instant,
     pub(super) members: Vec<Member>,
     pub(super) has_load_balancer: bool,
-    pub(super) saved: BTreeMap<String, SavedManifest>,
+    pub(super) saved: BTreeMap<String, ManifestRecord>,
     pub(super) lease: Option<Lease>,
     /// When the runs cannot reach the API, although it may be up.
     pub(super) lost_route: Option<Range<Instant>>,

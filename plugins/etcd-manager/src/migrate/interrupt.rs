@@ -25,19 +25,20 @@ impl StopSignal for Stop {
     }
 }
 
-pub(super) struct Limit {
+/// The two sources of an [`Interrupt`]: the stop signal and the deadline.
+pub(super) struct Interrupts {
     stop: Box<dyn StopSignal>,
     pub(super) began: Instant,
     timeout: Option<Duration>,
 }
 
-impl Limit {
+impl Interrupts {
     pub(super) fn new(stop: impl StopSignal + 'static, timeout: Option<Duration>) -> Self {
         Self { stop: Box::new(stop), began: Instant::now(), timeout }
     }
 
     /// Why the run must end now, if it must.
-    pub(super) fn interrupt(&self) -> Option<Interrupt> {
+    pub(super) fn current(&self) -> Option<Interrupt> {
         if self.stop.is_requested() {
             return Some(Interrupt::Stopped);
         }
@@ -46,16 +47,16 @@ impl Limit {
     }
 
     /// Runs `work` until it finishes or the run must end. Past the deadline it does not even start.
-    pub(super) async fn run<T>(&self, work: impl Future<Output = T>) -> Result<T, Interrupt> {
-        if let Some(interrupt) = self.interrupt() {
+    pub(super) async fn race<T>(&self, work: impl Future<Output = T>) -> Result<T, Interrupt> {
+        if let Some(interrupt) = self.current() {
             return Err(interrupt);
         }
         kops_roll::until_interrupted(self.stop.requested(), self.began, self.timeout, work).await
     }
 
     /// Resolves once the run must end.
-    pub(super) async fn interrupted(&self) -> Interrupt {
-        let Err(interrupt) = self.run(pending::<std::convert::Infallible>()).await;
+    pub(super) async fn wait(&self) -> Interrupt {
+        let Err(interrupt) = self.race(pending::<std::convert::Infallible>()).await;
         interrupt
     }
 }

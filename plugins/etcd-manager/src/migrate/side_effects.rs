@@ -1,20 +1,20 @@
 //! Keeps a run that may have changed something from reporting that it changed nothing.
 //!
 //! Exit code 2, the outcomes `refused` and `error`, and the words "nothing was changed" all make that
-//! promise. Every write to the store needs a [`WritePermit`], and only [`Changes`] gives one out. A
-//! `Changes` exists only inside [`Changes::track`], which sees every error that leaves the run.
+//! promise. Every write to the store needs a [`WritePermit`], and only [`SideEffects`] gives one out.
+//! A `SideEffects` exists only inside [`SideEffects::track`], which sees every error that leaves the run.
 
 use std::{cell::Cell, fmt::Display};
 
 use kops_cli::{Error, Exit};
 
 use super::{
-    limit::{self, Interrupt, Limit},
+    interrupt::{self, Interrupt, Interrupts},
     roll::{Outcome, Summary},
 };
 
 /// Whether this run may have written to the store or terminated an instance.
-pub(super) struct Changes {
+pub(super) struct SideEffects {
     possible: Cell<bool>,
 }
 
@@ -31,12 +31,12 @@ impl FinalSummary {
     }
 }
 
-impl Changes {
+impl SideEffects {
     /// Runs a command. `?` turns any error into exit 2, which becomes exit 1 here if a change came first.
     pub(super) async fn track<T>(command: impl AsyncFnOnce(&Self) -> Result<T, Error>) -> Result<T, Error> {
-        let changes = Self { possible: Cell::new(false) };
-        match command(&changes).await {
-            Err(error) if error.exit == Exit::Unknown && changes.possible.get() => {
+        let side_effects = Self { possible: Cell::new(false) };
+        match command(&side_effects).await {
+            Err(error) if error.exit == Exit::Unknown && side_effects.possible.get() => {
                 Err(Error { exit: Exit::No, ..error })
             }
             result => result,
@@ -52,16 +52,16 @@ impl Changes {
         self.possible.set(true);
     }
 
-    /// Runs reads that a signal or `--timeout` may drop.
-    pub(super) async fn read<T>(
+    /// Runs `reads` until a signal or `--timeout` drops them. The error then says whether anything was changed.
+    pub(super) async fn run_interruptible<T>(
         &self,
-        limit: &Limit,
+        interrupts: &Interrupts,
         reads: impl Future<Output = Result<T, Error>>,
     ) -> Result<T, Error> {
-        let (exit, why) = match limit.run(reads).await {
+        let (exit, why) = match interrupts.race(reads).await {
             Ok(result) => return result,
             Err(Interrupt::Stopped) => (Exit::Stopped, "stopped".into()),
-            Err(timeout @ Interrupt::TimedOut(_)) => (Exit::Unknown, limit::describe(timeout)),
+            Err(timeout @ Interrupt::TimedOut(_)) => (Exit::Unknown, interrupt::describe(timeout)),
         };
         Err(Error::new(exit, why + self.if_unchanged("; nothing was changed")))
     }
@@ -88,13 +88,13 @@ mod tests {
     use super::*;
 
     async fn exit_after_an_error(writes: bool) -> Exit {
-        let command = async |changes: &Changes| {
+        let command = async |side_effects: &SideEffects| {
             if writes {
-                changes.permit_write();
+                side_effects.permit_write();
             }
             Ok("not a number".parse::<u8>()?)
         };
-        Changes::track(command).await.unwrap_err().exit
+        SideEffects::track(command).await.unwrap_err().exit
     }
 
     #[tokio::test]

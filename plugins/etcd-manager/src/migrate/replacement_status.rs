@@ -1,6 +1,6 @@
 //! What one read of the cluster shows of a group whose node was replaced to load new manifests.
 //!
-//! A rollback terminates a control-plane node, so a member counts as down only if nothing else explains
+//! A revert terminates a control-plane node, so a member counts as down only if nothing else explains
 //! why it does not serve. Whatever could not be read, or may have another cause, is unknown.
 
 use std::time::Duration;
@@ -21,8 +21,10 @@ use crate::reading::Reading;
 /// How far the clock that dated the saved manifests may be ahead of the cloud's.
 const CLOCK_SKEW: Duration = Duration::from_mins(5);
 
+/// Stricter than `MemberHealth`, which says only whether a member serves. This also asks whether the new
+/// manifests are the cause.
 #[derive(Debug, Clone, PartialEq)]
-pub(super) enum MemberStatus {
+pub(super) enum ReplacementStatus {
     /// It serves etcd from image volumes.
     Serving,
     /// Its node did not load the migrated manifests.
@@ -45,13 +47,13 @@ pub(super) struct DownMember {
 
 impl DownMember {
     /// Whether a later read shows the same instance down in the same way.
-    pub(super) fn is_confirmed_by(&self, later: &MemberStatus) -> bool {
-        let MemberStatus::Down(later) = later else { return false };
+    pub(super) fn is_confirmed_by(&self, later: &ReplacementStatus) -> bool {
+        let ReplacementStatus::Down(later) = later else { return false };
         later.instance == self.instance && later.api_is_down == self.api_is_down
     }
 }
 
-impl MemberStatus {
+impl ReplacementStatus {
     pub(super) async fn read(cluster: &impl Cluster, plan: &GroupPlan) -> Self {
         let reading = match cluster.read().await {
             Ok(reading) => reading,
@@ -135,7 +137,7 @@ impl MemberStatus {
 /// Whether the instance that the plan replaces is seen to run still, with the original manifests.
 pub(super) fn old_instance_runs(reading: &Reading, plan: &GroupPlan) -> bool {
     let is_old_and_live = |instance: &Instance| {
-        plan.instance.as_ref() == Some(&instance.id) && member_health::is_live(instance)
+        plan.instance_to_replace.as_ref() == Some(&instance.id) && member_health::is_live(instance)
     };
     reading.snapshot.cloud.is_some()
         && reading.instances_of(&plan.name).any(is_old_and_live)
@@ -145,9 +147,9 @@ pub(super) fn old_instance_runs(reading: &Reading, plan: &GroupPlan) -> bool {
 /// A plan that has the old instance's id needs no clock. Without the id, only the launch time can tell
 /// the old instance from a new one.
 fn predates_the_manifests(launched: Timestamp, plan: &GroupPlan) -> bool {
-    let written = plan.saved_manifests().map(|saved| saved.saved_at).min();
+    let written = plan.records().map(|record| record.saved_at).min();
     plan.stage == Stage::Begun
-        && plan.instance.is_none()
+        && plan.instance_to_replace.is_none()
         && written.is_some_and(|written| duration::since(launched, written) > CLOCK_SKEW)
 }
 
@@ -167,7 +169,7 @@ fn new_instance<'a>(reading: &'a Reading, plan: &GroupPlan) -> Result<(&'a Group
             Some(error) => format!("it has no running instance: {error}"),
             None => "it has no running instance".into(),
         }),
-        [old] if plan.instance.as_ref() == Some(&old.id) => {
+        [old] if plan.instance_to_replace.as_ref() == Some(&old.id) => {
             Err(format!("the cloud still lists its old instance {}", old.id))
         }
         [new] => Ok((group, new)),
@@ -186,7 +188,11 @@ async fn down_by_load_balancers(
         && reading.snapshot.cloud.is_some()
         && reading.errors.iter().all(|fault| fault.kind == FaultKind::Transient);
     let others: Vec<_> = other_groups(reading, plan).collect();
-    if !api_is_silent || others.len() >= 2 || others.iter().any(|other| live_instances(other).is_empty()) {
+    let members = others.len() + 1;
+    let quorum = members / 2 + 1;
+    // If the others make a quorum, this member alone cannot have taken the API down.
+    let others_have_quorum = others.len() >= quorum;
+    if !api_is_silent || others_have_quorum || others.iter().any(|other| live_instances(other).is_empty()) {
         return None;
     }
     let (group, instance) = new_instance(reading, plan).ok()?;
@@ -194,8 +200,8 @@ async fn down_by_load_balancers(
         return None;
     }
     let why = "the API is down, and its instance fails the health checks of its load balancers".into();
-    match MemberStatus::down_unless_too_old(reading, plan, instance, why) {
-        MemberStatus::Down(down) => Some(down),
+    match ReplacementStatus::down_unless_too_old(reading, plan, instance, why) {
+        ReplacementStatus::Down(down) => Some(down),
         _ => None,
     }
 }
@@ -206,7 +212,7 @@ mod tests {
     use kops_model::{Fault, Probe, cloud::Power, fixture::Example};
 
     use super::{
-        super::{plan::Change, saved::SavedManifest},
+        super::{plan::Change, saved::ManifestRecord},
         *,
     };
     use crate::reading::LivePod;
@@ -214,14 +220,14 @@ mod tests {
     const MINUTE: Duration = Duration::from_mins(1);
 
     fn plan(old: Option<&str>) -> GroupPlan {
-        let saved =
-            SavedManifest::new("cp0".into(), String::new(), String::new(), String::new(), Timestamp::now());
+        let record =
+            ManifestRecord::new("cp0".into(), String::new(), String::new(), String::new(), Timestamp::now());
         GroupPlan {
             name: "cp0".into(),
             stage: Stage::Begun,
-            instance: old.map(Into::into),
+            instance_to_replace: old.map(Into::into),
             checks: Vec::new(),
-            manifests: vec![Change { url: String::new(), diff: String::new(), saved }],
+            manifests: vec![Change { url: String::new(), diff: String::new(), record }],
         }
     }
 
@@ -248,13 +254,13 @@ mod tests {
     #[test]
     fn only_a_new_instance_that_alone_does_not_serve_is_down() {
         let (replaced, failing) = (plan(Some("old")), || reading(|cluster| fail(cluster, "cp0-0")));
-        assert_eq!(MemberStatus::of(&reading(|_| {}), &replaced), MemberStatus::Serving);
-        assert!(matches!(MemberStatus::of(&failing(), &replaced), MemberStatus::Down(_)));
+        assert_eq!(ReplacementStatus::of(&reading(|_| {}), &replaced), ReplacementStatus::Serving);
+        assert!(matches!(ReplacementStatus::of(&failing(), &replaced), ReplacementStatus::Down(_)));
         let not_joined = reading(|cluster| cluster.remove_node("cp0-0"));
-        assert!(matches!(MemberStatus::of(&not_joined, &replaced), MemberStatus::Down(_)));
+        assert!(matches!(ReplacementStatus::of(&not_joined, &replaced), ReplacementStatus::Down(_)));
 
         let is_unknown = |reading: Reading, plan: &GroupPlan| {
-            matches!(MemberStatus::of(&reading, plan), MemberStatus::Unknown(_))
+            matches!(ReplacementStatus::of(&reading, plan), ReplacementStatus::Unknown(_))
         };
         assert!(is_unknown(failing(), &plan(Some("cp0-0"))));
         assert!(is_unknown(reading(|cluster| cluster.machine("cp0-0").power = Power::Pending), &replaced));
@@ -277,7 +283,10 @@ mod tests {
                 cluster.machine("cp0-0").launched = Timestamp::now() - ago;
             })
         };
-        assert!(matches!(MemberStatus::of(&launched(60 * MINUTE), &plan(None)), MemberStatus::Unknown(_)));
-        assert!(matches!(MemberStatus::of(&launched(MINUTE), &plan(None)), MemberStatus::Down(_)));
+        assert!(matches!(
+            ReplacementStatus::of(&launched(60 * MINUTE), &plan(None)),
+            ReplacementStatus::Unknown(_)
+        ));
+        assert!(matches!(ReplacementStatus::of(&launched(MINUTE), &plan(None)), ReplacementStatus::Down(_)));
     }
 }
