@@ -45,4 +45,5 @@ pub use kubeconfig::Kubeconfig;
 pub use mint::Minting;
 pub use overrides::Overrides;
 pub use probe_history::ProbeHistory;
+pub use read::NodeWithAddresses;
 pub use watch_cache::WatchCache;

@@ -1,6 +1,6 @@
 //! Reads of Nodes, pods, budgets and arbitrary paths. Each is retried after a transient fault.
 
-use std::sync::Arc;
+use std::{net::IpAddr, sync::Arc};
 
 use futures::future::BoxFuture;
 use kops_model::{Fault, NodeName, budget::Budget, node::Node, pod::Pod};
@@ -16,6 +16,18 @@ use crate::{
 
 const CONTROL_PLANE_SELECTOR: &str = "k8s-app in (kube-apiserver,kube-controller-manager,kube-scheduler,\
     etcd-manager-main,etcd-manager-events,etcd-manager-cilium,etcd-manager-leases)";
+
+/// A Node with the addresses in its status, which the model's [`Node`] leaves out.
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub struct NodeWithAddresses {
+    /// The rest of the Node.
+    pub node: Arc<Node>,
+    /// Its first valid `ExternalIP`.
+    pub external_ip: Option<IpAddr>,
+    /// Its first valid `InternalIP`.
+    pub internal_ip: Option<IpAddr>,
+}
 
 impl Client {
     /// The whole object or list at `path`, or `None` after a 404.
@@ -62,6 +74,16 @@ impl Client {
     /// Every Node, read consistently.
     pub async fn nodes(&self) -> Result<Vec<Arc<Node>>, Fault> {
         self.list_nodes(self.list_request::<WireNode>()).await
+    }
+
+    /// Every Node with its addresses, read consistently.
+    pub async fn nodes_with_addresses(&self) -> Result<Vec<NodeWithAddresses>, Fault> {
+        let request = self.get_request(format_args!("list {}", WireNode::PATH), WireNode::PATH);
+        let convert = |node: WireNode| {
+            let (external_ip, internal_ip) = (node.ip("ExternalIP"), node.ip("InternalIP"));
+            Some(NodeWithAddresses { node: node.into_model(self.interner()), external_ip, internal_ip })
+        };
+        Ok(self.list(&request, ListMode::Consistent, convert).await?.items)
     }
 
     /// One Node, read consistently. The request is a list, since kOps' role may not `get` a Node.

@@ -188,3 +188,18 @@ async fn only_a_server_that_does_not_know_us_makes_credentials_unusable() {
         assert_eq!(anonymous.why_unusable().await.is_some(), is_unusable, "{code}");
     }
 }
+
+#[tokio::test]
+async fn a_node_is_listed_with_its_first_valid_address_of_each_type() {
+    let addresses = json!([
+        {"type": "Hostname", "address": "10.0.0.9"},
+        {"type": "InternalIP", "address": "not an address"},
+        {"type": "InternalIP", "address": "10.0.0.1"},
+        {"type": "InternalIP", "address": "10.0.0.2"},
+    ]);
+    let node = json!({"metadata": {"name": "n"}, "status": {"addresses": addresses}});
+    let list = json!({"kind": "NodeList", "metadata": {}, "items": [node]});
+    let (client, _) = serve(move |_, _| (200, list.to_string())).await;
+    let nodes = client.nodes_with_addresses().await.unwrap();
+    assert_eq!((nodes[0].internal_ip, nodes[0].external_ip), (Some([10, 0, 0, 1].into()), None));
+}

@@ -1,6 +1,6 @@
 //! Nodes as the API sends them.
 
-use std::sync::Arc;
+use std::{net::IpAddr, sync::Arc};
 
 use kops_model::node::{Condition, Node, Taint};
 use serde::Deserialize;
@@ -33,14 +33,32 @@ struct NodeSpec {
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 struct NodeStatus {
+    #[serde(deserialize_with = "kops_model::yaml::or_default")]
+    addresses: Vec<Address>,
     conditions: Vec<Condition>,
     volumes_attached: Vec<AttachedVolume>,
     node_info: kops_model::node::NodeInfo,
 }
 
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Address {
+    #[serde(rename = "type")]
+    kind: String,
+    address: String,
+}
+
 #[derive(Deserialize)]
 struct AttachedVolume {
     name: String,
+}
+
+impl WireNode {
+    /// The first valid IP address of this type, such as `InternalIP`.
+    pub fn ip(&self, kind: &str) -> Option<IpAddr> {
+        let mut of_kind = self.status.addresses.iter().filter(|address| address.kind == kind);
+        of_kind.find_map(|address| address.address.parse().ok())
+    }
 }
 
 impl Resource for WireNode {

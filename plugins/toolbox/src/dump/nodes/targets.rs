@@ -3,20 +3,15 @@
 use std::{collections::BTreeMap, net::IpAddr, time::Duration};
 
 use kops_cloud::{Host, Hosts};
+use kops_kube::NodeWithAddresses;
 use kops_model::{
     Fault, InstanceId, Role,
     node::{Node, instance_behind},
 };
-use serde::Deserialize;
-use serde_json::Value;
 use tokio::time::timeout;
 
 use super::ssh_config::Endpoint;
-use crate::{
-    bundle::BundlePath,
-    dump::Dump,
-    json::{elements, text},
-};
+use crate::{bundle::BundlePath, dump::Dump};
 
 /// Machines are visited in this order, and `--max-nodes` leaves out the last.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -42,47 +37,11 @@ pub(super) struct Target {
     pub(super) image_user: Option<String>,
 }
 
-/// What a visit needs to know of a Node.
-struct RegisteredNode {
-    name: String,
-    instance: InstanceId,
-    control_plane: bool,
-    ready: bool,
-    external: Option<IpAddr>,
-    internal: Option<IpAddr>,
-}
-
-impl RegisteredNode {
-    /// The model's Node has no addresses, so they are read from the JSON. The model interprets the rest.
-    fn from_json(json: Value) -> Option<Self> {
-        let (metadata, status) = (&json["metadata"], &json["status"]);
-        let name = metadata["name"].as_str()?;
-        let node = Node {
-            labels: Deserialize::deserialize(&metadata["labels"]).unwrap_or_default(),
-            conditions: Deserialize::deserialize(&status["conditions"]).unwrap_or_default(),
-            ..Node::default()
-        };
-        let address = |kind: &str| {
-            elements(&status["addresses"])
-                .filter(|address| address["type"] == kind)
-                .find_map(|address| text(address, "/address").parse().ok())
-        };
-        Some(Self {
-            name: name.to_owned(),
-            instance: instance_behind(text(&json, "/spec/providerID"), name),
-            control_plane: node.role() != Role::Node,
-            ready: node.ready_status() == "True",
-            external: address("ExternalIP"),
-            internal: address("InternalIP"),
-        })
-    }
-}
-
 /// Every machine that either source knows, in the order of visits, and the cluster's jump host.
 pub(super) async fn find(dump: &Dump<'_>) -> (Vec<Target>, Option<Endpoint>) {
     let (nodes, hosts) = futures::join!(
         read_or_record(dump, "registered", async {
-            dump.connection.client().await?.list_served_json("/api/v1/nodes", RegisteredNode::from_json).await
+            dump.connection.client().await?.nodes_with_addresses().await
         }),
         read_or_record(dump, "instances", async { dump.connection.inventory().await?.hosts().await }),
     );
@@ -90,8 +49,9 @@ pub(super) async fn find(dump: &Dump<'_>) -> (Vec<Target>, Option<Endpoint>) {
     let machines = hosts.iter().flat_map(|hosts| &hosts.machines);
     let mut unmatched: BTreeMap<_, _> = machines.map(|host| (host.id.as_str(), host)).collect();
     let registered = nodes.iter().flatten();
-    let mut targets: Vec<_> =
-        registered.map(|node| target(Some(node), unmatched.remove(node.instance.as_str()), true)).collect();
+    let mut targets: Vec<_> = registered
+        .map(|listed| target(Some(listed), unmatched.remove(instance_of(&listed.node).as_str()), true))
+        .collect();
     targets.extend(unmatched.into_values().map(|host| target(None, Some(host), nodes.is_some())));
     targets.sort_by(|a, b| (a.priority, &a.folder).cmp(&(b.priority, &b.folder)));
     (targets, bastion)
@@ -112,13 +72,18 @@ async fn read_or_record<T>(
     None
 }
 
-fn target(node: Option<&RegisteredNode>, host: Option<&Host>, nodes_known: bool) -> Target {
+fn instance_of(node: &Node) -> InstanceId {
+    instance_behind(&node.provider_id, node.name.as_str())
+}
+
+fn target(listed: Option<&NodeWithAddresses>, host: Option<&Host>, nodes_known: bool) -> Target {
+    let node = listed.map(|listed| &listed.node);
     let host_has_role = |role| host.is_some_and(|host| has_role(host, role));
-    let public = node.and_then(|node| node.external).or_else(|| first_ip(&host?.public_addresses));
-    let address = public.or_else(|| node?.internal).or_else(|| first_ip(&host?.private_addresses));
+    let public = listed.and_then(|listed| listed.external_ip).or_else(|| first_ip(&host?.public_addresses));
+    let address = public.or_else(|| listed?.internal_ip).or_else(|| first_ip(&host?.private_addresses));
     let running = host.is_none_or(|host| host.running);
     let priority = match node {
-        _ if node.is_some_and(|node| node.control_plane)
+        _ if node.is_some_and(|node| node.role() != Role::Node)
             || host_has_role("control-plane")
             || host_has_role("apiserver") =>
         {
@@ -126,16 +91,16 @@ fn target(node: Option<&RegisteredNode>, host: Option<&Host>, nodes_known: bool)
         }
         _ if !running => Priority::Stopped,
         None if nodes_known && !host_has_role("bastion") => Priority::NeverJoined,
-        Some(node) if !node.ready => Priority::Unready,
+        Some(node) if node.ready_status() != "True" => Priority::Unready,
         _ => Priority::Other,
     };
-    let name = node.map(|node| node.name.clone()).or(address.map(|address| address.to_string()));
+    let name = node.map(|node| node.name.to_string()).or(address.map(|address| address.to_string()));
     Target {
         folder: BundlePath::of_node(
             name.as_deref().or(host.map(|host| host.id.as_str())).unwrap_or_default(),
         ),
         priority,
-        node: node.map(|node| node.name.clone()),
+        node: node.map(|node| node.name.to_string()),
         instance: host.map(|host| host.id.clone()),
         running,
         address,
@@ -168,7 +133,7 @@ mod tests {
 
     #[test]
     fn a_node_without_a_provider_id_is_tied_to_its_instance_by_name() {
-        let node = serde_json::json!({"metadata": {"name": "i-abc.eu-west-1.compute.internal"}});
-        assert_eq!(RegisteredNode::from_json(node).unwrap().instance.as_str(), "i-abc");
+        let node = Node { name: "i-abc.eu-west-1.compute.internal".into(), ..Node::default() };
+        assert_eq!(instance_of(&node).as_str(), "i-abc");
     }
 }
