@@ -265,3 +265,15 @@ async fn an_etcd_manifest_past_a_yaml_limit_is_refused() {
     let refusal = stored.groups[0].manifests[0].parsed.as_ref().unwrap_err();
     assert!(refusal.to_string().contains("limit of 64"), "{refusal}");
 }
+
+#[tokio::test]
+async fn only_a_yaml_file_with_a_stray_character_gets_the_hint_about_tabs() {
+    let has_hint = |fault: kops_model::Fault| fault.cause.contains("look for a tab in the indentation");
+    for (config, expected) in [("spec:\n\ta: b\n", true), ("spec: @\n", true), ("spec: [\n", false)] {
+        let (_root, store) = store(&[("c/config", config)]);
+        assert_eq!(has_hint(store.specs("c").await.unwrap_err()), expected, "{config}");
+    }
+    let (_root, store) = store(&[("kops-version.txt", "@")]);
+    let read = store.read_first(&["kops-version.txt"], |_| Err::<(), _>("it is no version")).await;
+    assert!(!has_hint(read.unwrap_err()));
+}

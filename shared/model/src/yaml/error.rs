@@ -11,6 +11,7 @@ pub struct YamlError {
 #[derive(Debug, PartialEq)]
 enum Kind {
     Invalid,
+    StrayCharacter,
     Refused,
 }
 
@@ -29,10 +30,22 @@ impl YamlError {
     pub fn is_refused_by_limits(&self) -> bool {
         self.kind == Kind::Refused
     }
+
+    /// Whether the parser met a character that cannot begin anything, such as a tab in the indentation.
+    pub fn is_stray_character(&self) -> bool {
+        self.kind == Kind::StrayCharacter
+    }
+
+    pub(super) fn with_hint(self, hint: &str) -> Self {
+        Self { message: format!("{}; {hint}", self.message), ..self }
+    }
 }
 
 impl From<serde_yaml::Error> for YamlError {
     fn from(error: serde_yaml::Error) -> Self {
-        Self::invalid(error.to_string())
+        let message = error.to_string();
+        // `serde_yaml` does not expose its kinds of error, so its text is turned into a kind here, once.
+        let is_stray = message.starts_with("found character that cannot start any token");
+        Self { message, kind: if is_stray { Kind::StrayCharacter } else { Kind::Invalid } }
     }
 }
