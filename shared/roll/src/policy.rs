@@ -84,7 +84,7 @@ pub struct Policy {
     pub overrides: RollingUpdate,
     /// How many worker groups roll together.
     pub max_parallel_groups: usize,
-    /// How many nodes evict at once across the cluster. Unset, the largest group's own limit.
+    /// `--max-draining`: how many nodes evict pods at once across the cluster. Unset, the largest group's own limit.
     pub max_draining: Option<usize>,
     /// The pause after a control-plane instance is terminated.
     pub control_plane_interval: Option<Duration>,

@@ -21,7 +21,7 @@ impl WaitFor {
     }
 
     /// Fails with the least of `reasons`, if there is any.
-    pub(crate) fn any_of(reasons: impl IntoIterator<Item = Self>) -> Result<(), Self> {
+    pub(crate) fn check_none(reasons: impl IntoIterator<Item = Self>) -> Result<(), Self> {
         reasons.into_iter().min().map_or(Ok(()), Err)
     }
 }

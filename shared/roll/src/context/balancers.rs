@@ -150,7 +150,7 @@ impl<'a> Context<'a> {
         if self.phase(instance).is_being_removed() || instance.standing == Standing::Leaving {
             return true;
         }
-        if !self.plan.surge_detaches() || !self.state.surge(&instance.id).is_marked() {
+        if !self.plan.surge_detaches() || !self.state.surge(&instance.id).is_reserved() {
             return false;
         }
         match self.state.registration(&instance.id, balancer).phase {

@@ -15,7 +15,8 @@ use crate::{
 impl Context<'_> {
     pub(crate) fn has_serving_etcd_member(&self, group: &Group) -> bool {
         group.instances.iter().any(|instance| {
-            self.state.etcd_serving_since(&instance.id).is_some() && !self.phase(instance).may_be_terminated()
+            self.state.etcd_serving_since(&instance.id).is_some()
+                && !self.phase(instance).termination_was_requested()
         })
     }
 
@@ -54,7 +55,7 @@ impl Context<'_> {
         }
         let mut problem = "it has no instance".to_owned();
         for instance in &group.instances {
-            if instance.standing == Standing::Leaving || self.phase(instance).may_be_terminated() {
+            if instance.standing == Standing::Leaving || self.phase(instance).termination_was_requested() {
                 continue;
             }
             let serving_since = self.state.etcd_serving_since(&instance.id);

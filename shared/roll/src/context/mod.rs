@@ -48,21 +48,23 @@ impl<'a> Context<'a> {
         })
     }
 
-    /// The instances that count towards the group's desired size. Those that are surging, or that we have
+    /// The instances that count towards the group's desired size. Those that hold a surge slot, or that we have
     /// asked to terminate, do not, whatever a stale reading says.
     pub(crate) fn members(self, group: &'a Group) -> impl Iterator<Item = &'a Instance> {
-        group.attached().filter(move |it| !self.is_surging(group, it) && !self.phase(it).may_be_terminated())
+        group.attached().filter(move |it| {
+            !self.holds_surge_slot(group, it) && !self.phase(it).termination_was_requested()
+        })
     }
 
     pub(crate) fn is_at_desired_size(&self, group: &'a Group) -> bool {
         self.members(group).count() >= group.desired()
     }
 
-    /// Whether its surge has started, or it is marked and this run will start one.
-    pub(crate) fn is_surging(&self, group: &Group, instance: &Instance) -> bool {
+    /// Whether it counts against `maxSurge`: its surge has started, or it is marked and this run will start one.
+    pub(crate) fn holds_surge_slot(&self, group: &Group, instance: &Instance) -> bool {
         let surge = self.state.surge(&instance.id);
         let group_surges = || self.plan.group(group.name()).is_some_and(|plan| plan.limits.max_surge > 0);
-        surge.has_started() || surge.is_marked() && group_surges()
+        surge.has_started() || surge.is_reserved() && group_surges()
     }
 
     pub(crate) fn surge_has_started(&self, instance: &Instance) -> bool {
@@ -72,7 +74,7 @@ impl<'a> Context<'a> {
     /// Whether it is marked for a surge, and the cloud is not known to be launching its replacement.
     pub(crate) fn surge_awaits_start(&self, group: &Group, instance: &Instance) -> bool {
         instance.standing == Standing::InService
-            && self.is_surging(group, instance)
+            && self.holds_surge_slot(group, instance)
             && !self.surge_has_started(instance)
     }
 
@@ -81,7 +83,7 @@ impl<'a> Context<'a> {
     }
 
     /// Whether its kubelet has been silent for so long that we no longer wait for its pods.
-    pub(crate) fn is_dead(&self, instance: &Instance) -> bool {
+    pub(crate) fn kubelet_timed_out(&self, instance: &Instance) -> bool {
         let silence = self.state.health.get(&instance.id).and_then(|health| health.silence.as_ref());
         silence.is_some_and(|silence| self.now >= silence.since + self.plan.policy.dead_after)
     }
@@ -99,7 +101,7 @@ impl<'a> Context<'a> {
     }
 
     /// Whether the role's `--*-interval` takes the place of every health check, as with `--cloudonly` in kOps.
-    pub(crate) fn only_waits_for_interval(&self, role: Role) -> bool {
+    pub(crate) fn is_cloud_only_with_interval(&self, role: Role) -> bool {
         self.plan.policy.cloud_only && self.plan.policy.interval(role).is_some()
     }
 
@@ -131,8 +133,9 @@ impl<'a> Context<'a> {
     }
 
     /// Checks that `instance` can take over from an old one: it has been healthy for `--min-ready`, and
-    /// its load balancers send it traffic.
-    pub(crate) fn check_ready(&self, group: &'a Group, instance: &Instance) -> Result<(), WaitFor> {
+    /// its load balancers send it traffic. We wait for that traffic only for [`MAX_BALANCER_WAIT`] or half of
+    /// `--validation-timeout`, since a balancer's own minimum is checked before each instance leaves it.
+    pub(crate) fn check_can_take_over(&self, group: &'a Group, instance: &Instance) -> Result<(), WaitFor> {
         let healthy_for = self.check_min_ready(group, instance)?;
         let policy = &self.plan.policy;
         if policy.cloud_only || healthy_for >= MAX_BALANCER_WAIT.min(policy.validation_timeout / 2) {
@@ -141,8 +144,8 @@ impl<'a> Context<'a> {
         self.check_healthy_in_balancers(group, instance)
     }
 
-    pub(crate) fn is_ready(&self, group: &'a Group, instance: &Instance) -> bool {
-        self.check_ready(group, instance).is_ok()
+    pub(crate) fn can_take_over(&self, group: &'a Group, instance: &Instance) -> bool {
+        self.check_can_take_over(group, instance).is_ok()
     }
 
     /// Whether `instance` was launched during this roll and is not itself going to be replaced.
@@ -157,7 +160,7 @@ impl<'a> Context<'a> {
             instance: None,
             kind: reason.kind,
             message: reason.message,
-            // The time for which a node must then stay healthy does not count against the timeout.
+            // The time for which a node must then stay healthy is added. That of the control plane is the longest.
             limit: Some(self.plan.policy.validation_timeout + self.plan.min_ready(Role::ControlPlane)),
         }
     }

@@ -18,7 +18,7 @@ impl<'a> Context<'a> {
 
     /// The pods that must be gone before `instance` is terminated.
     pub(crate) fn pods_to_wait_for(&self, instance: &'a Instance, drain: &Drain) -> Vec<&'a Arc<Pod>> {
-        let has_stopped_waiting = drain.gave_up(&GivenUp::Pods) || self.is_dead(instance);
+        let has_stopped_waiting = drain.gave_up(&GivenUp::Pods) || self.kubelet_timed_out(instance);
         let must_go = |pod: &&Arc<Pod>| {
             let only_a_finalizer_keeps_it = pod.terminating && pod.is_finished();
             if pod.stays_with_node()
@@ -100,7 +100,7 @@ impl<'a> Context<'a> {
         let dies_too = |other: &Instance| {
             other.id == instance.id
                 || other.id < instance.id && self.phase(other).drain().is_some()
-                || self.phase(other).may_be_terminated()
+                || self.phase(other).termination_was_requested()
         };
         let instances = self.snapshot.instances().filter(|(_, other)| dies_too(other));
         instances

@@ -32,7 +32,7 @@ impl<'a> Context<'a> {
     /// is ready there.
     pub(crate) fn check_trial(&self, group: &Group) -> Result<(), WaitFor> {
         let Some(trial) = self.state.trials.get(group.name()) else { return Ok(()) };
-        WaitFor::any_of(trial.workloads.iter().filter_map(|workload| {
+        WaitFor::check_none(trial.workloads.iter().filter_map(|workload| {
             let message = match self.state.new_nodes.start_of(workload)? {
                 Start::NotReady(pod) => format!("{workload} to be ready on a new node ({pod})"),
                 Start::JustReady => {

@@ -22,7 +22,7 @@ pub(super) fn due<'a>(context: Context<'a>, group: &'a Group) -> Vec<Action> {
         }
         let subject = || Subject::new(group, instance);
         if plan.is_selected(instance) {
-            let needs_taint = !state.node_is_marked && !node.unschedulable && !node.has_mark(Mark::Taint);
+            let needs_taint = !state.node_is_prepared && !node.unschedulable && !node.has_mark(Mark::Taint);
             return needs_taint.then(|| Action::Taint(subject()));
         }
         // We never give these marks to an instance that is not selected.
@@ -37,7 +37,7 @@ pub(super) fn due<'a>(context: Context<'a>, group: &'a Group) -> Vec<Action> {
         // A new node is empty until a drain fills it, so cluster-autoscaler would take it for unneeded.
         let is_new = !plan.initial_instances.contains(&instance.id) || context.is_recently_launched(instance);
         let needs_annotation =
-            is_new && will_evict_pods && !state.node_is_marked && !node.has_mark(Mark::NoScaleDown);
+            is_new && will_evict_pods && !state.node_is_prepared && !node.has_mark(Mark::NoScaleDown);
         needs_annotation.then(|| Action::DisableScaleDown(subject()))
     };
     group.instances.iter().filter_map(mark_for).collect()

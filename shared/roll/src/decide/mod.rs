@@ -65,7 +65,7 @@ fn decide_overdue_hook(context: Context, subject: &Subject) -> Decision {
             return Err(WaitFor::new(WaitKind::Launch, format!("the replacement of {subject} to launch")));
         }
         let mut replacements = group.attached().filter(|instance| context.is_replacement(instance));
-        replacements.try_for_each(|instance| context.check_ready(group, instance))
+        replacements.try_for_each(|instance| context.check_can_take_over(group, instance))
     };
     if !context.state.skip_cluster_checks
         && let Some(group) = context.snapshot.group(&subject.group)
@@ -80,7 +80,7 @@ fn decide_overdue_hook(context: Context, subject: &Subject) -> Decision {
 fn check_roll_is_done(context: Context) -> Result<(), WaitFor> {
     let (plan, skip_checks) = (context.plan, context.state.skip_cluster_checks);
     if !skip_checks {
-        refill::check_none_is_due(context)?;
+        refill::check_no_group_is_short(context)?;
     }
     // An abort that drains nothing has evicted nothing, and should put the nodes back at once.
     if plan.policy.is_abort() && plan.to_replace() == 0 {
@@ -97,8 +97,8 @@ fn check_roll_is_done(context: Context) -> Result<(), WaitFor> {
     context.check_workloads_recovered()
 }
 
-/// The groups whose turn it is. Roles go in this order: bastions, control plane, API servers, workers.
-/// A role begins only when every group of the roles before it is finished.
+/// The groups whose turn it is. Roles go in the order of [`Role`]: bastions, then the control plane,
+/// then API servers, and workers last. A role begins only when every group of the roles before it is finished.
 fn current_groups<'a>(context: Context<'a>) -> Vec<&'a Group> {
     let (plan, state) = (context.plan, context.state);
     let unfinished = plan.groups.iter().filter(|group| group.open && !state.is_finished(&group.name));
@@ -113,7 +113,7 @@ fn current_groups<'a>(context: Context<'a>) -> Vec<&'a Group> {
         // Finish the member that is being replaced. Then take one that is down, since no other may go while it is.
         groups.sort_by_key(|group| {
             let awaits_replacement =
-                state.groups.get(group.name()).is_some_and(|it| !it.unreported.is_empty());
+                state.groups.get(group.name()).is_some_and(|it| !it.awaiting_replacement.is_empty());
             let is_being_replaced = has_drain(group) || awaits_replacement;
             (!is_being_replaced, context.has_serving_etcd_member(group), !has_begun(group))
         });

@@ -1,5 +1,7 @@
 //! The order in which a group's selected instances go.
 
+use std::cmp::Reverse;
+
 use kops_model::{
     Role, Standing,
     cloud::Power,
@@ -8,29 +10,29 @@ use kops_model::{
 
 use crate::{blocker::Kind, context::Context};
 
-/// What an instance adds to its group's capacity to run pods.
+/// How far an instance is available to run pods.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) enum Capacity {
-    /// Nothing: its kubelet is dead, or it never joined.
+pub(super) enum Availability {
+    /// Its kubelet has been silent for `--dead-after`, or it has not joined within `--validation-timeout`.
     Dead,
-    /// Nothing yet: it has no Node, and may still get one.
+    /// It has no Node, and may still get one.
     Joining,
-    /// Nothing: it is not ready, is cordoned or tainted, or is out of service in the cloud.
+    /// It is not ready, is cordoned or tainted, or is out of service in the cloud.
     Unavailable,
     /// Its Node is ready and schedulable, but is not healthy. A critical DaemonSet pod may be down on it.
     Degraded,
-    /// It is healthy.
-    Full,
-    /// Nothing for long: another controller, such as cluster-autoscaler, is removing it.
-    BeingRemoved,
+    /// Its Node is ready and schedulable, and nothing is wrong with it.
+    Healthy,
+    /// Another controller, such as cluster-autoscaler, is removing it.
+    RemovedByOthers,
 }
 
-impl Capacity {
+impl Availability {
     pub(super) fn of(context: Context, group: &Group, instance: &Instance) -> Self {
         let is_in_service = matches!(instance.standing, Standing::InService | Standing::Detached)
             && instance.power == Power::Running;
         if context.snapshot.kube.is_none() || group.role() == Role::Bastion {
-            return if is_in_service { Self::Full } else { Self::Unavailable };
+            return if is_in_service { Self::Healthy } else { Self::Unavailable };
         }
         let Some(node) = &instance.node else {
             let may_join =
@@ -38,16 +40,16 @@ impl Capacity {
             return if may_join { Self::Joining } else { Self::Dead };
         };
         let takes_no_pods = node.unschedulable || context.state.has_blocking_taint(&instance.id);
-        let counts_all_the_same =
+        let cordon_is_ignored =
             !context.plan.is_selected(instance) && context.plan.policy.ignores(Kind::Cordoned);
-        if context.is_dead(instance) {
+        if context.kubelet_timed_out(instance) {
             Self::Dead
         } else if node.removed_by().is_some() {
-            Self::BeingRemoved
-        } else if !is_in_service || !node.is_ready() || takes_no_pods && !counts_all_the_same {
+            Self::RemovedByOthers
+        } else if !is_in_service || !node.is_ready() || (takes_no_pods && !cordon_is_ignored) {
             Self::Unavailable
         } else if context.state.is_healthy(&instance.id) {
-            Self::Full
+            Self::Healthy
         } else {
             Self::Degraded
         }
@@ -61,14 +63,14 @@ impl Capacity {
             Self::Joining => 1,
             Self::Unavailable => 2,
             Self::Degraded => 3,
-            Self::Full => 4,
-            Self::BeingRemoved => 5,
+            Self::Healthy => 4,
+            Self::RemovedByOthers => 5,
         }
     }
 
     /// Whether the scheduler can put pods on it, so that draining it takes capacity from its group.
     pub(super) fn is_schedulable(self) -> bool {
-        matches!(self, Self::Degraded | Self::Full)
+        matches!(self, Self::Degraded | Self::Healthy)
     }
 
     /// Whether it has no running kubelet. Such an instance runs nothing that a surge could protect.
@@ -81,43 +83,47 @@ impl Capacity {
 #[derive(Clone, Copy)]
 pub(super) struct Candidate<'a> {
     pub(super) instance: &'a Instance,
-    pub(super) capacity: Capacity,
+    pub(super) availability: Availability,
 }
 
-/// Candidates are sorted by these fields in turn. In each, `false` goes before `true`.
+/// Candidates are sorted by these fields in turn. An instance goes earlier if a field in `Reverse` is true
+/// for it, and later if any other is.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 struct SortKey {
     priority: u8,
-    /// An instance that this roll launched, and that is outdated again, was probably found to be bad.
-    predates_roll: bool,
-    /// One whose replacement is on its way should use it.
-    has_no_surge: bool,
+    /// Such an instance is outdated again, so its configuration was probably found to be bad.
+    launched_during_roll: Reverse<bool>,
+    /// Its replacement is on its way.
+    holds_surge_slot: Reverse<bool>,
     gets_traffic: bool,
     /// Draining that node ends this process.
     runs_this_process: bool,
-    /// With `--force` or an annotation, the instances that really differ go first.
-    has_current_config: bool,
-    needs_no_update: bool,
+    /// It differs from what its group would launch today.
+    is_outdated: Reverse<bool>,
+    /// It is outdated, annotated or half replaced, and not merely selected by `--force` or `--instance`.
+    needs_update: Reverse<bool>,
 }
 
 /// The group's candidates, in the order in which they should go.
 pub(super) fn candidates<'a>(context: Context<'a>, group: &'a Group) -> Vec<Candidate<'a>> {
-    let candidate = |instance| Candidate { instance, capacity: Capacity::of(context, group, instance) };
+    let candidate =
+        |instance| Candidate { instance, availability: Availability::of(context, group, instance) };
     let mut queue: Vec<_> = context.remaining(group).map(candidate).collect();
-    // While any selected instance has no kubelet, the group is short already, so the others stay.
-    if queue.iter().any(|it| it.capacity.has_no_kubelet()) {
-        queue.retain(|it| it.capacity.has_no_kubelet());
+    // While any selected instance has no kubelet, the group is short already, so the others stay. For one
+    // that is joining, the whole group therefore waits until it has joined or counts as dead.
+    if queue.iter().any(|it| it.availability.has_no_kubelet()) {
+        queue.retain(|it| it.availability.has_no_kubelet());
     }
     queue.retain(|it| context.phase(it.instance).drain().is_none());
     let own_node = context.plan.policy.own_pod.as_ref().map(|own| &own.node);
-    queue.sort_by_key(|&Candidate { instance, capacity }| SortKey {
-        priority: capacity.priority(),
-        predates_roll: !context.plan.launched_during_roll(instance),
-        has_no_surge: !context.is_surging(group, instance),
+    queue.sort_by_key(|&Candidate { instance, availability }| SortKey {
+        priority: availability.priority(),
+        launched_during_roll: Reverse(context.plan.launched_during_roll(instance)),
+        holds_surge_slot: Reverse(context.holds_surge_slot(group, instance)),
         gets_traffic: context.gets_traffic(group, instance),
         runs_this_process: own_node.is_some() && instance.node_name() == own_node,
-        has_current_config: !instance.is_outdated(),
-        needs_no_update: !instance.needs_update(),
+        is_outdated: Reverse(instance.is_outdated()),
+        needs_update: Reverse(instance.needs_update()),
     });
     queue
 }

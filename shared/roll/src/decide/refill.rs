@@ -31,7 +31,7 @@ pub(crate) fn groups_to_refill<'a>(context: Context<'a>) -> impl Iterator<Item =
 }
 
 /// Keeps a run from ending while a group is short, since nobody else would refill it.
-pub(super) fn check_none_is_due(context: Context) -> Result<(), WaitFor> {
+pub(super) fn check_no_group_is_short(context: Context) -> Result<(), WaitFor> {
     match short_groups(context).next() {
         Some(group) => Err(context.wait_for_launch(group)),
         None => Ok(()),

@@ -29,7 +29,7 @@ fn decision(planned: &Example, cluster: &Example) -> Decision {
     let (plan, snapshot) = (&plan_for(planned), &cluster.snapshot());
     let (mut state, began) = (RollState::default(), Instant::now());
     for (_, instance) in snapshot.instances() {
-        state.instance_mut(&instance.id).node_is_marked = true;
+        state.instance_mut(&instance.id).node_is_prepared = true;
     }
     state.observe(snapshot, Freshness::Consistent, plan, began);
     if let [Action::BeginGroup(group)] =

@@ -74,7 +74,7 @@ impl RollState {
             let is_old = !plan.launched_during_roll(instance) && age > Some(plan.policy.validation_timeout);
             instance.standing == Standing::InService
                 && (plan.is_selected(instance) || is_old)
-                && !self.surge(&instance.id).is_marked()
+                && !self.surge(&instance.id).is_reserved()
                 && self.is_healthy(&instance.id)
                 && instance.node.as_ref().is_none_or(|node| !node.unschedulable)
         };

@@ -98,7 +98,7 @@ fn replacements<'a>(context: &Context<'a>, group: &'a Group) -> Replacements {
     let is_member = |id: &InstanceId| members.iter().any(|member| member.id == *id);
     let unselected = || members.iter().filter(|member| !plan.is_selected(member));
     let unready: BTreeSet<_> =
-        unselected().filter(|it| !context.is_ready(group, it)).map(|it| it.id.clone()).collect();
+        unselected().filter(|it| !context.can_take_over(group, it)).map(|it| it.id.clone()).collect();
 
     if let Some(Replacements::Launched { unready: awaited }) =
         context.state.groups.get(group.name()).map(|it| &it.replacements)

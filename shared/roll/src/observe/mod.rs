@@ -94,8 +94,8 @@ impl RollState {
         for (group, instance) in snapshot.instances() {
             let is_new = plan.launched_during_roll(instance) || plan.has_new_config(group, instance);
             // Containers also fail on a node that is shutting down. That must not raise their allowance.
-            let is_shutting_down =
-                instance.standing == Standing::Leaving || self.phase(&instance.id).may_be_terminated();
+            let is_shutting_down = instance.standing == Standing::Leaving
+                || self.phase(&instance.id).termination_was_requested();
             if !is_new && !is_shutting_down {
                 old_nodes.extend(instance.node_name());
             }

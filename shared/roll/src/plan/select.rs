@@ -192,7 +192,7 @@ impl Selector<'_> {
         let selected = match mode {
             Mode::Outdated => instance.needs_update(),
             Mode::Forced => instance.needs_update() || self.record.forces(&instance.id),
-            Mode::Named => self.is_named(instance),
+            Mode::Named => self.is_named(instance) || self.has_inherited_surge(instance),
             Mode::Abort => {
                 instance.standing == Standing::Detached && group_has_full_capacity
                     || self.record.has_deleted_node_of(instance)
@@ -211,6 +211,13 @@ impl Selector<'_> {
             selected,
             reasons,
         }
+    }
+
+    /// Whether the cloud has recreated an instance of this roll while that one's replacement was running.
+    fn has_inherited_surge(&self, instance: &Instance) -> bool {
+        self.cloud.reuses_names
+            && instance.standing == Standing::Detached
+            && instance.launched > self.record.baseline.last_launch
     }
 
     fn is_named(&self, instance: &Instance) -> bool {

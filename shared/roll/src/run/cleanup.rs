@@ -66,7 +66,8 @@ impl<K: Kubernetes + Leases, F: Frontend> Run<'_, K, F> {
         if self.plan.cloud.reuses_names {
             // The cloud may recreate such a machine, and the new one would inherit the Node with its marks.
             to_unmark.extend(snapshot.instances().filter(|(_, instance)| {
-                instance.standing == Standing::Leaving && !self.state.phase(&instance.id).may_be_terminated()
+                instance.standing == Standing::Leaving
+                    && !self.state.phase(&instance.id).termination_was_requested()
             }));
         }
         let (unmarked, still_out) = futures::join!(

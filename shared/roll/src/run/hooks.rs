@@ -35,7 +35,7 @@ impl<K: Kubernetes + Leases, F: Frontend> Run<'_, K, F> {
             self.state.after_replace.overdue.retain(|other| other != subject);
             self.state.skip_cluster_checks = false;
         } else {
-            self.state.group_mut(&subject.group).unreported.retain(|other| other != subject);
+            self.state.group_mut(&subject.group).awaiting_replacement.retain(|other| other != subject);
             self.frontend.emit(Event::Replaced(subject.clone()));
         }
         if policy.after_replace {
@@ -121,7 +121,7 @@ impl<K: Kubernetes + Leases, F: Frontend> Run<'_, K, F> {
             let phase = self.state.phase(&owed.instance);
             let went_before_this_run =
                 plan.record.owed_hooks.contains(owed) && !plan.initial_instances.contains(&owed.instance);
-            phase.may_be_terminated() || phase.is_gone() || went_before_this_run
+            phase.termination_was_requested() || phase.is_gone() || went_before_this_run
         });
         self.state.after_replace.owed = owed;
     }

@@ -64,7 +64,7 @@ impl<K: Kubernetes + Leases, F: Frontend> Run<'_, K, F> {
                 false
             }
         };
-        self.state.instance_mut(&subject.instance).node_is_marked = true;
+        self.state.instance_mut(&subject.instance).node_is_prepared = true;
         Ok(changed)
     }
 

@@ -178,7 +178,7 @@ impl Reader {
     ) -> Result<(), Fault> {
         let watched = &state.groups.keys().filter(|name| state.is_rolling(name)).cloned().collect();
         let marked =
-            &state.instances().filter(|(_, it)| it.surge.is_marked()).map(|(id, _)| id.clone()).collect();
+            &state.instances().filter(|(_, it)| it.surge.is_reserved()).map(|(id, _)| id.clone()).collect();
         let fleet = clients.cloud.fleet(Reading::Poll { watched, marked }).await?;
         if !plan.policy.cloud_only {
             let rolling = fleet.groups.iter().filter(|group| watched.contains(&group.spec.name));

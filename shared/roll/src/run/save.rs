@@ -47,7 +47,7 @@ impl<K: Kubernetes + Leases, F: Frontend> Run<'_, K, F> {
             record.owed_hooks = state.after_replace.owed.clone();
         }
         for (id, instance) in state.instances() {
-            if instance.surge.is_marked() && !plan.surge_detaches() {
+            if instance.surge.is_reserved() && !plan.surge_detaches() {
                 record.surging.insert(id.clone());
             }
             if instance.phase.is_being_removed() && plan.cloud.reuses_names {

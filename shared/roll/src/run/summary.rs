@@ -62,7 +62,7 @@ fn missing_replacements(context: Context, group: &Group) -> usize {
     let fills_a_place = |instance: &&Instance| {
         let standing = instance.standing;
         if context.plan.is_selected(instance) {
-            !context.phase(instance).may_be_terminated()
+            !context.phase(instance).termination_was_requested()
                 && (standing.is_attached() || standing == Standing::Detached)
         } else {
             standing.is_attached()

@@ -37,7 +37,7 @@ impl<K: Kubernetes + Leases, F: Frontend> Run<'_, K, F> {
 
         let deadline = self.begin_write()?;
         self.reader.expect_change();
-        let is_first_attempt = !self.state.phase(id).may_be_terminated();
+        let is_first_attempt = !self.state.phase(id).termination_was_requested();
         self.state.instance_mut(id).phase.begin_termination();
         match write_before(deadline, request).await {
             Ok(None) => {}

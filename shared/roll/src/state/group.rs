@@ -13,7 +13,7 @@ pub(crate) struct GroupState {
     pub(crate) finished: bool,
     pub(crate) replacements: Replacements,
     /// The terminated instances that have not been reported as replaced yet.
-    pub(crate) unreported: Vec<Subject>,
+    pub(crate) awaiting_replacement: Vec<Subject>,
     /// The end of an `--*-interval`.
     pub(crate) paused_until: Option<Instant>,
     /// A wait for health timed out with `--fail-on-validate-error=false`, so one more instance may go

@@ -1,14 +1,16 @@
 //! What a run knows of one instance.
 //!
 //! ```text
-//! phase:  Waiting ──cordon──► Draining ──terminate──► Terminating ──confirmed──► Terminated
-//!            │ ▲◄──uncordoned──┘ │
-//!            ▼ │                 │
-//!          Vanished ◄────────────┘  (the cloud took it away)
+//!            cordon              terminate                accepted
+//! Waiting ───────────► Draining ───────────► Terminating ──────────► Terminated
+//!    ▲                  │    ▲                    │
+//!    └─── uncordoned ───┘    └───── refused ──────┘
 //!
-//! surge:  None ──mark──► Marked ──start──► Requested ──confirmed──► Started
+//! surge: None ──► Marked ──► Requested ──► Started
 //! ```
 //!
+//! A warm instance needs no drain, and goes from `Waiting` to `Terminating`. An instance that the cloud
+//! takes away before we ask is `Vanished`, and goes back to `Waiting` if a later reading has it after all.
 //! The surge runs beside the phase, since an instance may be drained with or without one.
 
 use std::collections::BTreeMap;
@@ -25,7 +27,7 @@ pub(crate) struct InstanceState {
     pub(crate) phase: Phase,
     pub(crate) surge: SurgePhase,
     /// We have tainted its Node or disabled its scale-down, or have given up on that.
-    pub(crate) node_is_marked: bool,
+    pub(crate) node_is_prepared: bool,
     /// It took over the Node of a selected instance, and we have removed that one's marks.
     pub(crate) inherited_marks_removed: bool,
     pub(crate) before_drain_hook_ran: bool,
@@ -69,7 +71,8 @@ pub(crate) enum SurgePhase {
 }
 
 impl SurgePhase {
-    pub(crate) fn is_marked(self) -> bool {
+    /// Whether it is at least marked.
+    pub(crate) fn is_reserved(self) -> bool {
         self != Self::None
     }
 
@@ -118,7 +121,7 @@ impl Phase {
     }
 
     /// Whether we have asked for its termination, with any answer but a refusal.
-    pub(crate) fn may_be_terminated(&self) -> bool {
+    pub(crate) fn termination_was_requested(&self) -> bool {
         matches!(self, Self::Terminating(_) | Self::Terminated)
     }
 

@@ -129,7 +129,7 @@ impl RollState {
         static UNTOUCHED: InstanceState = InstanceState {
             phase: Phase::Waiting,
             surge: SurgePhase::None,
-            node_is_marked: false,
+            node_is_prepared: false,
             inherited_marks_removed: false,
             before_drain_hook_ran: false,
             registrations: BTreeMap::new(),
@@ -230,7 +230,7 @@ impl RollState {
         if before.drain().is_some() {
             self.end_trial(subject);
             self.expect_replacement(&subject.group, plan, now);
-            self.group_mut(&subject.group).unreported.push(subject.clone());
+            self.group_mut(&subject.group).awaiting_replacement.push(subject.clone());
         }
     }
 

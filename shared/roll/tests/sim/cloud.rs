@@ -165,6 +165,10 @@ impl World {
         let (group, has_surge) = (self.vms[old].group, self.vms[old].is_detached());
         self.groups[group].launching += usize::from(!has_surge);
         self.after(SHUTDOWN, move |world| {
+            // The roll has removed it meanwhile, which shrinks the pool.
+            if has_surge && world.vms[old].ended {
+                return;
+            }
             world.groups[group].launching += usize::from(has_surge);
             let new = world.launch(group);
             world.strike("reused name");

@@ -52,7 +52,7 @@ impl DrainStep<'_> {
             }
         }
         if to_evict.is_empty() {
-            WaitFor::any_of(reasons)?;
+            WaitFor::check_none(reasons)?;
         }
         Ok(Action::Evict(self.subject(), to_evict))
     }

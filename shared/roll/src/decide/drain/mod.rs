@@ -35,10 +35,10 @@ impl DrainStep<'_> {
     pub(super) fn next(&self, replacements_still_ready: &Result<(), WaitFor>) -> Result<Action, Wait> {
         let (context, group, instance) = (self.context, self.group, self.instance);
         let health_wait = |reason| self.health_wait(reason);
-        let is_working = context.is_working(group, instance) && !self.drain.node_is_deleted;
+        let can_be_put_back = context.is_working(group, instance) && !self.drain.node_is_deleted;
 
         // 1. Go no further while the new nodes are in doubt, since this node may be needed again.
-        if is_working {
+        if can_be_put_back {
             context.check_no_failure_on_new_nodes().map_err(health_wait)?;
             if !context.plan.surge_detaches() && context.surge_awaits_start(group, instance) {
                 // The pool has been shrunk since we grew it, so the replacement must be launched again.
@@ -77,10 +77,10 @@ impl DrainStep<'_> {
         self.check_out_of_balancers()?;
         self.check_post_drain_delay()?;
         self.check_volumes_detached()?;
-        if is_working && !self.drain.gave_up(&GivenUp::Workloads) {
+        if can_be_put_back && !self.drain.gave_up(&GivenUp::Workloads) {
             self.check_workloads_can_do_without_it().map_err(health_wait)?;
         }
-        if group.role() == Role::ControlPlane && !context.only_waits_for_interval(Role::ControlPlane) {
+        if group.role() == Role::ControlPlane && !context.is_cloud_only_with_interval(Role::ControlPlane) {
             context.check_control_plane_for(group).map_err(health_wait)?;
         }
 
@@ -91,7 +91,10 @@ impl DrainStep<'_> {
         if self.replacement_gets_its_node_name() && !self.drain.node_is_deleted {
             return Ok(Action::DeleteNode(self.subject()));
         }
-        Ok(Action::Terminate { subject: self.subject(), graceful: is_working && self.may_shut_down_slowly() })
+        Ok(Action::Terminate {
+            subject: self.subject(),
+            graceful: can_be_put_back && self.may_shut_down_slowly(),
+        })
     }
 
     /// Such a replacement must not inherit the cordoned Node, and kops-controller would turn it away while
@@ -117,7 +120,7 @@ impl DrainStep<'_> {
     }
 
     fn has_live_kubelet(&self) -> bool {
-        self.instance.node.is_some() && !self.context.is_dead(self.instance)
+        self.instance.node.is_some() && !self.context.kubelet_timed_out(self.instance)
     }
 
     /// A wait of this drain, which times out after `limit`.

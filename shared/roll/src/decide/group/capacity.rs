@@ -4,7 +4,7 @@ use kops_model::snapshot::Instance;
 
 use super::GroupRoll;
 use crate::{
-    decide::queue::Capacity,
+    decide::queue::Availability,
     state::Replacements,
     wait::{WaitFor, WaitKind},
 };
@@ -24,16 +24,16 @@ impl GroupRoll<'_> {
         self.group.desired().saturating_sub(self.limits.max_unavailable)
     }
 
-    /// Checks that the group can do without one more instance of this `capacity`.
-    pub(super) fn check_group_can_spare(&self, capacity: Capacity) -> Result<(), WaitFor> {
+    /// Checks that the group can do without one more instance that has this `availability`.
+    pub(super) fn check_group_can_spare(&self, availability: Availability) -> Result<(), WaitFor> {
         // An unschedulable instance adds nothing to capacity, so the count below would let all of them go
         // at once. A group without a pool has no desired size to count against. In both cases, and while
         // there is no canary, we wait for the previous replacement instead.
-        if !capacity.is_schedulable() || self.group.pool.is_none() || self.awaits_canary {
+        if !availability.is_schedulable() || self.group.pool.is_none() || self.awaits_canary {
             self.check_replacements_ready()?;
         }
-        if capacity.is_schedulable() && self.min_available() > 0 {
-            let old_nodes = if capacity == Capacity::Degraded {
+        if availability.is_schedulable() && self.min_available() > 0 {
+            let old_nodes = if availability == Availability::Degraded {
                 OldNodes::CountIfSchedulable
             } else {
                 OldNodes::CountIfHealthy
@@ -48,13 +48,13 @@ impl GroupRoll<'_> {
     pub(super) fn check_capacity(&self, needed: usize, old_nodes: OldNodes) -> Result<(), WaitFor> {
         let (context, group) = (self.context, self.group);
         let counts = |instance: &Instance| {
-            let capacity = Capacity::of(context, group, instance);
+            let availability = Availability::of(context, group, instance);
             if !context.plan.is_selected(instance) {
-                return capacity == Capacity::Full && context.is_ready(group, instance);
+                return availability == Availability::Healthy && context.can_take_over(group, instance);
             }
             let is_enough = match old_nodes {
-                OldNodes::CountIfHealthy => capacity == Capacity::Full,
-                OldNodes::CountIfSchedulable => capacity.is_schedulable(),
+                OldNodes::CountIfHealthy => availability == Availability::Healthy,
+                OldNodes::CountIfSchedulable => availability.is_schedulable(),
             };
             is_enough && !context.phase(instance).is_being_removed()
         };
@@ -65,14 +65,14 @@ impl GroupRoll<'_> {
         if context.is_at_desired_size(group) {
             let lacking =
                 context.members(group).filter(|it| !counts(it) && !context.phase(it).is_being_removed());
-            WaitFor::any_of(lacking.map(|instance| self.why_not_capacity(instance)))?;
+            WaitFor::check_none(lacking.map(|instance| self.why_not_capacity(instance)))?;
         }
         Err(context.wait_for_launch(group))
     }
 
     fn why_not_capacity(&self, instance: &Instance) -> WaitFor {
         let context = self.context;
-        if let Err(reason) = context.check_ready(self.group, instance) {
+        if let Err(reason) = context.check_can_take_over(self.group, instance) {
             return reason;
         }
         let why = match context.plan.blocking_taint(context.snapshot, self.group, instance) {
@@ -91,13 +91,16 @@ impl GroupRoll<'_> {
             Replacements::Launching => Err(self.context.wait_for_launch(self.group)),
             Replacements::Launched { unready } => {
                 let awaited = self.group.instances.iter().filter(|instance| unready.contains(&instance.id));
-                WaitFor::any_of(awaited.filter_map(|it| self.context.check_ready(self.group, it).err()))
+                WaitFor::check_none(
+                    awaited.filter_map(|it| self.context.check_can_take_over(self.group, it).err()),
+                )
             }
         }
     }
 
-    /// Fails if the group has fallen below its minimum because a replacement that was ready is no longer.
-    /// A drain that began on the strength of that replacement then pauses, and its node can be put back.
+    /// Fails if a replacement that was ready no longer is, and the group is below its minimum without it.
+    /// Drains that began with a surge then pause, so that their nodes can be put back. Drains without a surge
+    /// never relied on a replacement, and go on. So do all with `--fail-on-validate-error=false`.
     pub(super) fn check_replacements_still_ready(&self) -> Result<(), WaitFor> {
         let (context, group) = (self.context, self.group);
         if !context.plan.policy.fail_on_validate_error
@@ -110,6 +113,6 @@ impl GroupRoll<'_> {
             return Err(context.wait_for_launch(group));
         }
         let mut replacements = context.members(group).filter(|instance| context.is_replacement(instance));
-        replacements.try_for_each(|instance| context.check_ready(group, instance))
+        replacements.try_for_each(|instance| context.check_can_take_over(group, instance))
     }
 }

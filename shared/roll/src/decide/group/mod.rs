@@ -9,7 +9,7 @@ use super::{
     action::{Action, Decision},
     drain::DrainStep,
     marks,
-    queue::{self, Candidate, Capacity},
+    queue::{self, Availability, Candidate},
 };
 use crate::{
     blocker::Kind,
@@ -43,14 +43,14 @@ impl<'a> GroupRoll<'a> {
     /// `None` if the group has not begun.
     pub(super) fn new(context: Context<'a>, group: &'a Group) -> Option<Self> {
         let (planned, state) = (context.plan.group(group.name())?, context.state.groups.get(group.name())?);
-        let only_waits_for_interval = context.only_waits_for_interval(group.role());
+        let is_cloud_only_with_interval = context.is_cloud_only_with_interval(group.role());
         let has_ready_canary = context.members(group).any(|instance| {
             context.plan.has_new_config(group, instance)
                 && !context.state.has_blocking_taint(&instance.id)
-                && context.is_ready(group, instance)
+                && context.can_take_over(group, instance)
         });
         // Karpenter, which has no pool, launches only for pods that lack room. A canary might never come.
-        let awaits_canary = !has_ready_canary && group.pool.is_some() && !only_waits_for_interval;
+        let awaits_canary = !has_ready_canary && group.pool.is_some() && !is_cloud_only_with_interval;
         let prompts = context.plan.policy.interactive && !context.state.stop_asking;
         let has_unreadable_balancer = context.balancers(group).count() < group.balancers().len();
         let one_at_a_time = awaits_canary || prompts || has_unreadable_balancer;
@@ -60,7 +60,7 @@ impl<'a> GroupRoll<'a> {
             state,
             limits: if one_at_a_time { planned.limits.one_at_a_time() } else { planned.limits },
             awaits_canary,
-            skip_health_checks: state.skip_health_checks || only_waits_for_interval,
+            skip_health_checks: state.skip_health_checks || is_cloud_only_with_interval,
         })
     }
 
@@ -113,7 +113,7 @@ impl<'a> GroupRoll<'a> {
     fn next_action(&self, drains: usize) -> Result<Action, WaitFor> {
         let (context, group, policy) = (self.context, self.group, &self.context.plan.policy);
         self.check_interval_has_passed()?;
-        if let Some(terminated) = self.state.unreported.first() {
+        if let Some(terminated) = self.state.awaiting_replacement.first() {
             match self.check_replacements_ready() {
                 Ok(()) => return Ok(Action::ReportReplaced(terminated.clone())),
                 // The hook or the prompt must come before the next instance goes. A surge that is half
@@ -121,10 +121,11 @@ impl<'a> GroupRoll<'a> {
                 Err(reason) if policy.after_replace || policy.interactive => {
                     return match self.continue_surge() {
                         SurgeStep::Take(action) => Ok(action),
-                        SurgeStep::Blocked(reason) => Err(reason),
+                        SurgeStep::Blocked(surge_reason) => Err(surge_reason),
                         SurgeStep::Nothing => Err(reason),
                     };
                 }
+                // With no hook and no prompt, the report can come later, and holds nothing up.
                 Err(_) => {}
             }
         }
@@ -136,7 +137,7 @@ impl<'a> GroupRoll<'a> {
         if queue.is_empty() {
             return self.finish(drains);
         }
-        if group.role() != Role::Bastion && !context.only_waits_for_interval(group.role()) {
+        if group.role() != Role::Bastion && !context.is_cloud_only_with_interval(group.role()) {
             context.check_control_plane_for(group)?;
         }
         self.check_pool_can_launch(&queue)?;
@@ -168,7 +169,7 @@ impl<'a> GroupRoll<'a> {
         }
         let mut leaving =
             self.group.instances.iter().filter(|instance| instance.standing == Standing::Leaving);
-        match leaving.find(|it| it.node.is_some() && !self.context.phase(it).may_be_terminated()) {
+        match leaving.find(|it| it.node.is_some() && !self.context.phase(it).termination_was_requested()) {
             Some(instance) => Err(WaitFor::new(WaitKind::Launch, format!("{} to be gone", instance.id))),
             None => Ok(()),
         }
@@ -203,30 +204,31 @@ impl<'a> GroupRoll<'a> {
         Err(first_reason.or(blocked_surge).unwrap_or_else(|| WaitFor::new(WaitKind::Turn, "its turn")))
     }
 
-    /// Every check that an instance must pass before it is cordoned, except that of the control plane.
+    /// The checks before a cordon that depend on the instance. [`Self::next_action`] has made those that are
+    /// the same for the whole group.
     fn check_may_drain(&self, candidate: Candidate<'a>, drains: usize) -> Result<(), WaitFor> {
-        let (context, group, Candidate { instance, capacity }) = (self.context, self.group, candidate);
-        if capacity == Capacity::Joining {
+        let (context, group, Candidate { instance, availability }) = (self.context, self.group, candidate);
+        if availability == Availability::Joining {
             return Err(WaitFor::new(WaitKind::Boot, format!("{}, which has not joined", instance.id)));
         }
-        self.check_group_drain_limit(capacity, drains)?;
+        self.check_group_drain_limit(availability, drains)?;
         if context.is_working(group, instance) {
             context.check_no_failure_on_new_nodes()?;
-            self.check_trial_is_over(drains)?;
+            self.check_trial_allows_drain(drains)?;
         }
-        self.check_group_can_spare(capacity)?;
+        self.check_group_can_spare(availability)?;
         context.check_may_leave_balancers(group, instance)?;
 
         // The remaining checks protect running pods. A dead node has none, and the workloads that we would
         // wait for may need its replacement.
         let Some(node) = instance.node_name() else { return Ok(()) };
-        if capacity == Capacity::Dead {
+        if availability == Availability::Dead {
             return Ok(());
         }
         // If this roll launched the instance and it is outdated again, it may be why workloads are unhealthy.
         if !self.skip_health_checks && !context.plan.launched_during_roll(instance) {
             context.check_workloads_recovered()?;
-            if capacity == Capacity::Full
+            if availability == Availability::Healthy
                 && let Some(message) = context.state.critical.waiting_for(node)
             {
                 return Err(WaitFor::new(WaitKind::Workload, message));
@@ -253,17 +255,17 @@ impl<'a> GroupRoll<'a> {
     }
 
     /// Schedulable nodes drain up to `maxSurge + maxUnavailable` at once, and others one at a time.
-    fn check_group_drain_limit(&self, capacity: Capacity, drains: usize) -> Result<(), WaitFor> {
+    fn check_group_drain_limit(&self, availability: Availability, drains: usize) -> Result<(), WaitFor> {
         let (context, group) = (self.context, self.group);
-        let is_at_limit = match capacity {
+        let is_at_limit = match availability {
             // A dead node does not wait for the drain of a live one. That drain may be held up by a budget
             // which counts the dead node's pods as missing until they are gone.
-            Capacity::Dead => context.remaining(group).any(|other| {
+            Availability::Dead => context.remaining(group).any(|other| {
                 context.phase(other).is_being_removed()
-                    && Capacity::of(context, group, other) == Capacity::Dead
+                    && Availability::of(context, group, other) == Availability::Dead
             }),
-            Capacity::Degraded | Capacity::Full => drains >= self.limits.max_draining,
-            Capacity::Joining | Capacity::Unavailable | Capacity::BeingRemoved => drains >= 1,
+            Availability::Degraded | Availability::Healthy => drains >= self.limits.max_draining,
+            Availability::Joining | Availability::Unavailable | Availability::RemovedByOthers => drains >= 1,
         };
         if is_at_limit { Err(WaitFor::new(WaitKind::Turn, "another drain in the group")) } else { Ok(()) }
     }
@@ -282,7 +284,7 @@ impl<'a> GroupRoll<'a> {
     }
 
     /// No second working node is drained while the group's [`Trial`](crate::state::Trial) is under way.
-    fn check_trial_is_over(&self, drains: usize) -> Result<(), WaitFor> {
+    fn check_trial_allows_drain(&self, drains: usize) -> Result<(), WaitFor> {
         let context = self.context;
         let trial = context.state.trials.get(self.group.name());
         if context.plan.policy.wait_for_workloads == WorkloadWait::None

@@ -40,7 +40,7 @@ impl<'a> GroupRoll<'a> {
     /// Whether `candidate` could use a surge and has none yet.
     pub(super) fn wants_surge(&self, candidate: Candidate) -> bool {
         self.limits.max_surge > 0
-            && !candidate.capacity.has_no_kubelet()
+            && !candidate.availability.has_no_kubelet()
             && candidate.instance.standing == Standing::InService
             && !self.context.surge_has_started(candidate.instance)
     }
@@ -59,7 +59,8 @@ impl<'a> GroupRoll<'a> {
     /// Marks the next instance, if `maxSurge` has room.
     fn begin_surge(&self, queue: &[Candidate<'a>]) -> SurgeStep {
         let (context, group) = (self.context, self.group);
-        let surging = context.remaining(group).filter(|instance| context.is_surging(group, instance)).count();
+        let surging =
+            context.remaining(group).filter(|instance| context.holds_surge_slot(group, instance)).count();
         if surging >= self.limits.max_surge {
             return SurgeStep::Nothing;
         }
