@@ -25,10 +25,10 @@ pub trait Frontend {
     fn hook_needs_lock(&self, _hook: Hook) -> bool {
         false
     }
-    /// Whether the next run must make up for a [`Hook::AfterReplace`] that has not passed. The etcd
-    /// migration says no, since it keeps its own record of that step.
+    /// Whether the next run must make up for a [`Hook::AfterReplace`] that has not passed. By default
+    /// that is so unless the frontend has renamed the hook, which shows that it is not the user's.
     fn after_replace_is_owed(&self) -> bool {
-        true
+        self.hook_name(Hook::AfterReplace) == Hook::AfterReplace.name()
     }
     /// Asks the user whether to go on.
     async fn ask(&self) -> Answer;

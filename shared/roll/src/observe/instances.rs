@@ -12,13 +12,13 @@ use crate::{
     context::Context,
     event::{Event, Subject},
     plan::Plan,
-    state::{CLOUD_LAG, Phase, Replacements, RollState, SurgePhase},
+    state::{CLOUD_LAG, InstanceState, Phase, Replacements, RollState, SurgePhase},
 };
 
 impl RollState {
     pub(super) fn observe_surges(&mut self, snapshot: &Snapshot, plan: &Plan, now: Instant) {
         for (_, instance) in plan.instances_to_replace(snapshot) {
-            let surge = &mut self.instance_mut(&instance.id).surge;
+            let InstanceState { surge, surges_undone, .. } = self.instance_mut(&instance.id);
             if instance.is_marked_for_surge() {
                 surge.mark();
             }
@@ -30,6 +30,7 @@ impl RollState {
             {
                 // Someone has shrunk the pool that we grew, and that took the replacement away.
                 *surge = SurgePhase::Marked;
+                *surges_undone += 1;
             }
         }
     }

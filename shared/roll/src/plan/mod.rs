@@ -336,3 +336,11 @@ pub(crate) fn has_only_api_server(snapshot: &Snapshot, group: &Group) -> bool {
     serves_api(group)
         && snapshot.groups.iter().filter(|group| serves_api(group)).map(Group::desired).sum::<usize>() <= 1
 }
+
+/// Whether a refill would launch an instance for `group`, counting only the instances that pass `is_there`.
+/// One in standby is out of service, but a refill takes it for a member.
+pub(crate) fn lacks_a_machine(group: &Group, is_there: impl Fn(&Instance) -> bool) -> bool {
+    let members =
+        group.instances.iter().filter(|it| it.standing.is_attached() || it.standing == Standing::Standby);
+    members.filter(|instance| is_there(instance)).count() < group.desired()
+}

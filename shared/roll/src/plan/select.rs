@@ -10,7 +10,7 @@ use kops_model::{
     snapshot::{Group, Instance, Snapshot},
 };
 
-use super::{GroupPlan, InstancePlan, Plan, Shape, UnknownName, taints};
+use super::{GroupPlan, InstancePlan, Plan, Shape, UnknownName, lacks_a_machine, taints};
 use crate::{
     limits::Limits,
     policy::{Mode, Policy},
@@ -171,8 +171,9 @@ impl Selector<'_> {
         let cluster_settings = &self.snapshot.specs.cluster.spec.rolling_update;
         // An earlier run may have terminated the group's last old instance, and not seen its replacement.
         // With `--cloudonly` it left no record of that, which matters where the cloud does not refill.
-        let is_unfinished = self.record.groups.contains(group.name())
-            || self.cloud.refill == Refill::OnRequest && group.attached().count() < group.desired();
+        let awaits_refill = self.cloud.refill == Refill::OnRequest && lacks_a_machine(group, |_| true);
+        let is_unfinished =
+            self.record.groups.contains(group.name()) || (self.policy.cloud_only && awaits_refill);
         GroupPlan {
             name: group.name().clone(),
             role: group.role(),

@@ -6,9 +6,9 @@ use std::{
     sync::Arc,
 };
 
-use kops_model::{Role, Standing, node::Node, pod::Pod, snapshot::Snapshot};
+use kops_model::{Role, Standing, cloud::Refill, node::Node, pod::Pod, snapshot::Snapshot};
 
-use crate::plan::{Plan, Warning, has_only_api_server, matches_group_filters};
+use crate::plan::{Plan, Warning, has_only_api_server, lacks_a_machine, matches_group_filters};
 
 /// The running pods that the plan's drains will evict, each with its Node.
 pub(super) fn pods_to_evict<'a>(
@@ -90,7 +90,31 @@ fn about_the_run(plan: &Plan, snapshot: &Snapshot, found: &mut Found) {
                     "drainAndTerminate is false: its nodes are tainted and stay",
                 );
             }
+            Some(planned)
+                if planned.open
+                    && plan.cloud.refill == Refill::OnRequest
+                    && lacks_a_machine(group, |_| true) =>
+            {
+                found.add(
+                    "refill",
+                    group.name(),
+                    "it is short of instances, and is refilled before anything else",
+                );
+            }
             Some(_) => {}
+        }
+    }
+    if plan.cloud.reuses_names {
+        for (_, instance) in snapshot.instances().filter(|(_, instance)| !plan.is_selected(instance)) {
+            if let Some(name) = instance.node_name()
+                && instance.standing != Standing::Leaving
+                && plan.policy.selection.instances.contains(name.as_str())
+            {
+                let id = &instance.id;
+                let message =
+                    format!("this roll has replaced it already; to replace it again, pass --instance {id}");
+                found.add("name-reused", name, message);
+            }
         }
     }
 }

@@ -4,7 +4,7 @@ use kops_model::{Fault, FaultKind, GroupName, Role, cloud::Refill, snapshot::Sna
 use tokio::time::Instant;
 
 use super::{
-    Run,
+    EarlyExit, Run,
     execute::{ActionError, find},
 };
 use crate::{
@@ -16,6 +16,9 @@ use crate::{
     state::{CLOUD_LAG, RegistrationPhase, Replacements, SurgePhase},
     wait::WaitKind,
 };
+
+/// Each surge restarts the timeouts, so without this limit we could fight an autoscaler for ever.
+const MAX_SURGES_UNDONE: u32 = 3;
 
 impl<K: Kubernetes + Leases, F: Frontend> Run<'_, K, F> {
     /// Where the cloud keeps no mark, the mark reaches the Lease with the record, before the next action.
@@ -38,6 +41,17 @@ impl<K: Kubernetes + Leases, F: Frontend> Run<'_, K, F> {
 
     pub(super) async fn start_surge(&mut self, snapshot: &Snapshot, subject: &Subject) -> Result<(), Fault> {
         let (id, (group, _), surges) = (&subject.instance, find(snapshot, subject)?, self.clients.surges()?);
+        if self.state.instance(id).surges_undone >= MAX_SURGES_UNDONE {
+            let cause = format!(
+                "its group was grown {MAX_SURGES_UNDONE} times, and lost the new instance each time; \
+                 check the quota and any autoscaler, or pass --max-surge 0"
+            );
+            return Err(Fault::new(
+                FaultKind::Rejected,
+                format!("launch the replacement of {subject}"),
+                cause,
+            ));
+        }
         let deadline = self.begin_write()?;
         self.reader.expect_change();
         let first_attempt = self.state.surge(id).requested().unwrap_or_else(Instant::now);
@@ -112,6 +126,8 @@ impl<K: Kubernetes + Leases, F: Frontend> Run<'_, K, F> {
         let needs_lock = group.role() != Role::ControlPlane;
         if needs_lock {
             self.check_lock()?;
+        } else if let Some(holder) = self.lock_lost_to() {
+            return Err(EarlyExit::Failed(holder).into());
         }
         self.has_written.set(true);
         self.reader.expect_change();
@@ -133,6 +149,10 @@ impl<K: Kubernetes + Leases, F: Frontend> Run<'_, K, F> {
         };
         self.interruptible(refill).await??;
         self.state.refills.insert(name.clone(), Instant::now());
+        // As in kOps, an `--*-interval` is the replacement's time to boot, so it counts from here.
+        if self.state.is_rolling(name) {
+            self.state.expect_replacement(name, self.plan, Instant::now());
+        }
         Ok(())
     }
 }

@@ -36,9 +36,13 @@ impl<K: Kubernetes + Leases, F: Frontend> Run<'_, K, F> {
                     "{name} lacks a ready replacement for {missing} instance(s) that are gone."
                 ));
                 if self.plan.cloud.refill == Refill::OnRequest && !context.is_at_desired_size(group) {
-                    notes.push(format!(
-                        "This cloud launches none by itself. Run again, or `abort --yes`, to refill {name}."
-                    ));
+                    // Without the API no record is left, so only another such run finds the group short.
+                    let remedy = if self.plan.policy.cloud_only {
+                        "Run again with --cloudonly"
+                    } else {
+                        "Run again, or `abort --yes`,"
+                    };
+                    notes.push(format!("This cloud launches none by itself. {remedy} to refill {name}."));
                 }
             }
         }

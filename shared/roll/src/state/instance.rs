@@ -26,6 +26,8 @@ use super::{drain::Drain, registration::Registration};
 pub(crate) struct InstanceState {
     pub(crate) phase: Phase,
     pub(crate) surge: SurgePhase,
+    /// How often its pool has lost the instance that we grew it by.
+    pub(crate) surges_undone: u32,
     /// We have tainted its Node or disabled its scale-down, or have given up on that.
     pub(crate) node_is_prepared: bool,
     /// It took over the Node of a selected instance, and we have removed that one's marks.

@@ -129,6 +129,7 @@ impl RollState {
         static UNTOUCHED: InstanceState = InstanceState {
             phase: Phase::Waiting,
             surge: SurgePhase::None,
+            surges_undone: 0,
             node_is_prepared: false,
             inherited_marks_removed: false,
             before_drain_hook_ran: false,

@@ -10,6 +10,7 @@ use super::{
     drain::DrainStep,
     marks,
     queue::{self, Availability, Candidate},
+    refill,
 };
 use crate::{
     blocker::Kind,
@@ -113,6 +114,10 @@ impl<'a> GroupRoll<'a> {
     fn next_action(&self, drains: usize) -> Result<Action, WaitFor> {
         let (context, group, policy) = (self.context, self.group, &self.context.plan.policy);
         self.check_interval_has_passed()?;
+        if context.is_cloud_only_with_interval(group.role()) {
+            // The interval is then the only check. It is the replacement's time to boot, so that must exist.
+            refill::check_is_refilled(context, group)?;
+        }
         if let Some(terminated) = self.state.awaiting_replacement.first() {
             match self.check_replacements_ready() {
                 Ok(()) => return Ok(Action::ReportReplaced(terminated.clone())),

@@ -57,6 +57,9 @@ async fn a_rerun_does_not_take_the_replacement_for_the_node_that_was_named() {
     let sim = Sim::new(world);
     sim.run().await;
     pause(3 * MINUTE).await;
+    let warning =
+        sim.plan().await.warnings.into_iter().find(|warning| warning.kind == "name-reused").unwrap();
+    assert_names(&warning.message, &["--instance nodes-2"]);
     sim.finish().await;
     assert_eq!(sim.terminated(), ["nodes-0"]);
 }
@@ -136,4 +139,41 @@ async fn a_surge_that_the_cloud_does_not_have_is_listed_as_skipped() {
     let plan = Sim::new(world).plan().await;
     assert_eq!(plan.skipped.iter().map(|it| &*it.check).collect::<Vec<_>>(), ["surge"]);
     assert_eq!(plan.shape.most_draining, 1);
+}
+
+#[tokio::test(start_paused = true)]
+async fn with_cloudonly_an_interval_counts_from_the_refill_and_the_last_refill_is_not_forgotten() {
+    for interval in [1, 90] {
+        let mut world = workers_on(CloudKind::RefillsOnRequest, 3);
+        world.delays.cloud = 6 * SECOND;
+        (world.policy.cloud_only, world.policy.node_interval) = (true, Some(Duration::from_secs(interval)));
+        let sim = Sim::new(world);
+        sim.finish().await;
+        let launches: Vec<_> = sim.world().vms.iter().map(|vm| vm.launched).filter(|at| *at >= 0).collect();
+        for (launched, (next_terminated, _)) in launches.into_iter().zip(&sim.terminations()[1..]) {
+            assert!(*next_terminated >= launched + interval as Ms * SECOND);
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_short_group_that_the_roll_does_not_touch_is_not_refilled() {
+    let mut world = workers_on(CloudKind::RefillsOnRequest, 1);
+    let other = world.add_group("other", Role::Node, 1, 0);
+    world.groups[other].target = 2;
+    let sim = Sim::new(world);
+    sim.run().await.ended(Outcome::Done);
+    assert_eq!(sim.world().members(other).len(), 1);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_pool_that_keeps_losing_its_surge_ends_the_run() {
+    let mut world = workers_on(CloudKind::Grows, 2);
+    world.groups[NODES].settings = limits("1", "0");
+    for skip in 0..5 {
+        world.on(Op::Detach, skip, then(|world| world.after(10 * SECOND, |world| world.resize(NODES, 1))));
+    }
+    let sim = Sim::new(world);
+    sim.run().await.ended_naming(Outcome::Failed, &["grown 3 times", "--max-surge 0"]);
+    assert!(sim.terminated().is_empty());
 }
