@@ -38,7 +38,7 @@ mod workloads;
 mod write;
 
 pub use client::Client;
-#[allow(deprecated)]
+#[allow(deprecated, reason = "its released path")]
 pub use compat::Mirror;
 pub use error::RequestError;
 pub use kubeconfig::Kubeconfig;

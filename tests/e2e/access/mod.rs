@@ -9,6 +9,7 @@ mod identity;
 mod instances;
 pub mod kubernetes;
 mod naming;
+mod node_deletion;
 mod refusals;
 mod slow_link;
 

@@ -217,8 +217,9 @@ impl World {
 
     /// Starts to take an instance out of its target group, and says how long that takes.
     pub fn deregister(&mut self, vm: usize) -> Ms {
-        let delay = self.groups[self.vms[vm].group].balancer.filter(|_| self.vms[vm].target.is_some());
-        let Some(delay) = delay else { return 0 };
+        let (Some(delay), Some(_)) = (self.groups[self.vms[vm].group].balancer, self.vms[vm].target) else {
+            return 0;
+        };
         if self.vms[vm].target.replace(BackendState::Draining) != Some(BackendState::Draining) {
             let began = self.now;
             self.vms[vm].draining_since = began;
