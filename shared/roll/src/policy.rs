@@ -38,10 +38,14 @@ pub(crate) enum Mode {
 }
 
 impl Selection {
+    pub(crate) fn names_instances(&self) -> bool {
+        self.exact || !self.instances.is_empty()
+    }
+
     pub(crate) fn mode(&self) -> Mode {
         if self.abort {
             Mode::Abort
-        } else if self.exact || !self.instances.is_empty() {
+        } else if self.names_instances() {
             Mode::Named
         } else if self.force {
             Mode::Forced

@@ -83,7 +83,7 @@ impl Plan {
         }
         for planned in self.groups.iter().filter(|group| group.to_replace() > 0) {
             let is_added = record.groups.insert(planned.name.clone());
-            if selection.mode() != Mode::Named {
+            if !selection.names_instances() {
                 record.named_only.remove(&planned.name);
             } else if is_added {
                 record.named_only.insert(planned.name.clone());
