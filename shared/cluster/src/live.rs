@@ -14,7 +14,7 @@ use kops_model::{
     spec::Specs,
 };
 use kops_provider::{Provider, async_trait};
-use kops_roll::{Clients, Kubernetes, Leases, PlanError, Right, StateStore};
+use kops_roll::{Clients, Cluster, Leases, PlanError, Right, StateStore};
 use kops_store::Store;
 
 use crate::{
@@ -86,7 +86,7 @@ impl StateStore for Live {
     }
 }
 
-impl Kubernetes for Live {
+impl Cluster for Live {
     async fn view(&self) -> Result<KubeView, Fault> {
         let client = self.client()?;
         let cache = self.watch_cache.get_or_init(|| WatchCache::start(client.clone()));

@@ -56,8 +56,8 @@ pub trait StateStore {
     async fn queued_restores(&self) -> Result<Vec<QueuedRestore>, Fault>;
 }
 
-/// The Kubernetes API. Only [`Kubernetes::view`] may be stale.
-pub trait Kubernetes {
+/// The Kubernetes API. Only [`Cluster::view`] may be stale.
+pub trait Cluster {
     /// All Nodes, pods and budgets, from the watch cache. Good for waiting, but not for starting a disruption.
     async fn view(&self) -> Result<KubeView, Fault>;
     /// Resolves once the cache differs from the last view. This is the only method without a deadline.

@@ -29,7 +29,7 @@ mod state;
 mod wait;
 mod workloads;
 
-pub use clients::{Clients, Kubernetes, Leases, Right, StateStore};
+pub use clients::{Clients, Cluster, Leases, Right, StateStore};
 #[allow(deprecated, reason = "their released paths")]
 pub use compat::{Memory, SurveyError, check_rights, run, survey, world};
 pub use frontend::{Answer, Frontend, Hook};

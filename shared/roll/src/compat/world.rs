@@ -12,7 +12,7 @@ use kops_model::{
 
 use crate::clients::not_offered;
 pub use crate::{
-    clients::{Kubernetes as Cluster, Leases, Right},
+    clients::{Cluster, Leases, Right},
     frontend::{Answer, Frontend as Operator, Hook},
 };
 

@@ -24,7 +24,7 @@ pub use self::error::PlanError;
 pub(crate) use self::rights::verify_rights;
 use crate::{
     blocker::{Blocker, Kind},
-    clients::{Clients, Kubernetes, Leases},
+    clients::{Clients, Cluster, Leases},
     limits::effective_settings,
     plan::Plan,
     policy::Policy,
@@ -36,7 +36,7 @@ pub const LOCK_CHECK: &str = "another roll";
 
 /// Makes the plan for `policy`. A plan that will be carried out needs [`Depth::Complete`].
 pub async fn make_plan(
-    clients: Clients<'_, impl Kubernetes + Leases>,
+    clients: Clients<'_, impl Cluster + Leases>,
     specs: Arc<Specs>,
     policy: Policy,
     depth: Depth,
@@ -105,7 +105,7 @@ fn or_skip<T>(result: Result<T, Fault>, check: &str, skipped: &mut Vec<Skipped>)
 
 /// A Lease that cannot be read is for the caller to judge, once it knows that this is the right cluster.
 async fn read_nodes_and_lease(
-    kube: &(impl Kubernetes + Leases),
+    kube: &(impl Cluster + Leases),
     policy: &Policy,
 ) -> Result<(Option<KubeView>, Result<Option<Lease>, Fault>), PlanError> {
     if policy.cloud_only {
@@ -121,7 +121,7 @@ async fn read_nodes_and_lease(
 
 /// Adds pods, budgets and the health of the API servers to `snapshot`.
 async fn read_workloads(
-    kube: &impl Kubernetes,
+    kube: &impl Cluster,
     snapshot: &mut Snapshot,
     skipped: &mut Vec<Skipped>,
 ) -> Result<(), Fault> {
@@ -142,7 +142,7 @@ async fn read_workloads(
 /// Adds the load balancers to `snapshot` and the stored etcd to `plan`. Returns the blockers that the
 /// provider and the store name.
 async fn check_cloud_and_store(
-    clients: Clients<'_, impl Kubernetes>,
+    clients: Clients<'_, impl Cluster>,
     plan: &mut Plan,
     snapshot: &mut Snapshot,
     depth: Depth,

@@ -5,12 +5,12 @@ use kops_model::{Fault, FaultKind, lease};
 use kops_provider::Provider;
 
 use crate::{
-    clients::{Clients, Kubernetes, Right},
+    clients::{Clients, Cluster, Right},
     plan::Plan,
 };
 
 /// Fails if an access review or a dry run shows that the run lacks a right which it needs.
-pub(crate) async fn verify_rights(clients: Clients<'_, impl Kubernetes>, plan: &Plan) -> Result<(), Fault> {
+pub(crate) async fn verify_rights(clients: Clients<'_, impl Cluster>, plan: &Plan) -> Result<(), Fault> {
     let in_kubernetes =
         try_join_all(kubernetes_rights(plan).into_iter().map(|right| review(clients.kube, right)));
     futures::try_join!(in_kubernetes, dry_run_in_cloud(clients.cloud, plan))?;
@@ -44,7 +44,7 @@ fn kubernetes_rights(plan: &Plan) -> Vec<Right> {
     rights
 }
 
-async fn review(kube: &impl Kubernetes, right: Right) -> Result<(), Fault> {
+async fn review(kube: &impl Cluster, right: Right) -> Result<(), Fault> {
     // If the review itself fails, the first request that needs the right will tell.
     if kube.allowed(right).await.unwrap_or(true) {
         return Ok(());

@@ -15,7 +15,7 @@ use tokio::time::{Instant, sleep, timeout};
 
 use super::{Run, nodes::NodeEvent, retry::retry_until};
 use crate::{
-    clients::{Kubernetes, Leases},
+    clients::{Cluster, Leases},
     event::Subject,
     frontend::Frontend,
     state::{CLOUD_LAG, Phase},
@@ -45,7 +45,7 @@ impl CleanupReport {
 
 type Survivor<'a> = (&'a Group, &'a Instance);
 
-impl<K: Kubernetes + Leases, F: Frontend> Run<'_, K, F> {
+impl<K: Cluster + Leases, F: Frontend> Run<'_, K, F> {
     /// `error` is why the run failed, if it did.
     pub(super) async fn clean_up(&self, error: Option<&str>) -> CleanupReport {
         let (mut report, deadline) = (CleanupReport::default(), Instant::now() + CLEANUP_TIMEOUT);

@@ -4,11 +4,11 @@ use kops_model::Role;
 
 use super::Run;
 use crate::{
-    clients::{Kubernetes, Leases},
+    clients::{Cluster, Leases},
     frontend::Frontend,
 };
 
-impl<K: Kubernetes + Leases, F: Frontend> Run<'_, K, F> {
+impl<K: Cluster + Leases, F: Frontend> Run<'_, K, F> {
     /// Lines to follow the error. For each group that is being rolled, they give its launch failure, and the
     /// end of the console output of its first unhealthy replacement. What cannot be read is left out.
     pub(super) async fn diagnose(&self) -> String {

@@ -12,7 +12,7 @@ use tokio::time::Instant;
 
 use super::Run;
 use crate::{
-    clients::{Kubernetes, Leases},
+    clients::{Cluster, Leases},
     event::{Event, Subject},
     frontend::Frontend,
     observe::Freshness,
@@ -23,7 +23,7 @@ const CONCURRENT_EVICTIONS: usize = 16;
 /// How often dry runs are repeated between consistent readings.
 const DRY_RUN_INTERVAL: Duration = Duration::from_secs(2);
 
-impl<K: Kubernetes + Leases, F: Frontend> Run<'_, K, F> {
+impl<K: Cluster + Leases, F: Frontend> Run<'_, K, F> {
     pub(super) async fn evict(
         &mut self,
         snapshot: &Snapshot,

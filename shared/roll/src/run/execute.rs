@@ -10,7 +10,7 @@ use tracing::Instrument;
 
 use super::{EarlyExit, Run};
 use crate::{
-    clients::{Kubernetes, Leases},
+    clients::{Cluster, Leases},
     decide::Action,
     event::{Event, Subject},
     frontend::Frontend,
@@ -46,7 +46,7 @@ pub(super) fn find<'a>(
     snapshot.instance(&subject.instance).ok_or_else(missing)
 }
 
-impl<K: Kubernetes + Leases, F: Frontend> Run<'_, K, F> {
+impl<K: Cluster + Leases, F: Frontend> Run<'_, K, F> {
     /// `snapshot` is the reading that `action` was decided on.
     pub(super) async fn execute(&mut self, snapshot: &Snapshot, action: &Action) -> Result<(), ActionError> {
         let span = self.spans.open(action);

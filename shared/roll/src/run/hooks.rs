@@ -7,7 +7,7 @@ use tokio::time::sleep;
 
 use super::{EarlyExit, Run, execute::ActionError};
 use crate::{
-    clients::{Kubernetes, Leases},
+    clients::{Cluster, Leases},
     event::{Event, Subject},
     frontend::{Answer, Frontend, Hook},
     state::AfterReplaceHooks,
@@ -16,7 +16,7 @@ use crate::{
 /// How often the lock is looked at while a hook or a refill runs.
 const LOCK_CHECK_INTERVAL: Duration = Duration::from_secs(1);
 
-impl<K: Kubernetes + Leases, F: Frontend> Run<'_, K, F> {
+impl<K: Cluster + Leases, F: Frontend> Run<'_, K, F> {
     pub(super) async fn before_drain(&mut self, subject: &Subject) -> Result<(), ActionError> {
         self.check_lock()?;
         self.run_hook(Hook::BeforeDrain, subject).await?;

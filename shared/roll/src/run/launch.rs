@@ -8,7 +8,7 @@ use super::{
     execute::{ActionError, find},
 };
 use crate::{
-    clients::{Kubernetes, Leases},
+    clients::{Cluster, Leases},
     decide::{Reregistration, groups_to_refill},
     event::{Event, Subject},
     frontend::Frontend,
@@ -20,7 +20,7 @@ use crate::{
 /// Each surge restarts the timeouts, so without this limit we could fight an autoscaler for ever.
 const MAX_SURGES_UNDONE: u32 = 3;
 
-impl<K: Kubernetes + Leases, F: Frontend> Run<'_, K, F> {
+impl<K: Cluster + Leases, F: Frontend> Run<'_, K, F> {
     /// Where the cloud keeps no mark, the mark reaches the Lease with the record, before the next action.
     pub(super) async fn mark_for_surge(
         &mut self,

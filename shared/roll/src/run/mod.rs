@@ -26,7 +26,7 @@ use tokio::time::Instant;
 use self::{read::Reader, spans::Spans, timers::WaitTimers};
 use crate::{
     blocker::Kind,
-    clients::{Clients, Kubernetes, Leases},
+    clients::{Clients, Cluster, Leases},
     context::Context,
     event::{Event, Outcome, Summary},
     frontend::Frontend,
@@ -79,7 +79,7 @@ struct Run<'a, K, F> {
 /// Carries out `plan`, unless it has blockers. `--timeout` and the summary's `seconds` count from `began`.
 /// The summary is also emitted, as the last event.
 pub async fn run_plan(
-    clients: Clients<'_, impl Kubernetes + Leases>,
+    clients: Clients<'_, impl Cluster + Leases>,
     frontend: &impl Frontend,
     plan: &Plan,
     began: Instant,
@@ -95,7 +95,7 @@ pub async fn run_plan(
 }
 
 /// Checks the blockers and our rights, and takes the lock.
-async fn start<'a, K: Kubernetes + Leases, F: Frontend>(
+async fn start<'a, K: Cluster + Leases, F: Frontend>(
     clients: Clients<'a, K>,
     frontend: &'a F,
     plan: &'a Plan,
@@ -187,7 +187,7 @@ async fn interruptible<T>(
     })
 }
 
-impl<'a, K: Kubernetes + Leases, F: Frontend> Run<'a, K, F> {
+impl<'a, K: Cluster + Leases, F: Frontend> Run<'a, K, F> {
     async fn run_and_release_lock(mut self) -> Summary {
         let Some(lock) = self.lock else { return self.roll_and_clean_up().await };
         let mut summary = tokio::select! {

@@ -9,7 +9,7 @@ use kops_model::{
 
 use super::Run;
 use crate::{
-    clients::{Kubernetes, Leases},
+    clients::{Cluster, Leases},
     event::{Event, Subject},
     frontend::Frontend,
     state::{Drain, GivenUp},
@@ -26,7 +26,7 @@ pub(super) enum NodeEvent<'a> {
     Failed(&'a str),
 }
 
-impl<K: Kubernetes + Leases, F: Frontend> Run<'_, K, F> {
+impl<K: Cluster + Leases, F: Frontend> Run<'_, K, F> {
     pub(super) async fn taint(&mut self, subject: &Subject) -> Result<(), Fault> {
         // Where tainting is the whole roll, the taint is not recorded as a mark, so no cleanup removes it.
         let is_lasting = self.plan.only_taints(&subject.group);

@@ -5,7 +5,7 @@ use tokio::time::Instant;
 
 use super::{EarlyExit, Run};
 use crate::{
-    clients::{Kubernetes, Leases},
+    clients::{Cluster, Leases},
     frontend::Frontend,
     state::GivenUp,
     wait::{Wait, WaitKind},
@@ -32,7 +32,7 @@ fn part_of_drain(wait: &Wait) -> Option<GivenUp> {
     })
 }
 
-impl<K: Kubernetes + Leases, F: Frontend> Run<'_, K, F> {
+impl<K: Cluster + Leases, F: Frontend> Run<'_, K, F> {
     /// The first of `waits` that has lasted too long.
     pub(super) fn overdue<'a>(&self, waits: &'a [Wait]) -> Option<&'a Wait> {
         let for_workloads = waits.iter().find(|wait| wait.kind == WaitKind::Workload);

@@ -21,7 +21,7 @@ use kops_provider::Reading;
 use tokio::time::Instant;
 
 use crate::{
-    clients::{Clients, Kubernetes},
+    clients::{Clients, Cluster},
     observe::Freshness,
     plan::Plan,
     state::RollState,
@@ -117,7 +117,7 @@ impl Reader {
 
     pub(super) async fn read(
         &mut self,
-        clients: Clients<'_, impl Kubernetes>,
+        clients: Clients<'_, impl Cluster>,
         plan: &Plan,
         state: &RollState,
         freshness: Freshness,
@@ -172,7 +172,7 @@ impl Reader {
 
     async fn poll_cloud(
         &mut self,
-        clients: Clients<'_, impl Kubernetes>,
+        clients: Clients<'_, impl Cluster>,
         plan: &Plan,
         state: &RollState,
     ) -> Result<(), Fault> {
@@ -198,7 +198,7 @@ impl Reader {
 
     async fn poll_balancers(
         &mut self,
-        clients: Clients<'_, impl Kubernetes>,
+        clients: Clients<'_, impl Cluster>,
         plan: &Plan,
         mut balancers: BTreeSet<&Balancer>,
     ) -> Result<(), Fault> {
@@ -224,7 +224,7 @@ impl Reader {
 }
 
 /// The watch cache. For a consistent reading, its Nodes and control-plane pods are replaced by fresh lists.
-async fn read_view(kube: &impl Kubernetes, freshness: Freshness) -> Result<KubeView, Fault> {
+async fn read_view(kube: &impl Cluster, freshness: Freshness) -> Result<KubeView, Fault> {
     let mut view = kube.view().await?;
     if freshness == Freshness::Consistent {
         let (nodes, fresh_pods) = futures::try_join!(kube.nodes(), kube.control_plane_pods())?;
@@ -262,7 +262,7 @@ fn nodes_to_list_pods_of<'a>(
 /// The Leases of the selected Nodes whose kubelets are silent. If one cannot be read, we go by the Node's
 /// condition alone, which Kubernetes derives from the same Lease.
 async fn read_heartbeats(
-    kube: &impl Kubernetes,
+    kube: &impl Cluster,
     plan: &Plan,
     snapshot: &Snapshot,
 ) -> BTreeMap<NodeName, String> {

@@ -11,7 +11,7 @@ use tokio::time::{Instant, sleep, sleep_until};
 use super::{EarlyExit, Run, execute::ActionError, overdue};
 use crate::{
     blocker::Kind,
-    clients::{Kubernetes, Leases},
+    clients::{Cluster, Leases},
     decide::{Action, decide, reregistrations},
     frontend::Frontend,
     observe::Freshness,
@@ -77,7 +77,7 @@ impl ReadTimes {
     }
 }
 
-impl<K: Kubernetes + Leases, F: Frontend> Run<'_, K, F> {
+impl<K: Cluster + Leases, F: Frontend> Run<'_, K, F> {
     pub(super) async fn reconcile(&mut self) -> Result<(), EarlyExit> {
         // Only an abort comes this far with such a blocker. It skips the loop, and goes on to the cleanup.
         if let Some(blocker) = self.plan.blockers().iter().find(|blocker| blocker.kind != Kind::Running) {

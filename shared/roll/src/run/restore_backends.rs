@@ -12,7 +12,7 @@ use tokio::time::{Instant, sleep, sleep_until};
 
 use super::{Run, retry::retry_until};
 use crate::{
-    clients::{Kubernetes, Leases},
+    clients::{Cluster, Leases},
     frontend::Frontend,
     state::{CLOUD_LAG, RegistrationPhase},
 };
@@ -21,7 +21,7 @@ use crate::{
 const DETACH_TIMEOUT: Duration = Duration::from_secs(20);
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
 
-impl<K: Kubernetes + Leases, F: Frontend> Run<'_, K, F> {
+impl<K: Cluster + Leases, F: Frontend> Run<'_, K, F> {
     /// Returns a note for each instance that is or may be left out, with the command that puts it back.
     pub(super) async fn restore_backends(
         &self,

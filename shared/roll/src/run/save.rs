@@ -4,13 +4,13 @@ use kops_model::{Fault, InstanceId, snapshot::Snapshot};
 
 use super::Run;
 use crate::{
-    clients::{Kubernetes, Leases},
+    clients::{Cluster, Leases},
     event::Outcome,
     frontend::Frontend,
     record::Record,
 };
 
-impl<K: Kubernetes + Leases, F: Frontend> Run<'_, K, F> {
+impl<K: Cluster + Leases, F: Frontend> Run<'_, K, F> {
     /// Stores the record if it has changed. This comes before each action, so that a crash during the
     /// action finds the record up to date.
     pub(super) async fn save_record(&mut self, snapshot: &Snapshot) -> Result<(), Fault> {

@@ -10,13 +10,13 @@ use tokio::time::Instant;
 
 use super::Run;
 use crate::{
-    clients::{Kubernetes, Leases},
+    clients::{Cluster, Leases},
     context::Context,
     frontend::Frontend,
     state::Replacements,
 };
 
-impl<K: Kubernetes + Leases, F: Frontend> Run<'_, K, F> {
+impl<K: Cluster + Leases, F: Frontend> Run<'_, K, F> {
     /// How many selected instances are gone and have a ready replacement, and notes on what is missing.
     pub(super) fn count_replaced(&self) -> (usize, Vec<String>) {
         let Some(snapshot) = &self.last_reading else { return (0, Vec::new()) };

@@ -6,13 +6,13 @@ use tokio::time::Instant;
 
 use super::{Run, execute::find, nodes::NodeEvent};
 use crate::{
-    clients::{Kubernetes, Leases},
+    clients::{Cluster, Leases},
     event::{Event, Subject},
     frontend::Frontend,
     lock::write_before,
 };
 
-impl<K: Kubernetes + Leases, F: Frontend> Run<'_, K, F> {
+impl<K: Cluster + Leases, F: Frontend> Run<'_, K, F> {
     pub(super) async fn delete_node(&mut self, snapshot: &Snapshot, subject: &Subject) -> Result<(), Fault> {
         if let Some(node) = &find(snapshot, subject)?.1.node {
             self.write(self.clients.kube.delete_node(node)).await?;

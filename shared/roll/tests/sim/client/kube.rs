@@ -9,7 +9,7 @@ use kops_model::{
     node::Node,
     pod::{Eviction, Pod},
 };
-use kops_roll::{Kubernetes, Leases, Right};
+use kops_roll::{Cluster, Leases, Right};
 
 use super::{Client, never};
 use crate::{
@@ -20,7 +20,7 @@ use crate::{
     write_logs,
 };
 
-impl Kubernetes for Client<'_> {
+impl Cluster for Client<'_> {
     async fn view(&self) -> Result<KubeView, Fault> {
         let world = &mut *self.world();
         // A cache goes on answering for a while before it finds that its watch is broken.
