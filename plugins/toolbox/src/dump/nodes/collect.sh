@@ -79,7 +79,8 @@ main() {
     frame hello
     sudo='sudo -n'
     if ! sudo -n true 2>/dev/null; then
-        sudo=
+        # On Debian only root has these folders on its PATH.
+        sudo='' PATH=$PATH:/usr/sbin:/sbin
         run sudo sudo -n true
     fi
     files /etc/hosts /var/lib/kubelet/kubelet.conf /proc/modules
