@@ -9,15 +9,23 @@ use futures::future::BoxFuture;
 use jiff::Timestamp;
 use kops_model::{NodeName, Probe, duration};
 use serde_json::Value;
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 
 use crate::{client::Client, error::RequestError, lease::renew_time, probe_history::ProbeHistory};
 
 /// The port of the sidecar that forwards health checks to its own API server.
 const HEALTH_PORT: u16 = 3990;
+/// The timeout for reading a pod or a Lease.
 const TIMEOUT: Duration = Duration::from_secs(5);
+/// `/readyz` can take 4 s to fail, since it has two etcd checks of 2 s. This leaves that to the last resend.
+const PROBE_TIMEOUT: Duration = Duration::from_secs(7);
 /// The timeout for a port on which a recent probe timed out.
 const SHORT_TIMEOUT: Duration = Duration::from_millis(400);
+/// A probe that has had no answer for this long is sent again, on another connection. The API server that
+/// was to pass it on may be the one that has lost its etcd, and that says nothing about the one we ask.
+const EARLY_RESEND: Duration = Duration::from_millis(400);
+/// The probe is sent a third time once the first etcd check of each earlier one has had its 2 s.
+const LATE_RESEND: Duration = Duration::from_millis(2600);
 /// A kubelet renews its Lease every 10 s, so this allows one missed renewal.
 const MAX_LEASE_AGE: Duration = Duration::from_secs(25);
 
@@ -136,7 +144,7 @@ impl Client {
     async fn probe_and_record(&self, node: &NodeName, pod_name: &str) -> Outcome {
         let history = &self.probe_history;
         let timed_out_recently = history.of_node(node).timed_out_recently();
-        let limit = if timed_out_recently { SHORT_TIMEOUT } else { TIMEOUT };
+        let limit = if timed_out_recently { SHORT_TIMEOUT } else { PROBE_TIMEOUT };
         let outcome = self.get_readyz(node, pod_name, limit).await;
         match outcome {
             Outcome::Ready => history.record_ready(node),
@@ -153,16 +161,27 @@ impl Client {
         // The request's own timeout would discard the connection pool, so it is set never to fire first.
         let request =
             self.get_request(format_args!("probe the API server on {node}"), path).timeout(2 * limit);
-        let get = async {
-            let response = self.send(&request).await?;
+        let get = || async {
+            let response = self.send_at_once(&request).await?;
             if response.status != http::StatusCode::OK {
                 return Ok(Outcome::NotReady(format!("HTTP {}", response.status)));
             }
             response.bytes().await.map(|_| Outcome::Ready)
         };
-        match timeout(limit, get).await {
-            Ok(result) => result.unwrap_or_else(Outcome::from_error),
-            Err(_) => Outcome::TimedOut(format!("no answer in {limit:?}")),
+        let get = || async { get().await.unwrap_or_else(Outcome::from_error) };
+        let resend = |delay| async move {
+            sleep(delay).await;
+            get().await
+        };
+        tokio::select! {
+            biased;
+            outcome = get() => outcome,
+            () = sleep(limit) => Outcome::TimedOut(format!("no answer in {limit:?}")),
+            // An API server checks etcd at most once a second, and gives other callers the last result. So
+            // while the first probe hangs on an etcd that has just died, an early one may still hear "ok".
+            // That answer is ignored, and the other branches go on.
+            answer @ Outcome::NotReady(_) = resend(EARLY_RESEND) => answer,
+            answer @ (Outcome::Ready | Outcome::NotReady(_)) = resend(LATE_RESEND) => answer,
         }
     }
 

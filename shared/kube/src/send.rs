@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use bytes::Bytes;
-use futures::future::BoxFuture;
+use futures::future::{BoxFuture, join_all};
 use http::{StatusCode, header};
 use http_body_util::BodyExt;
 use jiff::{Timestamp, fmt::rfc2822::DateTimeParser};
@@ -21,6 +21,12 @@ use crate::{
 
 /// The pauses before the second and the third attempt of a read.
 const RETRY_PAUSES: [Duration; 2] = [Duration::from_millis(250), Duration::from_millis(750)];
+/// Each timeout leads to a search for an API server that works, but no more than this many are due at once.
+const MAX_SEARCHES_DUE: u8 = 4;
+/// How long an API server that works may take to list one Node.
+const SMALL_READ_TIMEOUT: Duration = Duration::from_secs(1);
+/// A load balancer spreads new connections, so it is unlikely to give all of a search's to one server.
+const NEW_CONNECTIONS: usize = 3;
 
 /// A request that has been sent, and whose response has not been read to its end.
 struct InFlight<'a> {
@@ -45,6 +51,9 @@ impl InFlight<'_> {
             Ok(Ok(value)) => return Ok(value),
             Ok(Err(error)) => RequestError::from_transport(step, &error),
             Err(_) => {
+                if let Ok(mut session) = self.client.session().try_lock() {
+                    session.searches_due = MAX_SEARCHES_DUE.min(session.searches_due + 1);
+                }
                 let cause = format!("no answer in {:?}", self.timeout.unwrap_or(idle_timeout));
                 Fault::new(FaultKind::Transient, step, cause).into()
             }
@@ -131,8 +140,30 @@ impl Response<'_> {
 }
 
 impl Client {
-    /// Sends `request` once. Fails unless the status is 2xx.
+    /// Sends `request` once. Fails unless the status is 2xx. Each timeout makes one later request
+    /// search for an API server that works first.
     pub(crate) fn send<'a>(
+        &'a self,
+        request: &'a Request,
+    ) -> BoxFuture<'a, Result<Response<'a>, RequestError>> {
+        Box::pin(async move {
+            let mut session = self.session().lock().await;
+            let must_search = session.searches_due > 0;
+            if must_search {
+                session.searches_due -= 1;
+                // A login may take longer than the search's timeout.
+                session.transport().await?;
+            }
+            drop(session);
+            if must_search {
+                self.search_for_working_servers().await;
+            }
+            self.send_at_once(request).await
+        })
+    }
+
+    /// Like [`send`](Self::send), but it never searches first.
+    pub(crate) fn send_at_once<'a>(
         &'a self,
         request: &'a Request,
     ) -> BoxFuture<'a, Result<Response<'a>, RequestError>> {
@@ -216,5 +247,24 @@ impl Client {
             if may_retry { pauses.next() } else { None }
         })
         .await
+    }
+
+    /// Fills the pool with connections to API servers that answer.
+    ///
+    /// kOps' load balancer checks only that a server listens, so it keeps one that has lost its etcd. Reads
+    /// hang there, even small ones, and a request that is given up closes its connection. `/readyz` would
+    /// not do: it may answer 500 at once, which keeps the connection in the pool.
+    fn search_for_working_servers(&self) -> BoxFuture<'_, ()> {
+        Box::pin(async move {
+            // The request's own timeout would discard the pool, so it is set never to fire first.
+            let request = self
+                .get_request("find an API server that works", "/api/v1/nodes")
+                .query("limit", "1")
+                .timeout(3 * SMALL_READ_TIMEOUT);
+            let ask = |_| timeout(SMALL_READ_TIMEOUT, self.send_at_once(&request));
+            // Reading a body frees its connection, so none is read before each request has tried its own.
+            let responses = join_all((0..NEW_CONNECTIONS).map(ask)).await.into_iter().flatten().flatten();
+            join_all(responses.map(|response| timeout(SMALL_READ_TIMEOUT, response.bytes()))).await;
+        })
     }
 }

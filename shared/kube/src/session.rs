@@ -20,6 +20,8 @@ pub struct Session {
     pool: Option<kube::Client>,
     /// Increases with each new pool, so that requests that fail together replace their pool only once.
     generation: u64,
+    /// How many of the next requests first search for an API server that works.
+    pub searches_due: u8,
 }
 
 /// Credentials that are ready to send.
@@ -48,7 +50,7 @@ fn prefer_x25519() {
 impl Session {
     pub fn new(config: kube::Config, minting: Option<Minting>) -> Self {
         prefer_x25519();
-        Self { config, minting, credentials: None, pool: None, generation: 0 }
+        Self { config, minting, credentials: None, pool: None, generation: 0, searches_due: 0 }
     }
 
     /// The transport to use now, and its generation. Fails if there are no usable credentials.

@@ -87,6 +87,41 @@ async fn silence_is_a_transient_fault() {
 }
 
 #[tokio::test]
+async fn a_read_that_hangs_is_repeated_on_a_server_that_answers() {
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let server = Some(format!("http://{}", listener.local_addr().unwrap()));
+    // A load balancer gives the first two connections to a server that never answers.
+    tokio::spawn(async move {
+        for connection in 0.. {
+            let (mut stream, _) = listener.accept().await.unwrap();
+            tokio::spawn(async move {
+                let (_, body) = list("a", "");
+                let answer = format!("HTTP/1.1 200 OK\r\ncontent-length: {}\r\n\r\n{body}", body.len());
+                while stream.read(&mut [0; 4096]).await.is_ok_and(|length| length > 0) {
+                    if connection >= 2 {
+                        _ = stream.write_all(answer.as_bytes()).await;
+                    }
+                }
+            });
+        }
+    });
+    let flags = Overrides { server, request_timeout: Some(Duration::from_secs(1)), ..Default::default() };
+    let client = Client::from_kubeconfig(&Kubeconfig::default(), None, &flags).await.unwrap();
+    assert_eq!(client.nodes().await.unwrap().len(), 1);
+}
+
+#[tokio::test]
+async fn one_timeout_causes_one_search_however_many_requests_follow() {
+    let (client, requests) =
+        serve(|path, _| if path == "/silent" { (0, String::new()) } else { list("a", "") }).await;
+    let silent = client.get_request("wait", "/silent").timeout(Duration::from_millis(200));
+    assert!(client.send(&silent).await.is_err());
+
+    futures::future::try_join_all((0..10).map(|_| client.nodes())).await.unwrap();
+    assert_eq!(requests.lock().unwrap().iter().filter(|path| path.ends_with("limit=1")).count(), 3);
+}
+
+#[tokio::test]
 async fn without_a_table_validation_reads_the_full_list() {
     let (client, _) = serve(|path, _| {
         let pod = |name, class| json!({"metadata": {"name": name}, "spec": {"priorityClassName": class}});

@@ -21,8 +21,9 @@ use super::{
 
 /// How long logging in and finding an address that answers may take.
 const CONNECT_TIMEOUT: Duration = Duration::from_mins(1);
-/// How long each of the two first reads of the Lease may take.
-const LEASE_READ_TIMEOUT: Duration = Duration::from_secs(5);
+/// How long each of the two first reads of the Lease may take. It outlasts the read's own timeout, after
+/// which the client looks for another API server.
+const LEASE_READ_TIMEOUT: Duration = Duration::from_secs(8);
 /// Long enough to take the lock over from a run that has died.
 const LOCK_TIMEOUT: Duration = Duration::from_secs(45);
 

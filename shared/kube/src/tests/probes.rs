@@ -165,6 +165,29 @@ async fn without_the_proxy_only_a_denied_lease_is_ignored() {
 #[tokio::test]
 async fn a_port_that_drops_packets_gets_the_full_timeout_only_once() {
     let fixture = Fixture::new((0, String::new())).await;
-    falls_back(fixture.probe_after(|_| {}).await, "no answer in 5s");
+    falls_back(fixture.probe_after(|_| {}).await, "no answer in 7s");
     falls_back(fixture.probe_after(|node| node.renewed = ago(0)).await, "no answer in 400ms");
+}
+
+#[tokio::test]
+async fn a_probe_that_hangs_in_the_proxying_server_is_sent_again() {
+    let (client, _) =
+        serve(|_, earlier| if earlier == 0 { (0, String::new()) } else { (200, "ok".into()) }).await;
+    assert_eq!(client.probe(&"n".into(), "p").await, Probe::Passed);
+
+    let not_ready = (500, "[-]etcd failed: reason withheld".to_owned());
+    let (client, _) =
+        serve(move |_, earlier| if earlier == 0 { (0, String::new()) } else { not_ready.clone() }).await;
+    assert_eq!(client.probe(&"n".into(), "p").await, Probe::Failed("failing checks: etcd".into()));
+}
+
+#[tokio::test]
+async fn an_ok_that_the_server_remembers_while_its_etcd_check_hangs_does_not_pass() {
+    let (client, _) = serve(|_, earlier| match earlier {
+        0 => (0, String::new()),
+        1 => (200, "ok".into()),
+        _ => (500, "[-]etcd failed: reason withheld".into()),
+    })
+    .await;
+    assert_eq!(client.probe(&"n".into(), "p").await, Probe::Failed("failing checks: etcd".into()));
 }
