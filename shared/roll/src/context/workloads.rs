@@ -19,6 +19,13 @@ impl<'a> Context<'a> {
         }
     }
 
+    /// Checks that the pods evicted from dead nodes have ready successors. Only critical pods count, unless
+    /// `--wait-for-workloads` is `ready`.
+    pub(crate) fn check_pods_from_dead_nodes_recovered(&self) -> Result<(), WaitFor> {
+        let message = self.state.evicted.any_waiting_at_end_for();
+        WaitFor::check_none(message.map(|message| WaitFor::new(WaitKind::Workload, message)))
+    }
+
     /// Checks that no workload which ran on old nodes is failing on new ones. While one is, we give up no
     /// old node that still works.
     pub(crate) fn check_no_failure_on_new_nodes(&self) -> Result<(), WaitFor> {

@@ -94,7 +94,8 @@ fn check_roll_is_done(context: Context) -> Result<(), WaitFor> {
         context.check_all_etcd_members()?;
     }
     context.check_no_failure_on_new_nodes()?;
-    context.check_workloads_recovered()
+    context.check_workloads_recovered()?;
+    context.check_pods_from_dead_nodes_recovered()
 }
 
 /// The groups whose turn it is. Roles go in the order of [`Role`]: bastions, then the control plane,

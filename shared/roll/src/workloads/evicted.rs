@@ -13,12 +13,12 @@ use kops_model::{
 };
 use tokio::time::Instant;
 
-use super::allowance::UnreadyAllowance;
+use super::{allowance::UnreadyAllowance, successors::Successors};
 use crate::policy::WorkloadWait;
 
 /// How long a controller gets to recreate a pod that is gone. After that, a workload with fewer pods than
 /// before is taken to have been scaled down.
-const RECREATE_TIMEOUT: Duration = Duration::from_secs(10);
+pub(super) const RECREATE_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// The workloads that have had a pod evicted, and may not have recovered.
 #[derive(Debug, Clone, Default)]
@@ -26,6 +26,7 @@ pub(crate) struct EvictedWorkloads {
     recovering: BTreeMap<Workload, Recovery>,
     /// A stale reading may still show these pods as running.
     evicted_uids: BTreeSet<String>,
+    from_dead_nodes: Successors,
 }
 
 /// One workload, from its first eviction until it has recovered.
@@ -186,7 +187,11 @@ impl EvictedWorkloads {
         now: Instant,
     ) {
         self.record_possible_eviction(snapshot, pod, policy, now);
-        self.evicted_uids.insert(pod.uid.clone());
+        if self.evicted_uids.insert(pod.uid.clone())
+            && let Some((owner, WorkloadWait::Ready)) = wait_after_evicting(pod, policy)
+        {
+            self.from_dead_nodes.record_eviction(snapshot, owner, pod, now);
+        }
     }
 
     /// Starts to watch the workload of `pod`, which may have been evicted.
@@ -235,11 +240,17 @@ impl EvictedWorkloads {
         }
         self.recovering
             .retain(|owner, recovery| recovery.observe(owner, counts.remove(owner).unwrap_or_default(), now));
+        self.from_dead_nodes.observe(snapshot, now);
     }
 
     /// What the first workload that has not recovered is waiting for.
     pub(crate) fn any_waiting_for(&self) -> Option<&str> {
         self.recovering.values().find_map(|recovery| recovery.waiting_for.as_deref())
+    }
+
+    /// What the end of the roll also waits for: the successors of pods that were on dead nodes.
+    pub(crate) fn any_waiting_at_end_for(&self) -> Option<&str> {
+        self.from_dead_nodes.any_waiting_for()
     }
 
     /// What `owner` is waiting for, if it has not recovered.
@@ -262,7 +273,7 @@ impl EvictedWorkloads {
     }
 }
 
-fn pods_of<'a>(snapshot: &'a Snapshot, owner: &'a Workload) -> impl Iterator<Item = &'a Pod> {
+pub(super) fn pods_of<'a>(snapshot: &'a Snapshot, owner: &'a Workload) -> impl Iterator<Item = &'a Pod> {
     snapshot.pods().filter(move |pod| pod.traits.owner.as_ref() == Some(owner)).map(|pod| &**pod)
 }
 

@@ -11,6 +11,7 @@ mod evicted;
 mod new_hosts;
 mod new_nodes;
 mod revisions;
+mod successors;
 
 use kops_model::pod::{Pod, Workload};
 

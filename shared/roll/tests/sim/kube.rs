@@ -200,6 +200,7 @@ impl World {
         for pod in self.pods.iter_mut().filter(|pod| pod.app == Some(index)) {
             let (ready, pod) = (pod.vm.is_some() && !broken, Arc::make_mut(&mut pod.pod));
             (pod.ready, pod.created) = (ready, timestamp(-60 * MINUTE));
+            pod.unready_containers = Vec::from_iter(broken.then(|| "main".into()));
         }
         self.apps[index].fewest_ready = self.apps[index].replicas;
         index
@@ -224,6 +225,7 @@ impl World {
             }
             let pod = Arc::make_mut(&mut pod.pod);
             (pod.ready, pod.trouble) = (!crashes, crashes.then(|| "CrashLoopBackOff: back-off 20s".into()));
+            pod.unready_containers = Vec::from_iter(crashes.then(|| "main".into()));
             if defect == Some(Defect::PodsFlap) {
                 world.start_pod(uid, if crashes { 20 * SECOND } else { 2 * SECOND });
             }

@@ -16,6 +16,33 @@ async fn a_dead_node_is_replaced_well_before_the_drain_timeout() {
     assert!(first == "nodes-1" && (5 * MINUTE..6 * MINUTE).contains(&at), "{first} at {at}");
 }
 
+/// One worker is dead, and holds one of the two pods of a critical app that takes 3 minutes to start.
+fn dead_node_with_critical_pod(broken: bool) -> Sim {
+    let mut world = workers(2);
+    world.add_app(App { critical: true, start: 3 * MINUTE, broken, ..app("dns", 2) });
+    world.silence(world.find("nodes-1"));
+    world.set_ready(world.find("nodes-1"), "Unknown");
+    world.policy.selection.instances = ["nodes-1".into()].into();
+    world.policy.dead_after = std::time::Duration::from_secs(20);
+    Sim::new(world)
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_roll_ends_only_once_a_dead_nodes_critical_pod_has_a_ready_successor() {
+    let sim = dead_node_with_critical_pod(false);
+    assert_eq!(sim.run().await.outcome(), Some(Outcome::Done));
+    assert_eq!(sim.world().healthy(0), 2);
+    // The dead node itself did not wait for it.
+    assert!(sim.terminations()[0].0 + 2 * MINUTE < sim.now());
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_critical_pod_that_failed_before_its_node_died_does_not_hold_up_the_end() {
+    let sim = dead_node_with_critical_pod(true);
+    assert_eq!(sim.run().await.outcome(), Some(Outcome::Done));
+    assert!(sim.now() < sim.terminations()[0].0 + MINUTE);
+}
+
 #[tokio::test(start_paused = true)]
 async fn a_budget_that_can_never_allow_an_eviction_blocks_and_its_pod_survives() {
     let mut world = workers(2);
