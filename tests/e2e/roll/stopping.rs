@@ -74,6 +74,7 @@ fn ctrl_c_during_a_drain_removes_our_marks_and_leaves_those_of_others() {
     }
     lab.deploy_with("slow", 2, Budget::None, |pod| {
         pod["metadata"]["annotations"][annotation::STOP_MS] = json!("600000");
+        pod["spec"]["terminationGracePeriodSeconds"] = json!(600);
         let term = json!({"key": "kubernetes.io/hostname", "operator": "In", "values": old});
         let required = json!({"nodeSelectorTerms": [{"matchExpressions": [term]}]});
         pod["spec"]["affinity"]["nodeAffinity"]["requiredDuringSchedulingIgnoredDuringExecution"] = required;
@@ -212,6 +213,7 @@ fn a_stopped_roll_unmarks_many_nodes_at_once_and_the_cordoned_one_first() {
     lab.aws().with(|world| world.detach(&last));
     lab.deploy_with("slow", 1, Budget::None, |pod| {
         pod["metadata"]["annotations"][annotation::STOP_MS] = json!("600000");
+        pod["spec"]["terminationGracePeriodSeconds"] = json!(600);
         pod["spec"]["nodeName"] = json!(last);
     });
     lab.wait_for_deployment("slow");

@@ -5,6 +5,7 @@
 /// Milliseconds until the pod is Ready, in place of [`Timing::pod_start`](crate::Timing::pod_start).
 pub const START_MS: &str = "lab/start-ms";
 /// Milliseconds that it stays Terminating, in place of [`Timing::pod_stop`](crate::Timing::pod_stop).
+/// Its grace period is the limit.
 pub const STOP_MS: &str = "lab/stop-ms";
 /// With any value: the pod runs, but is not Ready.
 pub const UNREADY: &str = "lab/unready";

@@ -1,23 +1,14 @@
-//! Describes a lab, and starts it.
+//! Describes a lab.
 
-use std::collections::BTreeSet;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::Context;
 use serde_json::Value;
 
-use crate::aws::{self, Aws, EndedBy, GroupSetup};
-use crate::front::Switch;
-use crate::kubelet::{Handles, Kubelet};
+use crate::aws::{self, GroupSetup};
 use crate::machine::Machines;
-use crate::objects;
-use crate::pki::Authority;
-use crate::process::{Scratch, Slot};
-use crate::recorder::{Checker, Termination};
-use crate::servers::Servers;
-use crate::{Fleet, Front, Lab, Machine, Object, Power, Recorder, Role, Store};
-use crate::{etcd, frozen, kubeconfig, or_panic, termination_handler, tools, workloads};
+use crate::{Lab, Machine, Role, or_panic};
 
 /// How long things take. Change a few with `Timing { boot, ..Timing::default() }`.
 #[derive(Clone, Copy, Debug)]
@@ -59,27 +50,37 @@ impl Default for Timing {
 pub(crate) struct KopsTraits {
     pub group_labels: bool,
     pub startup_taints: Duration,
-    termination_hooks: bool,
-    single_replica_add_ons: bool,
-    slow_detaches: bool,
-    targets_await_nodes: bool,
+    pub termination_hooks: bool,
+    pub single_replica_add_ons: bool,
+    pub slow_detaches: bool,
+    pub targets_await_nodes: bool,
+    pub lingering_nodes: bool,
+}
+
+/// How much of a lab is real, besides one etcd, one API server and the controllers.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Shape {
+    Simulated,
+    RealQuorum,
+    RealNodes,
 }
 
 /// The description of a lab. It begins as one control-plane node, with no workers and nothing outdated.
 pub struct Builder {
-    control_plane: usize,
-    groups: Vec<GroupSetup>,
-    target_groups: Vec<(String, Duration)>,
-    never_joined: Vec<String>,
+    pub(crate) control_plane: usize,
+    pub(crate) groups: Vec<GroupSetup>,
+    pub(crate) target_groups: Vec<(String, Duration)>,
+    pub(crate) never_joined: Vec<String>,
     /// By path in the store.
-    rolling_updates: Vec<(String, Value)>,
-    outdated: bool,
-    local_store: bool,
-    etcd_manifests: bool,
-    frozen_pods: Option<usize>,
-    timing: Timing,
-    kops_traits: KopsTraits,
-    machines: Option<Machines>,
+    pub(crate) rolling_updates: Vec<(String, Value)>,
+    pub(crate) outdated: bool,
+    pub(crate) local_store: bool,
+    pub(crate) etcd_manifests: bool,
+    pub(crate) frozen_pods: Option<usize>,
+    pub(crate) timing: Timing,
+    pub(crate) kops_traits: KopsTraits,
+    pub(crate) machines: Option<Machines>,
+    pub(crate) shape: Shape,
 }
 
 impl Builder {
@@ -102,8 +103,10 @@ impl Builder {
                 single_replica_add_ons: true,
                 slow_detaches: true,
                 targets_await_nodes: true,
+                lingering_nodes: false,
             },
             machines: None,
+            shape: Shape::Simulated,
         }
     }
 
@@ -111,6 +114,24 @@ impl Builder {
     pub fn control_plane(mut self, nodes: usize) -> Self {
         self.control_plane = nodes;
         self
+    }
+
+    /// Three control-plane groups, each with a real etcd member and its own API server. They are killed when
+    /// their instance ends, and the next instance starts them again on the old data. Kubelets stay simulated.
+    pub fn real_quorum(mut self) -> Self {
+        self.shape = Shape::RealQuorum;
+        self.control_plane(3).lingering_nodes()
+    }
+
+    /// Boots a real kubelet, containerd and kube-proxy for each instance, and cuts their power when it ends.
+    /// Such a lab starts only inside a [sandbox](crate::real_nodes::sandbox).
+    ///
+    /// A pod needs the image [`APP_IMAGE`](crate::real_nodes::APP_IMAGE). Control-plane nodes run the stored
+    /// [etcd manifests](Builder::etcd_manifests), but the cluster's own etcd and API server run beside them.
+    /// Each node has the version of its launch template in `/etc/lab/template-version`.
+    pub fn real_nodes(mut self) -> Self {
+        self.shape = Shape::RealNodes;
+        self.etcd_manifests().lingering_nodes()
     }
 
     /// Adds a group of workers.
@@ -176,7 +197,16 @@ impl Builder {
             single_replica_add_ons: false,
             slow_detaches: false,
             targets_await_nodes: false,
+            lingering_nodes: false,
         };
+        self
+    }
+
+    /// Keeps the Node of a terminated instance, Ready, until [`Timing::node_grace`] has passed. That is what
+    /// happens on AWS, where the cloud controller looks only at Nodes that are not Ready. It makes tests
+    /// slower, so only a real quorum and real nodes have it by default.
+    pub fn lingering_nodes(mut self) -> Self {
+        self.kops_traits.lingering_nodes = true;
         self
     }
 
@@ -228,200 +258,12 @@ impl Builder {
     pub fn start(self) -> Lab {
         or_panic(self.try_start().context("could not start"))
     }
-
-    fn try_start(self) -> Result<Lab> {
-        let bin = tools::kubernetes()?;
-        let (slot, scratch) = (Slot::take()?, Scratch::new()?);
-        let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build()?;
-        let ca = Authority::new("kubernetes-ca")?;
-        let mut servers = runtime.block_on(Servers::start(&bin, scratch.path(), &ca))?;
-        if self.frozen_pods.is_none() {
-            servers.start_controllers(self.timing.node_grace)?;
-        }
-
-        let aws = runtime.block_on(Aws::start(Lab::REGION))?;
-        let switch = Switch::new();
-        let fleet = Fleet::new(self.timing, self.kops_traits, switch.clone());
-        let groups = self.fill_cloud(&aws, &fleet);
-        let mut machines = self.machines.clone().unwrap_or_else(|| {
-            let aws = aws.clone();
-            Arc::new(move || aws.with(|world| world.instances.values().map(Machine::from).collect()))
-        });
-        fleet.sync(&machines());
-        let front =
-            runtime.block_on(async { Front::start(Lab::CLUSTER, &ca, &servers, fleet.clone(), switch) })?;
-
-        let folder = self.local_store.then(|| scratch.path().join("state"));
-        let store = Store { cluster: Lab::CLUSTER.into(), aws, folder };
-        store.fill(&groups, &ca, front.port(), self.kops_traits.group_labels);
-        if self.etcd_manifests {
-            store.fill_etcd(&groups);
-            machines = etcd::booting(machines, store.clone(), fleet.clone());
-        }
-        for (path, settings) in &self.rolling_updates {
-            store.edit(path, |object| object["spec"]["rollingUpdate"] = settings.clone());
-        }
-        std::fs::create_dir(scratch.path().join("home"))?;
-        let admin = kubeconfig::certificate_user(&ca.client(Lab::ADMIN, "system:masters")?);
-        kubeconfig::write(&scratch.path().join("kubeconfig"), Lab::CLUSTER, &front.url(), &ca, admin)?;
-
-        let recorder = match self.frozen_pods {
-            Some(pods) => {
-                let joined: Vec<_> =
-                    fleet.hosts().into_iter().filter(|it| it.joined).map(|it| it.machine).collect();
-                runtime.block_on(frozen::write(
-                    &mut servers,
-                    &joined,
-                    pods,
-                    self.kops_traits.group_labels,
-                ))?;
-                None
-            }
-            None => Some(runtime.block_on(self.start_simulation(&mut servers, &fleet, &store, machines))?),
-        };
-        recorder.iter().for_each(Recorder::restart);
-        Ok(Lab { runtime, servers, front, fleet, store, recorder, ca, bin, scratch, _slot: slot })
-    }
-
-    fn fill_cloud(&self, aws: &Aws, fleet: &Fleet) -> Vec<GroupSetup> {
-        let control_plane = (0..self.control_plane)
-            .map(|n| setup(&format!("control-plane-{}", zone(n)), Role::ControlPlane, 1, n));
-        let mut groups: Vec<_> = control_plane.chain(self.groups.iter().cloned()).collect();
-        aws.with(|world| {
-            world.timing = self.timing.aws;
-            if !self.kops_traits.slow_detaches {
-                world.detach_delay = Duration::ZERO;
-            }
-            for group in &mut groups {
-                for (name, delay) in self.target_groups.iter().filter(|(name, _)| *name == group.name) {
-                    group.target_groups.push(world.add_target_group(name, *delay));
-                }
-                let asg = world.add_group(group.clone());
-                if !self.kops_traits.termination_hooks {
-                    world.group(&asg).termination_hook = None;
-                }
-                let absent = self.never_joined.iter().filter(|name| **name == group.name).count();
-                world.members(&asg).iter().take(absent).for_each(|id| fleet.block_from_joining(id, true));
-                if self.outdated {
-                    world.outdate(&asg);
-                }
-            }
-        });
-        groups
-    }
-
-    /// Starts the recorder, the kubelets and the add-ons, and waits for all of them.
-    async fn start_simulation(
-        &self,
-        servers: &mut Servers,
-        fleet: &Fleet,
-        store: &Store,
-        machines: Machines,
-    ) -> Result<Recorder> {
-        let client = servers.admin.clone();
-        if self.kops_traits.targets_await_nodes {
-            tokio::spawn(report_joined(store.aws.clone(), fleet.clone()));
-        }
-        let checker = Checker::start(&client, fleet.clone(), store.clone(), machines.clone());
-        let (nodes, pods) = (checker.nodes.clone(), checker.pods.clone());
-        let (for_nodes, for_pods) = (fleet.clone(), fleet.clone());
-        nodes.listen(move |_, node| for_nodes.wake_kubelet(node.name()));
-        pods.listen(move |old, new| for_pods.wake_kubelet(if new.is_null() { old } else { new }.node_name()));
-        report_terminations(&store.aws, &checker, fleet.clone());
-
-        let recorder = Recorder(checker);
-        let lab = Handles { client, fleet: fleet.clone(), nodes, pods, recorder };
-        let hosts = fleet.hosts();
-        for host in &hosts {
-            tokio::spawn(Kubelet::run(host.machine.id.clone(), lab.clone()));
-        }
-        tokio::spawn(follow_machines(machines, self.machines.is_some(), lab.clone()));
-        tokio::spawn(termination_handler::run(store.aws.clone(), lab.clone()));
-
-        let roles: Vec<_> = hosts.iter().filter(|host| host.joined).map(|host| host.machine.role).collect();
-        let is_schedulable = |node: &Value| {
-            node.is_ready()
-                && !node["spec"]["taints"].each().any(|it| it["key"] == "node.kubernetes.io/not-ready")
-        };
-        // Pods that were created earlier would all land on the first schedulable Node.
-        servers
-            .wait_for("the Nodes", async || lab.nodes.matching(is_schedulable).len() >= roles.len())
-            .await?;
-        let has_workers = roles.contains(&Role::Node);
-        let mut add_ons = workloads::add_ons(has_workers);
-        let per_node = roles.iter().map(|&role| objects::static_apps(role).len() + 1);
-        let mut expected = per_node.sum::<usize>() + workloads::DNS_REPLICAS;
-        if self.kops_traits.single_replica_add_ons && roles.contains(&Role::ControlPlane) {
-            add_ons.extend(workloads::single_replica_add_ons(has_workers));
-            expected += workloads::SINGLE_REPLICA_ADD_ONS;
-        }
-        for add_on in add_ons {
-            lab.client.apply(&add_on).await?;
-        }
-        let allows_one = |budget: &Value| budget["status"]["disruptionsAllowed"] == 1;
-        let is_healthy = async || {
-            lab.pods.matching(Value::is_ready).len() >= expected
-                && (lab.client.list("/apis/policy/v1/poddisruptionbudgets").await)
-                    .is_ok_and(|all| all.iter().all(allows_one))
-        };
-        servers.wait_for("the add-ons", is_healthy).await?;
-        Ok(lab.recorder)
-    }
 }
 
-fn zone(index: usize) -> String {
+pub(crate) fn zone(index: usize) -> String {
     format!("{}{}", Lab::REGION, ('a'..='z').nth(index).unwrap_or('z'))
 }
 
-fn setup(name: &str, role: Role, size: usize, zone_index: usize) -> GroupSetup {
+pub(crate) fn setup(name: &str, role: Role, size: usize, zone_index: usize) -> GroupSetup {
     GroupSetup { zone: zone(zone_index), ..GroupSetup::new(Lab::CLUSTER, name, role, size) }
-}
-
-/// Stops a machine before the call that terminated it is answered, so that the caller never sees it still running.
-fn report_terminations(aws: &Aws, checker: &Arc<Checker>, fleet: Fleet) {
-    let checker = Arc::downgrade(checker);
-    aws.on_end(Box::new(move |instance| {
-        let (Some(checker), Some(ending)) = (checker.upgrade(), &instance.ended) else { return };
-        let (by_call, still_in_balancers) = (ending.by != EndedBy::Cloud, ending.still_in_balancers.clone());
-        checker.terminated(Termination { machine: instance.into(), by_call, still_in_balancers });
-        if ending.by == EndedBy::Ec2Call {
-            fleet.power_off(&instance.id);
-        }
-    }));
-}
-
-/// Tells the load balancers' health checks which machines would answer them.
-async fn report_joined(aws: Aws, fleet: Fleet) {
-    loop {
-        let joined =
-            fleet.hosts().into_iter().filter(|host| host.joined).map(|host| host.machine.id).collect();
-        let aws = aws.clone();
-        // A test may keep the world locked for a while, which must not stall the runtime.
-        drop(tokio::task::spawn_blocking(move || aws.with(|world| world.joined = Some(joined))).await);
-        tokio::time::sleep(Duration::from_millis(100)).await;
-    }
-}
-
-async fn follow_machines(machines: Machines, is_other_cloud: bool, lab: Handles) {
-    loop {
-        let (list, began) = (machines.clone(), Instant::now());
-        let Ok(listed) = tokio::task::spawn_blocking(move || list()).await else { return };
-        if is_other_cloud {
-            let live: BTreeSet<_> =
-                listed.iter().filter(|it| it.power <= Power::Running).map(|it| &it.id).collect();
-            for host in
-                lab.fleet.hosts().into_iter().filter(|it| !it.is_gone() && !live.contains(&it.machine.id))
-            {
-                let termination =
-                    Termination { machine: host.machine, by_call: true, still_in_balancers: Vec::new() };
-                lab.recorder.0.terminated(termination);
-            }
-        }
-        for id in lab.fleet.sync(&listed) {
-            tokio::spawn(Kubelet::run(id, lab.clone()));
-        }
-        // Poll a slow cloud, such as moto, less often.
-        tokio::time::sleep((began.elapsed() * 2).clamp(Duration::from_millis(40), Duration::from_secs(1)))
-            .await;
-    }
 }

@@ -2,7 +2,7 @@
 
 use std::net::SocketAddr;
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use bytes::Bytes;
@@ -21,12 +21,14 @@ use crate::pki::{self, Authority, Identity};
 pub(crate) const MERGE: &str = "application/merge-patch+json";
 const STRATEGIC: &str = "application/strategic-merge-patch+json";
 pub(crate) const JSON: &str = "application/json";
+const RETRY_FOR: Duration = Duration::from_secs(60);
 
 #[derive(Clone)]
 pub(crate) struct Client {
     address: SocketAddr,
     tls: TlsConnector,
     idle: Arc<Mutex<Vec<SendRequest<Full<Bytes>>>>>,
+    retries: bool,
 }
 
 impl Client {
@@ -38,7 +40,16 @@ impl Client {
             Some(identity) => config.with_client_auth_cert(identity.chain(), identity.key_der())?,
             None => config.with_no_client_auth(),
         };
-        Ok(Self { address, tls: Arc::new(config).into(), idle: Arc::default() })
+        Ok(Self { address, tls: Arc::new(config).into(), idle: Arc::default(), retries: false })
+    }
+
+    /// The same client, which outlasts the death of an API server and the election of an etcd leader.
+    pub fn retrying(self) -> Self {
+        Self { retries: true, ..self }
+    }
+
+    pub fn address(&self) -> SocketAddr {
+        self.address
     }
 
     /// Sends a request, on an idle connection if there is one, and leaves the body to be streamed.
@@ -76,7 +87,25 @@ impl Client {
         media: &str,
         body: String,
     ) -> Result<(u16, Bytes)> {
-        let request = Request::builder().method(&method).uri(path).header(header::CONTENT_TYPE, media);
+        let deadline = Instant::now() + RETRY_FOR;
+        loop {
+            let answer = self.exchange_once(&method, path, media, body.clone()).await;
+            let has_failed = !matches!(answer, Ok((..500, _)));
+            if !(self.retries && has_failed && Instant::now() < deadline) {
+                return answer;
+            }
+            tokio::time::sleep(Duration::from_millis(100)).await;
+        }
+    }
+
+    async fn exchange_once(
+        &self,
+        method: &Method,
+        path: &str,
+        media: &str,
+        body: String,
+    ) -> Result<(u16, Bytes)> {
+        let request = Request::builder().method(method).uri(path).header(header::CONTENT_TYPE, media);
         let request = request.header(header::USER_AGENT, "kops-lab").body(Full::from(body))?;
         let answer = tokio::time::timeout(Duration::from_secs(90), async {
             let response = self.send(request).await?;

@@ -9,11 +9,12 @@ use std::time::Instant;
 use serde_json::Value;
 use tokio::sync::Notify;
 
-use crate::builder::KopsTraits;
+use crate::builder::{KopsTraits, Shape};
 use crate::front::Switch;
 use crate::{Locked, Machine, Power, Role, Timing};
 
 /// How an etcd member is broken. Either way it does not serve, and its node's `/readyz` answers 500.
+/// In a real quorum its process is killed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum EtcdFault {
     /// The node's kube-apiserver pod is unready.
@@ -22,11 +23,15 @@ pub enum EtcdFault {
     Hidden,
 }
 
-/// Breaks and repairs the simulated machines. The API server learns of a change a moment later.
+/// Breaks and repairs the machines. The API server learns of a change a moment later.
+///
+/// On [real nodes](crate::Builder::real_nodes) it can kill a kubelet and keep an instance from joining.
+/// The other faults need simulated kubelets, and panic there.
 #[derive(Clone)]
 pub struct Fleet {
     state: Arc<Mutex<State>>,
     switch: Switch,
+    shape: Shape,
     pub(crate) timing: Timing,
     pub(crate) kops_traits: KopsTraits,
 }
@@ -71,6 +76,10 @@ pub(crate) struct Host {
     running_since: Option<Instant>,
     holding_volumes_since: Option<Instant>,
     member_started: bool,
+    /// Whether its real API server answers through its real etcd. True where they are simulated.
+    answers: bool,
+    /// The same, as a readiness probe sees it, which is slow to fail.
+    passes_probe: bool,
 }
 
 impl Host {
@@ -80,21 +89,40 @@ impl Host {
 
     /// What the probes of its kube-apiserver pod say.
     pub fn api_server_looks_ready(&self) -> bool {
-        self.member_runs() && self.faults.etcd != Some(EtcdFault::Visible)
+        self.member_runs()
+            && match self.faults.etcd {
+                None => self.passes_probe,
+                Some(EtcdFault::Hidden) => true,
+                Some(EtcdFault::Visible) => false,
+            }
     }
 
     pub fn serves(&self) -> bool {
-        self.member_runs() && self.faults.etcd.is_none() && !self.faults.dropped.contains("kube-apiserver")
+        self.runs_etcd() && self.runs_api_server() && self.answers
+    }
+
+    /// Whether it runs, and has its group's etcd volumes.
+    pub fn holds_volumes(&self) -> bool {
+        self.member_started && !self.is_gone()
+    }
+
+    pub fn runs_etcd(&self) -> bool {
+        self.member_runs() && self.faults.etcd.is_none()
+    }
+
+    pub fn runs_api_server(&self) -> bool {
+        self.holds_volumes() && !self.faults.dropped.contains("kube-apiserver")
     }
 
     fn member_runs(&self) -> bool {
-        self.member_started && !self.is_gone() && !self.faults.dropped.contains("etcd-manager-main")
+        self.holds_volumes() && !self.faults.dropped.contains("etcd-manager-main")
     }
 }
 
 impl Fleet {
     /// Makes a Node and its pods report not Ready, or Ready again. Its kubelet keeps working.
     pub fn set_unready(&self, node: &str, unready: bool) {
+        self.require_simulated_kubelets();
         self.fault(node, |faults| faults.unready = unready);
     }
 
@@ -132,11 +160,13 @@ impl Fleet {
 
     /// Breaks the etcd member on a control-plane node, or with `None` repairs it.
     pub fn set_etcd_fault(&self, node: &str, fault: Option<EtcdFault>) {
+        self.require_simulated_kubelets();
         self.fault(node, |faults| faults.etcd = fault);
     }
 
     /// Gives this fault to every instance that boots with image volumes from now on; `None` stops that.
     pub fn set_etcd_fault_of_image_volumes(&self, fault: Option<EtcdFault>) {
+        self.require_simulated_kubelets();
         self.change(|state| state.image_volume_fault = fault);
     }
 
@@ -156,6 +186,7 @@ impl Fleet {
     /// Removes a static pod, such as `kube-scheduler`, from a node, or puts it back.
     /// Without `etcd-manager-main` or `kube-apiserver` the node's member does not serve.
     pub fn drop_static_pod(&self, node: &str, app: &str, dropped: bool) {
+        self.require_simulated_kubelets();
         self.fault(node, |faults| set_member(&mut faults.dropped, app, dropped));
     }
 
@@ -170,8 +201,24 @@ impl Fleet {
         members.into_iter().filter(|(_, serves)| !serves).map(|(group, _)| group).collect()
     }
 
-    pub(crate) fn new(timing: Timing, kops_traits: KopsTraits, switch: Switch) -> Self {
-        Self { state: Arc::default(), switch, timing, kops_traits }
+    pub(crate) fn new(timing: Timing, kops_traits: KopsTraits, switch: Switch, shape: Shape) -> Self {
+        Self { state: Arc::default(), switch, shape, timing, kops_traits }
+    }
+
+    #[track_caller]
+    fn require_simulated_kubelets(&self) {
+        assert!(self.shape != Shape::RealNodes, "this fault cannot be given to real nodes");
+    }
+
+    /// Records what was measured of the real member on an instance.
+    pub(crate) fn set_measured(&self, id: &str, answers: bool, passes_probe: bool) {
+        self.change(|state| {
+            let Some(host) = state.hosts.get_mut(id) else { return };
+            if (host.answers, host.passes_probe) != (answers, passes_probe) {
+                (host.answers, host.passes_probe) = (answers, passes_probe);
+                host.wakeup.notify_one();
+            }
+        });
     }
 
     pub(crate) fn image_of(&self, machine: &Machine) -> Image {
@@ -179,6 +226,7 @@ impl Fleet {
     }
 
     fn change_image(&self, edit: impl FnOnce(&mut Image)) {
+        self.require_simulated_kubelets();
         let mut state = self.state.locked();
         edit(&mut state.image);
         state.hosts.values().for_each(|host| host.wakeup.notify_one());
@@ -213,7 +261,7 @@ impl Fleet {
         self.change(|state| {
             for machine in machines.iter().filter(|machine| machine.role != Role::Bastion) {
                 if !state.hosts.contains_key(&machine.id) {
-                    state.add(machine);
+                    state.add(machine, self.shape);
                     new.push(machine.id.clone());
                 }
             }
@@ -231,7 +279,8 @@ impl Fleet {
         if power <= host.machine.power {
             return;
         }
-        if host.machine.power == Power::Running && host.machine.role != Role::Node {
+        let ran_api_server = host.machine.power == Power::Running && host.machine.role != Role::Node;
+        if ran_api_server && self.shape != Shape::RealQuorum {
             self.switch.cut();
         }
         host.machine.power = power;
@@ -250,13 +299,16 @@ impl Fleet {
         let mut state = self.state.locked();
         edit(&mut state);
         state.advance(&self.timing);
-        let members = state.members();
-        self.switch.set_quorum(members.values().filter(|&&serves| serves).count() * 2 > members.len());
+        if self.shape != Shape::RealQuorum {
+            let members = state.members();
+            self.switch.set_quorum(members.values().filter(|&&serves| serves).count() * 2 > members.len());
+        }
     }
 }
 
 impl State {
-    fn add(&mut self, machine: &Machine) {
+    fn add(&mut self, machine: &Machine, shape: Shape) {
+        let is_measured = shape != Shape::Simulated && machine.role == Role::ControlPlane;
         let faults = self.early_faults.remove(&machine.id).unwrap_or_default();
         let host = Host {
             machine: machine.clone(),
@@ -267,6 +319,8 @@ impl State {
             running_since: None,
             holding_volumes_since: None,
             member_started: false,
+            answers: !is_measured,
+            passes_probe: !is_measured,
         };
         self.hosts.insert(machine.id.clone(), host);
     }

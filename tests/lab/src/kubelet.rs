@@ -27,6 +27,19 @@ pub(crate) struct Handles {
     pub recorder: Recorder,
 }
 
+impl Handles {
+    /// Waits until the cloud controller would delete the Node of an instance that has ended.
+    pub async fn wait_until_node_may_go(&self, id: &str) {
+        let looks_ready = || !self.nodes.matching(|node| node.name() == id && node.is_ready()).is_empty();
+        while self.fleet.kops_traits.lingering_nodes && looks_ready() {
+            sleep(RETRY).await;
+        }
+        sleep(self.fleet.timing.node_removal).await;
+        // The recorder must list the pods before they go, to check whether the machine was drained.
+        self.recorder.wait_for_termination_checks().await;
+    }
+}
+
 pub(crate) struct Kubelet {
     id: String,
     lab: Handles,
@@ -64,9 +77,7 @@ impl Kubelet {
             }
             let _ = timeout_at(kubelet.wake_at.into(), host.wakeup.notified()).await;
         }
-        sleep(kubelet.lab.fleet.timing.node_removal).await;
-        // The recorder must list the pods before they go, to check whether the machine was drained.
-        kubelet.lab.recorder.wait_for_termination_checks().await;
+        kubelet.lab.wait_until_node_may_go(&kubelet.id).await;
         while kubelet.remove_node().await.is_err() {
             sleep(RETRY).await;
         }
@@ -96,7 +107,8 @@ impl Kubelet {
         if !host.machine.seeded && !kops_traits.startup_taints.is_zero() {
             self.taints.extend(objects::startup_taints());
         }
-        let ready = objects::node_ready(Some(!host.faults.unready));
+        // A real kubelet registers before it is ready.
+        let ready = objects::node_ready(Some(host.machine.seeded && !host.faults.unready));
         let mut node = objects::node(&host.machine, ready, kops_traits.group_labels);
         node["spec"]["taints"] = node["spec"]["taints"].each().chain(&self.taints).cloned().collect();
         self.create(NODES, &node).await?;
@@ -195,13 +207,8 @@ impl Kubelet {
         let uid = pod["metadata"]["uid"].text().to_owned();
         let clock = self.pods.entry(uid).or_insert(PodClock { arrived: now, stopping: None });
         if pod.is_terminating() {
-            let stopped = *clock.stopping.get_or_insert(now)
-                + millis(pod, annotation::STOP_MS).unwrap_or(timing.pod_stop);
-            // With no grace left, only a finalizer still holds it.
-            if self.has_passed(stopped) && pod["metadata"]["deletionGracePeriodSeconds"] != 0 {
-                self.delete_pod(pod).await?;
-            }
-            return Ok(());
+            let since = *clock.stopping.get_or_insert(now);
+            return self.stop_pod(host, pod, since).await;
         }
         let started = clock.arrived + millis(pod, annotation::START_MS).unwrap_or(timing.pod_start);
         let is_api_server = annotation_of(pod, MIRROR_ANNOTATION).is_some()
@@ -222,6 +229,21 @@ impl Kubelet {
             return Ok(());
         }
         self.write_status(&pod_path(pod), pod, containers.status(pod, &host.machine)).await
+    }
+
+    /// A pod that outlasts its grace period is killed. Either way its last status is written before it goes.
+    async fn stop_pod(&mut self, host: &Host, pod: &Value, since: Instant) -> Result<()> {
+        let grace = Duration::from_secs(pod["metadata"]["deletionGracePeriodSeconds"].as_u64().unwrap_or(0));
+        let needs = millis(pod, annotation::STOP_MS).unwrap_or(self.lab.fleet.timing.pod_stop);
+        // With no grace left, only a finalizer still holds it.
+        if grace.is_zero() || !self.has_passed(since + needs.min(grace)) {
+            return Ok(());
+        }
+        if !pod.is_finished() {
+            let ended = Containers::Ended { was_killed: needs > grace };
+            self.write_status(&pod_path(pod), pod, ended.status(pod, &host.machine)).await?;
+        }
+        self.delete_pod(pod).await
     }
 
     /// Skips the write while the cache lacks our previous one. The watch wakes the kubelet when that arrives.

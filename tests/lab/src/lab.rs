@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::env;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
@@ -18,9 +19,10 @@ use crate::client::{JSON, pods_on_path};
 use crate::objects::{self, NODES};
 use crate::pki::Authority;
 use crate::process::{Scratch, Slot};
+use crate::real_nodes::{self, RealNodes, Traffic};
 use crate::servers::Servers;
 use crate::{
-    Budget, Builder, Fleet, Front, Machine, Object, Recorder, Store, kubeconfig, or_panic, workloads,
+    Budget, Builder, Fleet, Front, Machine, Object, Quorum, Recorder, Store, kubeconfig, or_panic, workloads,
 };
 
 /// A running cluster. Dropping it stops its servers and removes its files.
@@ -30,12 +32,13 @@ use crate::{
 pub struct Lab {
     // Dropped in this order: tasks, servers, files, and only then the slot.
     pub(crate) runtime: Runtime,
+    pub(crate) real_nodes: Option<RealNodes>,
     pub(crate) servers: Servers,
     pub(crate) front: Front,
     pub(crate) fleet: Fleet,
     pub(crate) store: Store,
     pub(crate) recorder: Option<Recorder>,
-    pub(crate) ca: Authority,
+    pub(crate) ca: Arc<Authority>,
     pub(crate) bin: PathBuf,
     pub(crate) scratch: Scratch,
     pub(crate) _slot: Slot,
@@ -79,6 +82,26 @@ impl Lab {
     /// What happened, and what harm it did. Panics in a frozen lab.
     pub fn recorder(&self) -> &Recorder {
         or_panic(self.recorder.as_ref().context("a frozen lab has no recorder"))
+    }
+
+    /// The real etcd members. Panics without [`Builder::real_quorum`].
+    pub fn quorum(&self) -> &Quorum {
+        or_panic(self.servers.quorum.as_ref().context("this lab has no real quorum"))
+    }
+
+    /// The real machines. Panics without [`Builder::real_nodes`].
+    pub fn real_nodes(&self) -> &RealNodes {
+        or_panic(self.real_nodes.as_ref().context("this lab has no real nodes"))
+    }
+
+    /// Starts requests to a `NodePort` Service in `default`: to its cluster IP from the real node `client`,
+    /// and through a load balancer that follows the [target group](Builder::target_group) of `group`.
+    pub fn send_traffic(&self, service: &str, client: &str, group: &str) -> Traffic {
+        let (service, asg) =
+            (self.get(&format!("/api/v1/namespaces/default/services/{service}")), self.asg(group));
+        let arn = self.aws().with(|world| world.group(&asg).target_groups.first().cloned());
+        let arn = or_panic(arn.with_context(|| format!("{group} has no target group")));
+        self.run(real_nodes::send(self.real_nodes(), self.aws(), &service, client, arn))
     }
 
     /// A folder for the test's own files, which is also `HOME` in [`Lab::env`].

@@ -2,6 +2,7 @@
 //!
 //! etcd, the API server, the controllers and the scheduler are real. AWS and the kubelets are
 //! simulated. A proxy, the [`Front`], simulates outages of the API server. A [`Recorder`] lists unsafe acts.
+//! [`Builder::real_quorum`] and [`Builder::real_nodes`] make more of it real.
 //! The lab shares no code with the plugins, so that it cannot share their mistakes.
 //!
 //! By default it has the hooks, taints and delays of a cluster that kOps builds. [`Builder::tidy`] removes them.
@@ -27,6 +28,7 @@
 
 pub mod annotation;
 pub mod aws;
+mod balancer;
 mod builder;
 mod client;
 mod compat;
@@ -42,9 +44,11 @@ mod moto;
 mod objects;
 mod pki;
 mod process;
+pub mod real_nodes;
 mod recorder;
 mod servers;
 mod sshd;
+mod start;
 mod store;
 mod termination_handler;
 pub mod tools;
@@ -63,6 +67,7 @@ pub use machine::{Machine, Power};
 pub use moto::Moto;
 pub use process::spawn;
 pub use recorder::{Event, EventKind, Recorder};
+pub use servers::Quorum;
 pub use sshd::Sshd;
 pub use store::Store;
 pub use workloads::Budget;

@@ -10,6 +10,7 @@ pub(crate) const GROUP_LABEL: &str = "kops.k8s.io/instancegroup";
 pub(crate) const EXCLUDE_LABEL: &str = "node.kubernetes.io/exclude-from-external-load-balancers";
 pub(crate) const CONTROL_PLANE_LABEL: &str = "node-role.kubernetes.io/control-plane";
 pub(crate) const MIRROR_ANNOTATION: &str = "kubernetes.io/config.mirror";
+pub(crate) const UNINITIALIZED_TAINT: &str = "node.cloudprovider.kubernetes.io/uninitialized";
 pub(crate) const NODES: &str = "/api/v1/nodes";
 pub(crate) const PODS: &str = "/api/v1/pods";
 pub(crate) const SYSTEM_PODS: &str = "/api/v1/namespaces/kube-system/pods";
@@ -22,7 +23,7 @@ fn now() -> String {
 /// The taints that the cloud controller and the network plugin lift once they have set a new Node up.
 pub(crate) fn startup_taints() -> [Value; 2] {
     [
-        json!({"key": "node.cloudprovider.kubernetes.io/uninitialized", "value": "true", "effect": "NoSchedule"}),
+        json!({"key": UNINITIALIZED_TAINT, "value": "true", "effect": "NoSchedule"}),
         json!({"key": "node.cilium.io/agent-not-ready", "effect": "NoSchedule"}),
     ]
 }
@@ -153,6 +154,7 @@ pub(crate) fn static_pod(app: &str, node: &Value) -> Value {
 pub(crate) enum Containers<'a> {
     Waiting(&'a str),
     Running { ready: bool },
+    Ended { was_killed: bool },
 }
 
 impl<'a> Containers<'a> {
@@ -174,6 +176,12 @@ impl<'a> Containers<'a> {
             }
             Self::Waiting(reason) => ("Pending", json!({"waiting": {"reason": reason}}), 0),
             Self::Running { .. } => ("Running", json!({"running": {"startedAt": now()}}), 0),
+            Self::Ended { was_killed: false } => {
+                ("Succeeded", json!({"terminated": {"reason": "Completed", "exitCode": 0}}), 0)
+            }
+            Self::Ended { was_killed: true } => {
+                ("Failed", json!({"terminated": {"reason": "Error", "exitCode": 137}}), 0)
+            }
         };
         let ready = self == Self::Running { ready: true };
         let condition = |kind: &str, holds: bool| json!({"type": kind, "status": if holds { "True" } else { "False" }, "lastTransitionTime": now()});

@@ -12,6 +12,7 @@ pub const KUBERNETES_VERSION: &str = "1.34.3";
 const ETCD_VERSION: &str = "3.4.16";
 const MOTO_VERSION: &str = "5.2.7";
 const OPENSSH_VERSION: &str = "10.5p1";
+const MARKER: &str = ".installed";
 const RATTLER: &str = "py-rattler==0.30.0";
 
 const RATTLER_SCRIPT: &str = "\
@@ -78,10 +79,10 @@ fn cache() -> Result<PathBuf> {
 
 /// An environment contains its own path, so it cannot be built elsewhere and renamed. A marker file is written
 /// last instead. A folder without the marker is left from an interrupted install.
-fn install_once(name: &str, install: impl FnOnce(&Path) -> Result<()>) -> Result<PathBuf> {
+pub(crate) fn install_once(name: &str, install: impl FnOnce(&Path) -> Result<()>) -> Result<PathBuf> {
     let cache = cache()?;
     let dir = cache.join(name);
-    let marker = dir.join(".installed");
+    let marker = dir.join(MARKER);
     if marker.exists() {
         return Ok(dir);
     }
@@ -99,10 +100,17 @@ fn install_once(name: &str, install: impl FnOnce(&Path) -> Result<()>) -> Result
     Ok(dir)
 }
 
+pub(crate) fn is_installed(name: &str) -> bool {
+    cache().is_ok_and(|cache| cache.join(name).join(MARKER).exists())
+}
+
+pub(crate) fn is_on_path(program: &str) -> bool {
+    env::split_paths(&env::var_os("PATH").unwrap_or_default()).any(|dir| dir.join(program).is_file())
+}
+
 fn conda_install(prefix: &Path, specs: &[String]) -> Result<()> {
     let work = tempfile::tempdir_in(cache()?)?;
-    if env::split_paths(&env::var_os("PATH").unwrap_or_default()).any(|dir| dir.join("micromamba").is_file())
-    {
+    if is_on_path("micromamba") {
         let mut micromamba = Command::new("micromamba");
         micromamba.args(["create", "--yes", "--quiet", "--override-channels", "--channel", "conda-forge"]);
         micromamba.arg("--root-prefix").arg(work.path()).arg("--prefix").arg(prefix).args(specs);
@@ -123,7 +131,7 @@ fn venv(dir: &Path, requirement: &str) -> Result<()> {
     run(pip)
 }
 
-fn run(mut command: Command) -> Result<()> {
+pub(crate) fn run(mut command: Command) -> Result<()> {
     let program = PathBuf::from(command.get_program());
     let output = command.output().with_context(|| format!("could not run {}", program.display()))?;
     let said = String::from_utf8_lossy(&output.stderr);

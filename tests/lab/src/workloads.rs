@@ -2,7 +2,9 @@
 
 use serde_json::{Value, json};
 
+use crate::builder::Shape;
 use crate::objects::CONTROL_PLANE_LABEL;
+use crate::real_nodes;
 
 /// The PodDisruptionBudget that goes with a Deployment, under the same name.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -57,11 +59,14 @@ pub(crate) const DAEMON: &str = "kube-proxy";
 const DNS: &str = "coredns";
 pub(crate) const DNS_REPLICAS: usize = 2;
 
-pub(crate) fn add_ons(has_workers: bool) -> Vec<Value> {
+pub(crate) fn add_ons(has_workers: bool, shape: Shape) -> Vec<Value> {
     let mut daemon = workload("DaemonSet", "kube-system", DAEMON, json!({"app": DAEMON, "k8s-app": DAEMON}));
     let pod = &mut daemon["spec"]["template"]["spec"];
     pod["priorityClassName"] = json!("system-node-critical");
     pod["tolerations"] = json!([{"operator": "Exists"}]);
+    if shape == Shape::RealNodes {
+        real_nodes::run_real_kube_proxy(pod);
+    }
 
     let mut dns = deployment("kube-system", DNS, DNS_REPLICAS);
     let pod = &mut dns["spec"]["template"];

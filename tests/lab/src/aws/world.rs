@@ -73,6 +73,8 @@ pub struct World {
     pub withdrawals: Vec<Withdrawal>,
     /// If set, a new target passes its health checks only once it is among these, or is a bastion.
     pub(crate) joined: Option<BTreeSet<String>>,
+    /// The first two bytes of each new instance's address. They are loopback's, unless the nodes are real.
+    pub(crate) network: [u8; 2],
     /// What each new instance weighs, by group.
     pub(super) weights: BTreeMap<String, usize>,
     /// The state names reported for unhealthy targets, by balancer and target.
@@ -114,6 +116,7 @@ impl World {
             calls: Vec::new(),
             withdrawals: Vec::new(),
             joined: None,
+            network: [127, 20],
             now: Instant::now(),
             end_hooks: Vec::new(),
             call_hooks: Vec::new(),
@@ -351,7 +354,12 @@ impl World {
             lifecycle: lifecycle.into(),
             state,
             zone: group.zone.clone(),
-            private_ip: Ipv4Addr::new(127, 20, (serial / 240) as u8, (serial % 240 + 10) as u8),
+            private_ip: Ipv4Addr::new(
+                self.network[0],
+                self.network[1],
+                (serial / 240) as u8,
+                (serial % 240 + 10) as u8,
+            ),
             launched: SystemTime::now(),
             started: self.now,
             seeded: false,

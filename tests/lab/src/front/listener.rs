@@ -13,6 +13,7 @@ use hyper_util::rt::TokioIo;
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::sync::watch;
 
+use super::upstream::Upstream;
 use super::{ApiState, Conditions, Relay, Switch};
 
 pub(super) const OTHER_ADDRESS: Ipv4Addr = Ipv4Addr::new(127, 0, 0, 2);
@@ -66,8 +67,9 @@ async fn supervise(
     mut conditions: watch::Receiver<Conditions>,
     relay: Arc<Relay>,
 ) {
-    {
-        let mut serving = pin!(serve(&mut tcp, relay));
+    if let Some(upstream) = relay.upstreams.next() {
+        let mut server_ends = pin!(upstream.ends());
+        let mut serving = pin!(serve(&mut tcp, relay, upstream));
         loop {
             let now = *conditions.borrow_and_update();
             if now.cuts != born.cuts || now.state() == ApiState::Reset {
@@ -76,6 +78,7 @@ async fn supervise(
             tokio::select! {
                 biased;
                 _ = conditions.changed() => {}
+                () = &mut server_ends => break,
                 _ = &mut serving, if now.state() != ApiState::Hang && now.address == born.address => return,
             }
         }
@@ -84,13 +87,13 @@ async fn supervise(
     let _ = tcp.set_zero_linger();
 }
 
-async fn serve(tcp: &mut TcpStream, relay: Arc<Relay>) -> Result<()> {
+async fn serve(tcp: &mut TcpStream, relay: Arc<Relay>, upstream: Arc<Upstream>) -> Result<()> {
     tcp.set_nodelay(true)?;
     let tls = relay.tls.accept(tcp).await?;
     let chain: Arc<[_]> = tls.get_ref().1.peer_certificates().unwrap_or_default().into();
     let service = service_fn(move |request| {
-        let (relay, chain) = (relay.clone(), chain.clone());
-        async move { Ok::<_, Infallible>(relay.answer(request, &chain).await) }
+        let (relay, chain, upstream) = (relay.clone(), chain.clone(), upstream.clone());
+        async move { Ok::<_, Infallible>(relay.answer(request, &chain, &upstream).await) }
     });
     Ok(http1::Builder::new().serve_connection(TokioIo::new(tls), service).await?)
 }

@@ -3,6 +3,7 @@
 mod listener;
 mod relay;
 mod tls;
+mod upstream;
 
 use std::net::Ipv4Addr;
 use std::sync::Arc;
@@ -14,11 +15,12 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::Value;
 use tokio::sync::watch;
 
-use crate::client::Client;
+use crate::builder::Shape;
 use crate::pki::Authority;
 use crate::servers::Servers;
-use crate::{Fleet, Locked};
+use crate::{Fleet, Locked, Quorum};
 use relay::Relay;
+use upstream::Upstreams;
 
 /// How the API behaves towards its clients.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -126,6 +128,9 @@ impl Switch {
 ///
 /// Client certificates of the cluster's CA and bearer tokens both reach real RBAC; any other
 /// certificate, or an expired one, gets 401. Ending a control-plane instance cuts open connections.
+///
+/// Before a real quorum it is also the load balancer. Each connection goes to one API server, and ends
+/// with it. As in kOps the health check is TCP, so a server that has lost its etcd stays in rotation.
 #[derive(Clone)]
 pub struct Front {
     port: u16,
@@ -143,12 +148,13 @@ impl Front {
         servers: &Servers,
         fleet: Fleet,
         switch: Switch,
+        shape: Shape,
     ) -> Result<Self> {
         let internal = format!("api.internal.{cluster}");
         let tls = tls::Tls::new(ca, &["127.0.0.1", "127.0.0.2", "localhost", &internal])?;
-        let trusted = Client::new(servers.address, ca, Some(&servers.front_identity))?;
-        let plain = Client::new(servers.address, ca, None)?;
-        let relay = Arc::new(Relay::new(tls, trusted, plain, fleet, switch.clone()));
+        let upstreams = Upstreams::new(servers, ca)?;
+        let sidecar = servers.quorum.as_ref().map(Quorum::sidecar);
+        let relay = Arc::new(Relay::new(tls, upstreams, sidecar, fleet, switch.clone(), shape));
         let (port, applied) = listener::start(&switch, relay.clone())?;
         Ok(Self { port, ca_bundle: BASE64_STANDARD.encode(ca.pem()), switch, applied, relay })
     }
@@ -171,6 +177,11 @@ impl Front {
     /// Starts or ends an outage, and returns once that holds.
     pub fn set_api(&self, state: ApiState) {
         self.change(|conditions| conditions.wanted = state);
+    }
+
+    /// On a real quorum, gives the next connection to this API server, counted from 0.
+    pub fn begin_at_server(&self, index: usize) {
+        self.relay.upstreams.turns.set_turn(index);
     }
 
     /// Resets every open connection, watches too. New ones work.

@@ -8,7 +8,7 @@ use std::time::Instant;
 use anyhow::Result;
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
 use bytes::Bytes;
-use http::{HeaderMap, HeaderValue, Request, Response, StatusCode, header};
+use http::{HeaderMap, HeaderValue, Request, Response, StatusCode, Uri, header};
 use http_body_util::combinators::BoxBody;
 use http_body_util::{BodyExt, Full};
 use hyper::body::Incoming;
@@ -16,9 +16,12 @@ use rustls::pki_types::CertificateDer;
 use serde_json::{Value, json};
 
 use super::tls::Tls;
+use super::upstream::{Upstream, Upstreams};
 use super::{ApiRequest, ApiState, Reply, Switch};
-use crate::client::{Client, JSON};
+use crate::builder::Shape;
+use crate::client::JSON;
 use crate::objects::SYSTEM_PODS;
+use crate::servers::Sidecar;
 use crate::{Fleet, Locked};
 
 type Answer = Response<BoxBody<Bytes, hyper::Error>>;
@@ -35,16 +38,22 @@ pub(super) struct Relay {
     pub log: Mutex<Vec<ApiRequest>>,
     pub callbacks: Mutex<Vec<Callback>>,
     pub kubelets: Mutex<Option<Kubelets>>,
-    /// Has the front-proxy certificate, so the API server believes its `X-Remote-User` header.
-    trusted: Client,
-    /// Has no certificate, and passes on the caller's token.
-    plain: Client,
+    pub upstreams: Upstreams,
+    sidecar: Option<Sidecar>,
     fleet: Fleet,
     switch: Switch,
+    shape: Shape,
 }
 
 impl Relay {
-    pub fn new(tls: Tls, trusted: Client, plain: Client, fleet: Fleet, switch: Switch) -> Self {
+    pub fn new(
+        tls: Tls,
+        upstreams: Upstreams,
+        sidecar: Option<Sidecar>,
+        fleet: Fleet,
+        switch: Switch,
+        shape: Shape,
+    ) -> Self {
         let (log, kubelets, callbacks) = Default::default();
         Self {
             tls,
@@ -55,14 +64,20 @@ impl Relay {
             kubelets,
             log,
             callbacks,
-            trusted,
-            plain,
+            upstreams,
+            sidecar,
             fleet,
             switch,
+            shape,
         }
     }
 
-    pub async fn answer(self: Arc<Self>, request: Request<Incoming>, chain: &[CertificateDer<'_>]) -> Answer {
+    pub async fn answer(
+        self: Arc<Self>,
+        request: Request<Incoming>,
+        chain: &[CertificateDer<'_>],
+        upstream: &Upstream,
+    ) -> Answer {
         let mut identity = self.tls.identify(chain);
         let has_credentials = !chain.is_empty() || request.headers().contains_key(header::AUTHORIZATION);
         if !has_credentials && self.allows_anonymous.load(Ordering::SeqCst) {
@@ -79,7 +94,9 @@ impl Relay {
                 _ => unavailable("the server is currently unable to handle the request"),
             }
         } else {
-            self.forward(request, identity).await.unwrap_or_else(|error| unavailable(&format!("{error:#}")))
+            self.forward(request, identity, upstream)
+                .await
+                .unwrap_or_else(|error| unavailable(&format!("{error:#}")))
         };
 
         let status = response.status().as_u16();
@@ -106,6 +123,7 @@ impl Relay {
         &self,
         request: Request<Incoming>,
         identity: Option<(String, Vec<String>)>,
+        upstream: &Upstream,
     ) -> Result<Answer> {
         let (mut parts, body) = request.into_parts();
         let body = body.collect().await?.to_bytes();
@@ -121,21 +139,10 @@ impl Relay {
             Some(Reply::Json(body)) => return Ok(whole(StatusCode::OK, JSON, body.to_string())),
             Some(Reply::Silence) => std::future::pending().await,
         }
-        // Neither logs nor the node proxy are passed on, since the API server would dial the Node's address.
-        if is_pod_log(parts.uri.path()) {
-            let Some(answer) = self.kubelets.locked().clone() else { return Ok(no_route()) };
-            let (status, text) = answer(&parts.uri.to_string());
-            return Ok(whole(StatusCode::from_u16(status)?, "text/plain", text));
-        }
-        if let Some(path) =
-            parts.uri.path().strip_prefix("/api/v1/nodes/").filter(|path| path.contains("/proxy/"))
+        if self.shape != Shape::RealNodes
+            && let Some(answer) = self.answer_for_kubelet(&parts.uri)?
         {
-            return Ok(match self.node_files.locked().get(path) {
-                Some(body) => {
-                    Response::new(BoxBody::new(Full::from(body.clone()).map_err(|never| match never {})))
-                }
-                None => no_route(),
-            });
+            return Ok(answer);
         }
         let probed =
             if self.answers_readyz.load(Ordering::SeqCst) { readyz_node(parts.uri.path()) } else { None };
@@ -148,23 +155,41 @@ impl Relay {
                 parts.headers.append("x-remote-group", group.parse()?);
             }
         }
-        let client = if identity.is_some() { &self.trusted } else { &self.plain };
+        let client = if identity.is_some() { &upstream.trusted } else { &upstream.plain };
         let response = client.send(Request::from_parts(parts, Full::new(body))).await?;
-        // No pod here has an address, so 400 means that the caller is allowed and the pod exists.
-        if response.status() != StatusCode::BAD_REQUEST {
-            return Ok(response.map(BoxBody::new));
+        // No simulated pod has an address, so 400 means that the caller is allowed and the pod exists.
+        match probed {
+            Some(node) if response.status() == StatusCode::BAD_REQUEST && self.shape != Shape::RealNodes => {
+                self.answer_for_sidecar(&node).await
+            }
+            _ => Ok(response.map(BoxBody::new)),
         }
-        Ok(match probed {
-            None => response.map(BoxBody::new),
-            Some(node) => match self.fleet.host(&node).filter(|host| !host.is_gone()) {
-                Some(host) if host.serves() => whole(StatusCode::OK, "text/plain", "ok".into()),
-                Some(_) => {
-                    let text = "[+]ping ok\n[-]etcd failed: reason withheld\nreadyz check failed\n";
-                    whole(StatusCode::INTERNAL_SERVER_ERROR, "text/plain", text.into())
-                }
-                None => no_route(),
-            },
-        })
+    }
+
+    /// Neither logs nor the node proxy are passed on, since the API server would dial the Node's address.
+    fn answer_for_kubelet(&self, uri: &Uri) -> Result<Option<Answer>> {
+        if is_pod_log(uri.path()) {
+            let Some(answer) = self.kubelets.locked().clone() else { return Ok(Some(no_route())) };
+            let (status, text) = answer(&uri.to_string());
+            return Ok(Some(whole(StatusCode::from_u16(status)?, "text/plain", text)));
+        }
+        let path = uri.path().strip_prefix("/api/v1/nodes/").filter(|path| path.contains("/proxy/"));
+        Ok(path.map(|path| match self.node_files.locked().get(path) {
+            Some(body) => {
+                Response::new(BoxBody::new(Full::from(body.clone()).map_err(|never| match never {})))
+            }
+            None => no_route(),
+        }))
+    }
+
+    async fn answer_for_sidecar(&self, node: &str) -> Result<Answer> {
+        let Some(host) = self.fleet.host(node).filter(|host| !host.is_gone()) else { return Ok(no_route()) };
+        let (status, text) = match &self.sidecar {
+            Some(sidecar) => sidecar.readyz(node).await,
+            None if host.serves() => (200, "ok".into()),
+            None => (500, "[+]ping ok\n[-]etcd failed: reason withheld\nreadyz check failed\n".into()),
+        };
+        Ok(whole(StatusCode::from_u16(status)?, "text/plain", String::from_utf8(text.into())?))
     }
 }
 

@@ -34,7 +34,11 @@ impl Moves {
     }
 
     pub fn saw(&mut self, pod: &Value) {
-        if matches!(Containers::reported(pod), Some(Containers::Waiting(why)) if FAILURES.contains(&why)) {
+        // A real kubelet shows a crashed container as terminated for most of its back-off.
+        let has_crashed = pod["status"]["containerStatuses"][0]["state"]["terminated"]["reason"] == "Error";
+        let waits =
+            matches!(Containers::reported(pod), Some(Containers::Waiting(why)) if FAILURES.contains(&why));
+        if has_crashed || waits {
             self.failing_since.entry(uid(pod).into()).or_insert_with(Instant::now);
         } else {
             self.failing_since.remove(uid(pod));
