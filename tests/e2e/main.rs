@@ -9,6 +9,7 @@ mod etcd;
 mod golden;
 mod labs;
 mod plugin;
+mod quorum;
 mod roll;
 mod upgrade;
 mod validate;
