@@ -3,6 +3,9 @@
 
 V1_CONTROLLERS='cpu cpuacct cpuset memory devices freezer blkio pids systemd'
 
+# Otherwise mount creates /run/mount on the host.
+mount() { command mount --no-mtab "$@"; }
+
 # Prints the folder of this process's cgroup for one controller.
 own_cgroup() {
     path=$(awk -F: -v wanted="$1" '$2 ~ "(^|,|=)" wanted "(,|$)" { print $3 }' /proc/self/cgroup)

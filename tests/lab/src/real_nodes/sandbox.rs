@@ -36,8 +36,8 @@ pub fn missing() -> Vec<String> {
         need(false, "root, with the right to create namespaces");
         return missing;
     }
-    let overlay = "mount -t tmpfs t /tmp; cd /tmp; mkdir l u w o; \
-                   mount -t overlay -o lowerdir=l,upperdir=u,workdir=w overlay o";
+    let overlay = "mount --no-mtab -t tmpfs t /tmp; cd /tmp; mkdir l u w o; \
+                   mount --no-mtab -t overlay -o lowerdir=l,upperdir=u,workdir=w overlay o";
     need(in_namespaces(overlay), "the overlay file system");
     let mut cgroups = Command::new("sh");
     cgroups.args(["-c", concat!(include_str!("cgroups.sh"), "\nmissing_cgroups")]);
