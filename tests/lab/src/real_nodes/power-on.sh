@@ -59,9 +59,9 @@ mount_proc() {
     mkdir sysctls
     for setting in vm/overcommit_memory=1 vm/panic_on_oom=0 kernel/panic=10 kernel/panic_on_oops=1 \
         kernel/keys/root_maxkeys=1000000 kernel/keys/root_maxbytes=25000000; do
-        name=${setting%=*}
-        echo "${setting#*=}" >"sysctls/${name##*/}"
-        mount --bind "sysctls/${name##*/}" "root/proc/sys/$name"
+        sysctl=${setting%=*}
+        echo "${setting#*=}" >"sysctls/${sysctl##*/}"
+        mount --bind "sysctls/${sysctl##*/}" "root/proc/sys/$sysctl"
     done
 }
 
