@@ -23,6 +23,9 @@ use crate::report::Report;
 struct Flags {
     /// What to measure [default: all]
     scenarios: Vec<Scenario>,
+    /// Measure the plugins in this folder, such as target/dist after `cargo dist`
+    #[arg(long, value_name = "FOLDER")]
+    plugins: Option<PathBuf>,
     /// A kOps binary to run on the same scenarios
     #[arg(long, value_name = "PATH")]
     peer: Option<PathBuf>,
@@ -62,6 +65,7 @@ fn main() -> Result<ExitCode> {
     unsafe {
         env::set_var("KOPS_LAB_SLOTS", roll::MAX_LABS.to_string());
     }
+    flags.plugins.as_deref().map(measure::use_plugins_in).transpose()?;
     let peer = flags.peer.as_deref().map(measure::find_peer).transpose()?;
     let wanted = |scenario| flags.scenarios.is_empty() || flags.scenarios.contains(&scenario);
     let mut report = Report::default();

@@ -7,6 +7,7 @@ use std::{
     io,
     path::{Path, PathBuf},
     process::{Command, ExitCode, Stdio},
+    sync::OnceLock,
     thread::sleep,
     time::{Duration, Instant},
 };
@@ -19,6 +20,9 @@ pub const LAUNCH: &str = "--launch";
 /// Longer than kOps needs for the reference roll.
 pub const DEADLINE: Duration = Duration::from_mins(30);
 pub const MIB: f64 = 1024.0 * 1024.0;
+
+/// Where the plugins are, if we do not measure those that Cargo has just built.
+static PLUGIN_FOLDER: OnceLock<PathBuf> = OnceLock::new();
 
 /// The cost of a run. What does not apply to it is `None`.
 #[derive(Clone, Copy, Default)]
@@ -70,12 +74,7 @@ impl Tool<'_> {
         launcher.arg(LAUNCH).arg(&figures).env_clear().envs(lab.env()).env("PATH", "/usr/bin:/bin");
         let mut args = line.split(' ');
         match self {
-            Self::Ours => launcher.arg(match args.next() {
-                Some("validate") => env!("CARGO_BIN_EXE_kubectl-kops_validate"),
-                Some("rolling-update") => env!("CARGO_BIN_EXE_kubectl-kops_rolling_update"),
-                Some("toolbox") => env!("CARGO_BIN_EXE_kubectl-kops_toolbox"),
-                _ => bail!("no plugin runs `{line}`"),
-            }),
+            Self::Ours => launcher.arg(plugin_path(args.next().unwrap_or_default())),
             // kOps finds a store that is not on AWS only through these.
             Self::Peer(path) => launcher.arg(path).envs([
                 ("S3_ENDPOINT", lab.aws().url().as_str()),
@@ -102,6 +101,24 @@ impl Tool<'_> {
             store_calls: Some(store.len() as f64),
             api_bytes: Some(api_bytes as f64),
         })
+    }
+}
+
+/// Measures the plugins in `folder` from now on. Fails at once if it lacks one.
+pub fn use_plugins_in(folder: &Path) -> Result<()> {
+    _ = PLUGIN_FOLDER.set(std::path::absolute(folder)?);
+    for path in ["validate", "rolling-update", "toolbox"].map(plugin_path) {
+        ensure!(path.is_file(), "--plugins: there is no {}", path.display());
+    }
+    Ok(())
+}
+
+/// The binary for a kOps command, such as `rolling-update`.
+fn plugin_path(command: &str) -> PathBuf {
+    let name = format!("kubectl-kops_{}", command.replace('-', "_"));
+    match PLUGIN_FOLDER.get() {
+        Some(folder) => folder.join(name),
+        None => Path::new(env!("CARGO_BIN_EXE_kubectl-kops_validate")).with_file_name(name),
     }
 }
 
