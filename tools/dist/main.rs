@@ -42,13 +42,19 @@ impl Plugin {
     }
 }
 
+/// A release aborts on a panic, so it has no use for these tables. A profile cannot set the flag. The
+/// `dist` alias in `.cargo/config.toml` passes it too, or everything would be built twice.
+const NO_UNWIND_TABLES: &str = "build.rustflags=['-Cforce-unwind-tables=no']";
+
 fn main() -> Result<()> {
     let flags = Flags::parse();
     let plugins = kops_plugins::commands().map(Plugin);
     fs::create_dir_all(&flags.out).with_context(|| format!("could not create {}", flags.out.display()))?;
     if !flags.manifests_only {
         ensure!(!cfg!(debug_assertions), "run it as `cargo dist`, which builds with the dist profile");
-        let binaries = cargo::build(&["--profile", "dist", "-p", "kops-plugins", "-p", "kops-dist"])?;
+        let packages = ["-p", "kops-plugins", "-p", "kops-dist"];
+        let binaries =
+            cargo::build(&[["--profile", "dist", "--config", NO_UNWIND_TABLES], packages].concat())?;
         archives::write(&plugins, &binaries, &flags.out)?;
     }
     let url = match flags.url {
