@@ -42,9 +42,9 @@ impl Plugin {
     }
 }
 
-/// A release aborts on a panic, so it has no use for these tables. A profile cannot set the flag. The
+/// Makes the binaries smaller on the target where Rust links with lld. A profile cannot set the flag. The
 /// `dist` alias in `.cargo/config.toml` passes it too, or everything would be built twice.
-const NO_UNWIND_TABLES: &str = "build.rustflags=['-Cforce-unwind-tables=no']";
+const FOLD_IDENTICAL_CODE: &str = "target.x86_64-unknown-linux-gnu.rustflags=['-Clink-arg=-Wl,--icf=all']";
 
 fn main() -> Result<()> {
     let flags = Flags::parse();
@@ -54,7 +54,7 @@ fn main() -> Result<()> {
         ensure!(!cfg!(debug_assertions), "run it as `cargo dist`, which builds with the dist profile");
         let packages = ["-p", "kops-plugins", "-p", "kops-dist"];
         let binaries =
-            cargo::build(&[["--profile", "dist", "--config", NO_UNWIND_TABLES], packages].concat())?;
+            cargo::build(&[["--profile", "dist", "--config", FOLD_IDENTICAL_CODE], packages].concat())?;
         archives::write(&plugins, &binaries, &flags.out)?;
     }
     let url = match flags.url {
