@@ -58,6 +58,7 @@ fn kill_member(lab: &Lab, group: &str) -> String {
     let before = lab.quorum().fewest_members();
     lab.fleet().set_etcd_fault(&node, Some(EtcdFault::Hidden));
     lab.wait_until("it is killed", Lab::TIMEOUT, || lab.quorum().fewest_members() < before);
+    lab.wait_until("its API server has noticed", Lab::TIMEOUT, || lab.quorum().fails_readyz(&node));
     node
 }
 

@@ -120,6 +120,8 @@ impl Builder {
     /// their instance ends, and the next instance starts them again on the old data. Kubelets stay simulated.
     pub fn real_quorum(mut self) -> Self {
         self.shape = Shape::RealQuorum;
+        // When etcd's leader dies, a write hangs for 7 s. That must not make healthy Nodes unready.
+        self.timing.node_grace = Duration::from_secs(25);
         self.control_plane(3).lingering_nodes()
     }
 

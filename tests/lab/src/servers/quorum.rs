@@ -49,6 +49,8 @@ struct Processes {
     api_server: Option<Server>,
     /// Whether this etcd process has answered through its API server, and so has joined the others.
     has_joined: bool,
+    /// Whether its API server failed the latest probe of `/readyz`.
+    fails_readyz: bool,
     starts: usize,
 }
 
@@ -61,6 +63,13 @@ impl Quorum {
     /// How often each member's etcd has been started, in the order of the control-plane groups.
     pub fn starts(&self) -> Vec<usize> {
         self.0.all.iter().map(|member| member.processes.locked().starts).collect()
+    }
+
+    /// Whether the API server on `instance` fails `/readyz`. For about 2 s after its etcd has died, it still
+    /// gives the result of its last check.
+    pub fn fails_readyz(&self, instance: &str) -> bool {
+        let mut all = self.0.all.iter().map(|member| member.processes.locked());
+        all.any(|processes| processes.instance.as_deref() == Some(instance) && processes.fails_readyz)
     }
 
     pub(super) fn start(
@@ -136,6 +145,10 @@ impl Members {
             processes.api_server = None;
         }
         let kills_etcd = !etcd && processes.etcd.take().is_some();
+        if kills_etcd && member.api_server.is_at_least(Health::Ready) {
+            // The lab's own kubelets would hang on this API server until three probes have failed.
+            member.api_server.health.send_replace(Health::Listening);
+        }
         processes.has_joined &= etcd;
         if etcd && processes.etcd.is_none() {
             processes.etcd = Some(self.programs.etcd(&self.addresses, index)?);
@@ -197,7 +210,9 @@ async fn probe(members: Weak<Members>, index: usize) {
             let mut processes = processes.locked();
             // An answer from a process that has been killed since says nothing.
             if processes.api_server.is_some() && Some(processes.starts) == starts {
-                processes.has_joined |= passed && processes.etcd.is_some();
+                processes.fails_readyz = !passed;
+                let passed = passed && processes.etcd.is_some();
+                processes.has_joined |= passed;
                 let stays_ready = failures < FAILURE_THRESHOLD && api_server.is_at_least(Health::Ready);
                 api_server.health.send_replace(match is_listening {
                     true if passed || stays_ready => Health::Ready,
