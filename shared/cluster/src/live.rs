@@ -7,7 +7,7 @@ use kops_etcd::{restore::QueuedRestore, stored::Stored};
 use kops_kube::{Client, WatchCache};
 use kops_model::{
     Fault, FaultKind, KubeView, NodeName, Probe,
-    lease::Lease,
+    lease::{AnnotatedLease, Lease},
     marks::NodePatch,
     node::Node,
     pod::{Eviction, Pod},
@@ -186,5 +186,13 @@ impl Leases for Live {
 
     async fn put_lease(&self, lease: &Lease) -> Result<Lease, Fault> {
         self.rights.check(KubeRequest::PutLease, self.client()?.put_lease(lease).await)
+    }
+
+    async fn annotated_lease(&self) -> Result<Option<AnnotatedLease>, Fault> {
+        self.rights.check(KubeRequest::GetLease, self.client()?.annotated_lease().await)
+    }
+
+    async fn put_annotated_lease(&self, new: &AnnotatedLease) -> Result<AnnotatedLease, Fault> {
+        self.rights.check(KubeRequest::PutLease, self.client()?.put_annotated_lease(new).await)
     }
 }

@@ -2,7 +2,7 @@
 //!
 //! A read or a write of the lock is exactly one request, since the lock keeps its own deadlines.
 
-use std::time::Duration;
+use std::{collections::BTreeMap, time::Duration};
 
 use futures::future::BoxFuture;
 use jiff::Timestamp;
@@ -12,7 +12,7 @@ use k8s_openapi::{
 };
 use kops_model::{
     Fault, NodeName,
-    lease::{self, Lease},
+    lease::{self, AnnotatedLease, Lease},
 };
 use kube::core::params::{GetParams, PostParams};
 
@@ -28,6 +28,11 @@ const NODE_LEASE_NAMESPACE: &str = "kube-node-lease";
 impl Client {
     /// The Lease that locks the cluster, if it exists.
     pub async fn lease(&self) -> Result<Option<Lease>, Fault> {
+        Ok(self.annotated_lease().await?.map(|found| found.lease))
+    }
+
+    /// Like [`Self::lease`], with the annotations by which a roll is steered.
+    pub async fn annotated_lease(&self) -> Result<Option<AnnotatedLease>, Fault> {
         let request = self.get_lock_request()?;
         let body = none_if_deleted(async { self.send(&request).await?.bytes().await }.await)?;
         let Some(body) = body else { return Ok(None) };
@@ -38,6 +43,11 @@ impl Client {
     ///
     /// Fails with a conflict if another client wrote first. After a transient fault it may have been written.
     pub async fn put_lease(&self, new: &Lease) -> Result<Lease, Fault> {
+        Ok(self.put_annotated_lease(&new.clone().into()).await?.lease)
+    }
+
+    /// Like [`Self::put_lease`], with the annotations by which a roll is steered.
+    pub async fn put_annotated_lease(&self, new: &AnnotatedLease) -> Result<AnnotatedLease, Fault> {
         let request = self.put_lock_request(new)?;
         let body = self.send_write(&request).await?;
         Ok(parse_lock(&request.step, &body).map_err(RequestError::into_transient)?)
@@ -67,10 +77,10 @@ impl Client {
         Ok(request.timeout(LOCK_TIMEOUT))
     }
 
-    fn put_lock_request(&self, new: &Lease) -> Result<Request, Fault> {
+    fn put_lock_request(&self, new: &AnnotatedLease) -> Result<Request, Fault> {
         let builder = builder_for::<ApiLease>(Some(lease::NAMESPACE));
         let (object, params) = (to_api(new), PostParams::default());
-        let request = if new.resource_version.is_empty() {
+        let request = if new.lease.resource_version.is_empty() {
             self.build_request(lock_step("create"), || builder.create(&params, json_body(&object)?))?
         } else {
             self.build_request(lock_step("update"), || {
@@ -89,13 +99,18 @@ fn lock_step(verb: &str) -> String {
     format!("{verb} Lease {}/{}", lease::NAMESPACE, lease::NAME)
 }
 
-fn to_api(lock: &Lease) -> ApiLease {
+fn to_api(AnnotatedLease { lease: lock, request, progress, .. }: &AnnotatedLease) -> ApiLease {
+    let annotations: BTreeMap<_, _> =
+        [(lease::RECORD, &lock.record), (lease::REQUEST, request), (lease::PROGRESS, progress)]
+            .into_iter()
+            .filter_map(|(key, value)| Some((key.to_owned(), value.clone()?)))
+            .collect();
     ApiLease {
         metadata: ObjectMeta {
             namespace: Some(lease::NAMESPACE.into()),
             name: Some(lease::NAME.into()),
             resource_version: Some(lock.resource_version.clone()),
-            annotations: lock.record.clone().map(|record| [(lease::RECORD.into(), record)].into()),
+            annotations: (!annotations.is_empty()).then_some(annotations),
             ..Default::default()
         },
         spec: Some(LeaseSpec {
@@ -109,7 +124,7 @@ fn to_api(lock: &Lease) -> ApiLease {
     }
 }
 
-fn parse_lock(step: &str, body: &[u8]) -> Result<Lease, RequestError> {
+fn parse_lock(step: &str, body: &[u8]) -> Result<AnnotatedLease, RequestError> {
     let ApiLease { metadata, spec } =
         serde_json::from_slice(body).map_err(|error| RequestError::malformed(step, error))?;
     // Every field of a Lease is optional, so without this check `{}` would pass for a lock that is free.
@@ -118,12 +133,16 @@ fn parse_lock(step: &str, body: &[u8]) -> Result<Lease, RequestError> {
     };
     let spec = spec.unwrap_or_default();
     let seconds = spec.lease_duration_seconds.unwrap_or_default();
-    Ok(Lease {
+    let mut annotations = metadata.annotations.unwrap_or_default();
+    let mut found = AnnotatedLease::from(Lease {
         resource_version,
-        record: metadata.annotations.and_then(|mut annotations| annotations.remove(lease::RECORD)),
+        record: annotations.remove(lease::RECORD),
         holder: spec.holder_identity.filter(|holder| !holder.is_empty()),
         acquired: spec.acquire_time.map(|time| time.0),
         renewed: spec.renew_time.map(|time| time.0),
         seconds: seconds.try_into().map_err(|error| RequestError::malformed(step, error))?,
-    })
+    });
+    found.request = annotations.remove(lease::REQUEST);
+    found.progress = annotations.remove(lease::PROGRESS);
+    Ok(found)
 }

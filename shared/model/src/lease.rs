@@ -8,6 +8,28 @@ pub const NAMESPACE: &str = "kube-system";
 pub const NAME: &str = "kops-rolling-update";
 /// The annotation in which the Lease records an unfinished roll.
 pub const RECORD: &str = "kops-plugins/roll";
+/// The annotation by which an operator asks the running roll to pause or to stop.
+pub const REQUEST: &str = "kops-plugins/request";
+/// The annotation in which a roll says how far it is, and after its end how it ended.
+pub const PROGRESS: &str = "kops-plugins/progress";
+
+/// The Lease together with the annotations by which a roll is steered and watched.
+#[derive(Debug, Clone, Default, PartialEq)]
+#[non_exhaustive]
+pub struct AnnotatedLease {
+    /// The lock, and the record of the roll.
+    pub lease: Lease,
+    /// The value of the annotation [`REQUEST`].
+    pub request: Option<String>,
+    /// The value of the annotation [`PROGRESS`].
+    pub progress: Option<String>,
+}
+
+impl From<Lease> for AnnotatedLease {
+    fn from(lease: Lease) -> Self {
+        Self { lease, request: None, progress: None }
+    }
+}
 
 /// The fields of the Lease that the lock reads and writes.
 #[derive(Debug, Clone, Default, PartialEq)]

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use kops_etcd::{restore::QueuedRestore, stored::Stored};
 use kops_model::{
     Fault, FaultKind, KubeView, NodeName, Probe,
-    lease::Lease,
+    lease::{AnnotatedLease, Lease},
     marks::NodePatch,
     node::Node,
     pod::{Eviction, Pod},
@@ -121,4 +121,12 @@ pub trait Leases {
     async fn lease(&self) -> Result<Option<Lease>, Fault>;
     /// Creates or replaces the Lease, or fails with a conflict.
     async fn put_lease(&self, lease: &Lease) -> Result<Lease, Fault>;
+    /// Like [`Leases::lease`], with the annotations by which a roll is steered. By default there are none.
+    async fn annotated_lease(&self) -> Result<Option<AnnotatedLease>, Fault> {
+        Ok(self.lease().await?.map(Into::into))
+    }
+    /// Like [`Leases::put_lease`], with those annotations. By default they are not stored.
+    async fn put_annotated_lease(&self, new: &AnnotatedLease) -> Result<AnnotatedLease, Fault> {
+        self.put_lease(&new.lease).await.map(Into::into)
+    }
 }

@@ -28,6 +28,8 @@ pub enum Kind {
     LaterRelease,
     /// etcd-manager would restore a backup as soon as it elects a leader.
     QueuedRestore,
+    /// The roll was taken back, and its group would still launch the same instances.
+    RolledBack,
     /// Another roll holds the lock.
     Running,
     /// Something that the replacement needs is suspended in the cloud.
@@ -48,6 +50,7 @@ impl Kind {
         Self::InstanceRefresh,
         Self::LastTarget,
         Self::QueuedRestore,
+        Self::RolledBack,
         Self::Suspended,
         Self::TwoBudgets,
     ];
@@ -63,6 +66,7 @@ impl Kind {
             Self::LastTarget => "last-target",
             Self::LaterRelease => "later-release",
             Self::QueuedRestore => "queued-restore",
+            Self::RolledBack => "rolled-back",
             Self::Running => "running",
             Self::Suspended => "suspended",
             Self::TerminationProtection => "termination-protection",

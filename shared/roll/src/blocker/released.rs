@@ -99,7 +99,7 @@ impl From<&super::Blocker> for Blocker {
     fn from(blocker: &super::Blocker) -> Self {
         let kind = match blocker.kind {
             Kind::Budget => BlockerKind::Budget,
-            Kind::Cordoned => BlockerKind::Cordoned,
+            Kind::Cordoned | Kind::RolledBack => BlockerKind::Cordoned,
             Kind::Etcd | Kind::QueuedRestore => BlockerKind::Etcd,
             Kind::EtcdManifest => BlockerKind::EtcdManifest,
             Kind::InstanceRefresh => BlockerKind::InstanceRefresh,

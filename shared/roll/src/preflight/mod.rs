@@ -3,6 +3,7 @@
 mod abort;
 mod blockers;
 mod error;
+mod forecast;
 mod rights;
 mod warnings;
 
@@ -21,6 +22,7 @@ use kops_model::{
 use kops_provider::{Depth, GroupWork, Reading};
 
 pub use self::error::PlanError;
+use self::forecast::Forecast;
 pub(crate) use self::rights::verify_rights;
 use crate::{
     blocker::{Blocker, Kind},
@@ -65,7 +67,15 @@ pub async fn make_plan(
         found = checked.map_err(PlanError::Cloud)?;
     }
     skipped.extend(skipped_surge(&plan, &snapshot));
+    let mut forecast = Forecast::default();
+    if !plan.policy.is_abort() {
+        forecast = forecast::make(clients, &mut plan, &snapshot, depth).await;
+    }
+    found.extend(forecast.blockers);
+    skipped.extend(forecast.skipped);
     add_blockers_and_warnings(&mut plan, &snapshot, found);
+    plan.warnings.extend(forecast.warnings);
+    plan.warnings.sort();
     skipped.sort();
     skipped.dedup_by(|a, b| a.check == b.check);
     plan.skipped = skipped;
