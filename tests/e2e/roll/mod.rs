@@ -11,6 +11,7 @@ mod job;
 mod kinds;
 mod moto;
 mod returning_pods;
+mod steering;
 mod stopping;
 pub mod support;
 mod termination;

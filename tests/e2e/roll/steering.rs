@@ -1,0 +1,1 @@
+//! Soaks, rollbacks, pauses and limits.
