@@ -3,6 +3,7 @@
 use std::{
     cell::RefCell,
     io::{self, BufRead, Read},
+    time::Duration,
 };
 
 use jiff::Timestamp;
@@ -12,25 +13,38 @@ use kops_cli::{
     progress::{self, Progress},
     terminal,
 };
+use kops_model::GroupName;
 use kops_roll::{
     Answer, Frontend, Hook, Plan,
     event::{Event, Subject},
+    report::{DetailedEvent, Replacement},
 };
 
-use crate::{flags::RunFlags, hook};
+use crate::hook::{self, Occasion};
 
 const PROMPT: &str = "Continue? (Y)es, (N)o, (A)lwaysYes: [Y] ";
 
+/// The user's own commands.
+#[derive(Default)]
+pub(crate) struct Hooks<'a> {
+    pub(crate) before_drain: Option<&'a str>,
+    pub(crate) after_replace: Option<&'a str>,
+    pub(crate) check: Option<&'a str>,
+    /// The limit on one run of any of them. Zero is no limit.
+    pub(crate) timeout: Duration,
+}
+
 pub(crate) struct Console<'a> {
-    flags: &'a RunFlags,
+    output: Format,
+    hooks: &'a Hooks<'a>,
     cluster: &'a str,
     stop: Stop,
     progress: RefCell<Progress>,
 }
 
 impl<'a> Console<'a> {
-    pub(crate) fn new(flags: &'a RunFlags, plan: &'a Plan, stop: Stop) -> Self {
-        Self { flags, cluster: &plan.cluster, stop, progress: Progress::new(plan).into() }
+    pub(crate) fn new(output: Format, hooks: &'a Hooks<'a>, plan: &'a Plan, stop: Stop) -> Self {
+        Self { output, hooks, cluster: &plan.cluster, stop, progress: Progress::new(plan).into() }
     }
 }
 
@@ -40,27 +54,44 @@ impl Frontend for Console<'_> {
     }
 
     fn emit(&self, event: Event) {
-        output::stream(self.flags.output, &event);
+        output::stream(self.output, &event);
         self.progress.borrow_mut().show(&event);
+    }
+
+    fn emit_detailed(&self, event: DetailedEvent) {
+        output::stream(self.output, &event);
+        self.progress.borrow_mut().show_detailed(&event);
     }
 
     async fn stopped(&self) {
         progress::stopping(&self.stop).await;
     }
 
-    async fn run_hook(&self, point: Hook, subject: &Subject) -> Result<(), String> {
-        let command = match point {
-            Hook::BeforeDrain => &self.flags.before_drain,
-            Hook::AfterReplace => &self.flags.after_replace,
+    async fn run_hook(&self, hook: Hook, subject: &Subject) -> Result<(), String> {
+        self.run_hook_for(hook, &Replacement::new(subject.clone(), None)).await
+    }
+
+    async fn run_hook_for(&self, hook: Hook, replacement: &Replacement) -> Result<(), String> {
+        let command = match hook {
+            Hook::BeforeDrain => self.hooks.before_drain,
+            Hook::AfterReplace => self.hooks.after_replace,
         };
         let Some(command) = command else { return Ok(()) };
-        hook::run(command, point, self.cluster, subject, self.flags.hook_timeout).await
+        let (cluster, group) = (self.cluster, &replacement.old.group);
+        let occasion = Occasion { hook: hook.name(), cluster, group, replacement: Some(replacement) };
+        hook::run(command, &occasion, self.hooks.timeout).await
+    }
+
+    async fn run_check(&self, group: &GroupName) -> Result<(), String> {
+        let Some(command) = self.hooks.check else { return Ok(()) };
+        let occasion = Occasion { hook: "check", cluster: self.cluster, group, replacement: None };
+        hook::run(command, &occasion, self.hooks.timeout).await
     }
 
     async fn ask(&self) -> Answer {
         let _no_bars = terminal::hide_bars();
         loop {
-            match self.flags.output {
+            match self.output {
                 Format::Table => _ = output::print(PROMPT),
                 Format::Json | Format::Yaml => terminal::say(PROMPT),
             }

@@ -3,8 +3,8 @@
 use std::{collections::VecDeque, process::Stdio, sync::Mutex, time::Duration};
 
 use kops_cli::{child::Child, terminal};
-use kops_model::duration::show;
-use kops_roll::{Hook, event::Subject};
+use kops_model::{GroupName, duration::show};
+use kops_roll::report::Replacement;
 use tokio::{
     io::{AsyncRead, AsyncReadExt},
     process::Command,
@@ -19,32 +19,47 @@ const MAX_HELD_PIPES: usize = 64;
 /// The rest of a longer line is left out.
 const MAX_LINE_LENGTH: usize = 16 << 10;
 
+/// What a hook is told through its environment.
+pub(crate) struct Occasion<'a> {
+    /// The name of the hook's flag.
+    pub(crate) hook: &'static str,
+    pub(crate) cluster: &'a str,
+    pub(crate) group: &'a GroupName,
+    /// Absent for the check, which is about a whole group.
+    pub(crate) replacement: Option<&'a Replacement>,
+}
+
+impl Occasion<'_> {
+    /// What is not known is empty, so that no value is inherited.
+    fn variables(&self) -> [(&'static str, &str); 7] {
+        let replacement = self.replacement;
+        let variables = [
+            ("KOPS_HOOK", Some(self.hook)),
+            ("KOPS_CLUSTER_NAME", Some(self.cluster)),
+            ("KOPS_INSTANCE_GROUP", Some(self.group.as_str())),
+            ("KOPS_INSTANCE_ID", replacement.map(|it| it.old.instance.as_str())),
+            ("KOPS_NODE_NAME", replacement.and_then(|it| Some(it.old.node.as_ref()?.as_str()))),
+            ("KOPS_NEW_INSTANCE_ID", replacement.and_then(|it| Some(it.new_instance.as_ref()?.as_str()))),
+            ("KOPS_NEW_NODE_NAME", replacement.and_then(|it| Some(it.new_node.as_ref()?.as_str()))),
+        ];
+        variables.map(|(name, value)| (name, value.unwrap_or_default()))
+    }
+}
+
 /// Runs `command` in a shell, with its output on our stderr. If it outlasts `limit` or the future is
 /// dropped, it is stopped together with what it started.
-pub(crate) async fn run(
-    command: &str,
-    hook: Hook,
-    cluster: &str,
-    subject: &Subject,
-    limit: Duration,
-) -> Result<(), String> {
+pub(crate) async fn run(command: &str, occasion: &Occasion<'_>, limit: Duration) -> Result<(), String> {
     let (program, flag) = if cfg!(windows) { ("cmd", "/C") } else { ("sh", "-c") };
     let mut shell = Command::new(program);
     for variable in kops_cli::trace::FILE_VARIABLES {
         shell.env_remove(variable);
     }
     shell.args([flag, command]).stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
-    shell.envs([
-        ("KOPS_HOOK", hook.name()),
-        ("KOPS_CLUSTER_NAME", cluster),
-        ("KOPS_INSTANCE_GROUP", subject.group.as_str()),
-        ("KOPS_INSTANCE_ID", subject.instance.as_str()),
-        ("KOPS_NODE_NAME", subject.node.as_ref().map_or("", |node| node.as_str())),
-    ]);
+    shell.envs(occasion.variables());
     let mut child =
         Child::spawn(&mut shell).map_err(|error| format!("could not start {program}: {error}"))?;
     let (stdout, stderr) = child.take_pipes();
-    let relays = [tokio::spawn(relay(hook, stdout)), tokio::spawn(relay(hook, stderr))];
+    let relays = [tokio::spawn(relay(occasion.hook, stdout)), tokio::spawn(relay(occasion.hook, stderr))];
     let result = match timeout(if limit.is_zero() { Duration::MAX } else { limit }, child.wait()).await {
         Ok(Ok(status)) if status.success() => Ok(()),
         Ok(Ok(status)) => Err(status.to_string()),
@@ -77,9 +92,9 @@ fn keep_reading(relay: JoinHandle<()>) {
 }
 
 /// Logs what comes through `pipe`. It never waits for our stderr, so neither does the hook.
-async fn relay(hook: Hook, pipe: Option<impl AsyncRead + Unpin>) {
+async fn relay(hook: &'static str, pipe: Option<impl AsyncRead + Unpin>) {
     let Some(mut pipe) = pipe else { return };
-    let (prefix, mut lines, mut buffer) = (format!("{}: ", hook.name()), Lines::default(), vec![0; 16 << 10]);
+    let (prefix, mut lines, mut buffer) = (format!("{hook}: "), Lines::default(), vec![0; 16 << 10]);
     while let Ok(count @ 1..) = pipe.read(&mut buffer).await {
         terminal::log_details(&prefix, lines.feed(&buffer[..count]));
         // A pipe that is never empty must leave the thread to the watches and the signals too.
@@ -135,17 +150,23 @@ impl Lines {
 
 #[cfg(all(test, unix))]
 mod tests {
+    use kops_roll::event::Subject;
+
     use super::*;
 
     async fn hook(command: &str, limit: Duration) -> Result<(), String> {
         let subject =
             Subject { group: "nodes".into(), instance: "i-1".into(), node: Some("$(false); x".into()) };
-        run(command, Hook::BeforeDrain, "a.io", &subject, limit).await
+        let new = Subject { instance: "i-2".into(), node: None, ..subject.clone() };
+        let (group, replacement) = (&subject.group.clone(), &Replacement::new(subject, Some(new)));
+        let occasion =
+            Occasion { hook: "before-drain", cluster: "a.io", group, replacement: Some(replacement) };
+        run(command, &occasion, limit).await
     }
 
     #[tokio::test]
     async fn names_arrive_in_the_environment_as_they_are() {
-        let check = r#"[ "$KOPS_NODE_NAME" = '$(false); x' ] && [ "$KOPS_INSTANCE_GROUP/$KOPS_INSTANCE_ID" = nodes/i-1 ]"#;
+        let check = r#"[ "$KOPS_NODE_NAME" = '$(false); x' ] && [ "$KOPS_INSTANCE_GROUP/$KOPS_INSTANCE_ID/$KOPS_NEW_INSTANCE_ID" = nodes/i-1/i-2 ]"#;
         assert_eq!(hook(check, Duration::from_secs(30)).await, Ok(()));
     }
 

@@ -1,26 +1,34 @@
 //! `kubectl kops-rolling-update`: replaces a cluster's machines without hurting what runs on them.
 
+mod closing;
 mod console;
 mod flags;
 mod hook;
 mod preview;
+mod request;
 mod roll;
+mod rollback_preview;
 mod status;
+mod summary;
+mod until;
 
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
+use kops_roll::steering::Ask;
 
 const EXAMPLES: &str = "Examples:
   kubectl kops-rolling-update                                 Show what would go, and why
   kubectl kops-rolling-update --yes                           Replace it; run again to resume
   kubectl kops-rolling-update --yes --ig nodes-a --force      Replace a whole group
   kubectl kops-rolling-update --yes --max-parallel-groups 3   Roll three groups at once
+  kubectl kops-rolling-update --yes --soak 30m                Keep the old nodes as a way back
+  kubectl kops-rolling-update --yes --until 04:30Z            Do what fits into a window
 
-Exit codes: 0 done or previewed, 1 blocked or failed, 2 could not find out, 3 stopped.";
+Exit codes: 0 done, partial or previewed, 1 blocked or failed, 2 could not find out, 3 stopped.";
 
 const STATUS_EXAMPLES: &str = "Examples:
-  kubectl kops-rolling-update status               Who is rolling, or what was left
+  kubectl kops-rolling-update status               How far a roll is, or what was left
   kubectl kops-rolling-update status --exit-code   Succeed only if no roll is under way
 
 Exit codes: 0 shown, 1 not idle with --exit-code, 2 could not find out, 3 stopped.";
@@ -32,6 +40,23 @@ const ABORT_EXAMPLES: &str = "Examples:
 Replaced instances do not come back. A detached instance is kept while workloads fail on the new nodes.
 
 Exit codes: 0 done or previewed, 1 something is left, 2 could not find out, 3 stopped.";
+
+const ROLLBACK_EXAMPLES: &str = "Examples:
+  kubectl kops-rolling-update rollback         Show what it would do
+  kubectl kops-rolling-update rollback --yes   Do it, and end a running roll first
+
+It launches and terminates nothing, so it needs old nodes that still run, as after a roll with --soak.
+
+Exit codes: 0 done or previewed, 1 new nodes stay in service or it failed, 2 could not find out, 3 stopped.";
+
+const REQUEST_EXAMPLES: &str = "Examples:
+  kubectl kops-rolling-update pause --yes    Finish what is in flight, and wait
+  kubectl kops-rolling-update resume --yes   Go on
+  kubectl kops-rolling-update stop --yes     Finish what is in flight, and end
+
+They work from any machine, and return once the roll has seen the request.
+
+Exit codes: 0 seen or previewed, 1 no roll took the request, 2 could not find out, 3 stopped.";
 
 /// Replace the outdated machines of a kOps cluster
 #[derive(Debug, Parser)]
@@ -49,9 +74,21 @@ enum Command {
     /// Preview or replace the outdated machines (the default)
     #[command(after_help = EXAMPLES)]
     Cluster(Box<flags::RollFlags>),
-    /// Show a roll that is running or was left unfinished
+    /// Show how far a roll is, or how the last one ended
     #[command(after_help = STATUS_EXAMPLES)]
     Status(Box<status::Flags>),
+    /// Have the running roll finish what is in flight, and wait
+    #[command(after_help = REQUEST_EXAMPLES)]
+    Pause(Box<request::Flags>),
+    /// Let a paused roll go on
+    #[command(after_help = REQUEST_EXAMPLES)]
+    Resume(Box<request::Flags>),
+    /// Have the running roll finish what is in flight, and end
+    #[command(after_help = REQUEST_EXAMPLES)]
+    Stop(Box<request::Flags>),
+    /// Take an unfinished roll back: move the pods from its new nodes to the old ones that are left
+    #[command(after_help = ROLLBACK_EXAMPLES)]
+    Rollback(Box<flags::RollbackFlags>),
     /// Give up an unfinished roll: remove its marks, and end the detached instances that can be spared
     #[command(after_help = ABORT_EXAMPLES)]
     Abort(Box<flags::RunFlags>),
@@ -61,14 +98,22 @@ enum Command {
 pub fn main() -> ExitCode {
     let cli: Cli = kops_cli::parse();
     match cli.command.unwrap_or_else(|| Command::Cluster(cli.roll.into())) {
-        Command::Cluster(flags) => kops_cli::start(flags.run.cluster.verbosity, async |stop| {
-            roll::run(&flags.run, flags.policy(), stop).await
-        }),
-        Command::Abort(flags) => kops_cli::start(flags.cluster.verbosity, async |stop| {
-            roll::run(&flags, flags.abort_policy(), stop).await
-        }),
+        Command::Cluster(flags) => run(flags.job()),
+        Command::Abort(flags) => run(flags.abort_job()),
+        Command::Rollback(flags) => run(flags.job()),
+        Command::Pause(flags) => send(&flags, Ask::Pause),
+        Command::Resume(flags) => send(&flags, Ask::Resume),
+        Command::Stop(flags) => send(&flags, Ask::Stop),
         Command::Status(flags) => {
             kops_cli::start(flags.cluster.verbosity, async |stop| stop.or(status::run(&flags)).await)
         }
     }
+}
+
+fn run(job: roll::Job) -> ExitCode {
+    kops_cli::start(job.cluster.verbosity, async |stop| roll::run(job, stop).await)
+}
+
+fn send(flags: &request::Flags, ask: Ask) -> ExitCode {
+    kops_cli::start(flags.cluster.verbosity, async |stop| request::run(flags, ask, stop).await)
 }

@@ -1,17 +1,42 @@
-//! Shows the plan, and with `--yes` carries it out.
+//! Shows the plan of a roll, an abort or a rollback, and with `--yes` carries it out.
+
+use std::path::Path;
 
 use jiff::Timestamp;
 use kops_cli::{Error, Exit, Stop, flags::ClusterFlags, output::Format, progress, terminal};
 use kops_cluster::{Connection, Live};
-use kops_roll::{Depth, Plan, Policy};
+use kops_roll::{
+    Depth, Plan, Policy,
+    blocker::Kind,
+    steering::{Ask, Request, RequestError, Steering, Task, send_request},
+};
 use tokio::time::Instant;
 
-use crate::{console::Console, flags::RunFlags, preview};
+use crate::{
+    closing,
+    console::{Console, Hooks},
+    preview, rollback_preview,
+    summary::SummaryFile,
+};
+
+/// What the flags of a command ask for.
+pub(crate) struct Job<'a> {
+    pub(crate) cluster: &'a ClusterFlags,
+    pub(crate) yes: bool,
+    pub(crate) output: Format,
+    pub(crate) exit_code: bool,
+    pub(crate) ignored: &'a [Kind],
+    pub(crate) hooks: Hooks<'a>,
+    pub(crate) summary: Option<&'a Path>,
+    pub(crate) policy: Policy,
+    pub(crate) steering: Steering,
+}
 
 /// Opens the cluster and makes the plan for `policy`.
 pub(crate) async fn make_plan(
     cluster: &ClusterFlags,
     policy: Policy,
+    steering: Steering,
     depth: Depth,
 ) -> Result<(Live, Plan), Error> {
     let located = cluster.locate(false)?;
@@ -21,35 +46,69 @@ pub(crate) async fn make_plan(
         "roll it with `kops rolling-update cluster`; `kubectl kops-validate --no-cloud` still works",
     );
     let live = connection.open_for_roll(policy.cloud_only).await?;
+    let (clients, specs) = (live.clients(), live.specs.clone());
     let mut plan =
-        kops_roll::make_plan(live.clients(), live.specs.clone(), policy, depth, Timestamp::now()).await?;
+        kops_roll::make_steered_plan(clients, specs, policy, steering, depth, Timestamp::now()).await?;
     plan.skipped.extend(connection.skipped_without_store());
     plan.skipped.sort();
     Ok((live, plan))
 }
 
-pub(crate) async fn run(flags: &RunFlags, policy: Policy, stop: Stop) -> Result<Exit, Error> {
-    let depth = if flags.yes { Depth::Complete } else { Depth::Preview };
-    let (live, mut plan) = stop.or(make_plan(&flags.cluster, policy, depth)).await.inspect_err(|error| {
-        if flags.yes {
-            progress::stream_failure(flags.output, error);
+pub(crate) async fn run(job: Job<'_>, stop: Stop) -> Result<Exit, Error> {
+    let mut summary_file = None;
+    let prepare = async {
+        summary_file = job.summary.map(SummaryFile::open).transpose()?;
+        prepare(&job).await
+    };
+    let (live, plan) = match stop.or(prepare).await {
+        Ok(prepared) => prepared,
+        Err(error) => {
+            if job.yes {
+                progress::stream_failure(job.output, &error);
+            }
+            summary_file.into_iter().for_each(|file| file.write_failure(&error));
+            return Err(error);
         }
-    })?;
-    plan.ignore_blockers(flags.waits.ignored_blockers());
-    if !flags.yes {
-        flags.output.print(&plan, || preview::render(&plan, false))?;
-        return Ok(if flags.exit_code && plan.has_work() { Exit::No } else { Exit::Yes });
+    };
+    let render = || match plan.task() {
+        Task::Rollback => rollback_preview::render(&plan, job.yes),
+        _ => preview::render(&plan, job.yes),
+    };
+    if !job.yes {
+        job.output.print(&plan, render)?;
+        summary_file.into_iter().for_each(|file| file.write(&plan, None));
+        return Ok(if job.exit_code && plan.has_work() { Exit::No } else { Exit::Yes });
     }
-    match flags.output {
-        Format::Table => kops_cli::output::print(&preview::render(&plan, true))?,
+    match job.output {
+        Format::Table => kops_cli::output::print(&render())?,
         format => progress::stream(format, &progress::Planned { plan: &plan }),
     }
-    let console = Console::new(flags, &plan, stop);
-    let summary = kops_roll::run_plan(live.clients(), &console, &plan, Instant::now()).await;
+    let console = Console::new(job.output, &job.hooks, &plan, stop);
+    let report = kops_roll::run_and_report(live.clients(), &console, &plan, Instant::now()).await;
     if plan.has_work() {
-        let completed =
-            if plan.policy.selection.abort { "Abort completed" } else { "Rolling update completed" };
-        progress::closing(&summary, completed).iter().for_each(|line| terminal::say(line));
+        closing::lines(&plan, &report).iter().for_each(|line| terminal::say(line));
     }
-    progress::exit(summary)
+    summary_file.into_iter().for_each(|file| file.write(&plan, Some(&report)));
+    progress::exit(report.summary)
+}
+
+/// Makes the plan. A rollback first ends the roll that is running, and then plans for what that has left.
+async fn prepare(job: &Job<'_>) -> Result<(Live, Plan), Error> {
+    let depth = if job.yes { Depth::Complete } else { Depth::Preview };
+    let mut may_interrupt = job.yes && job.steering.rollback;
+    loop {
+        let (live, mut plan) =
+            make_plan(job.cluster, job.policy.clone(), job.steering.clone(), depth).await?;
+        plan.ignore_blockers(job.ignored);
+        let running = plan.blockers().into_iter().find(|blocker| blocker.kind == Kind::Running);
+        let Some(running) = running.filter(|_| std::mem::take(&mut may_interrupt) && plan.has_work()) else {
+            return Ok((live, plan));
+        };
+        terminal::say(&format!("Ending the roll of {} first.", terminal::one_line(&running.name)));
+        let request = Request::new(Ask::Interrupt, job.policy.holder.clone(), Timestamp::now());
+        // Whatever else the answer is, taking the lock finds out whether that roll is still there.
+        if let Err(RequestError::Fault(fault)) = send_request(&live, &request).await {
+            return Err(fault.into());
+        }
+    }
 }

@@ -71,11 +71,6 @@ impl WaitFlags {
         let defaults = Policy::default();
         let counted = self.validate_count.map(|count| VALIDATION_PERIOD * u32::from(count.saturating_sub(1)));
         let own_pod = variable::text("KOPS_ROLL_NODE_NAME").zip(variable::text("KOPS_ROLL_POD_UID"));
-        let user = variable::text("USER")
-            .or_else(|| variable::text("USERNAME"))
-            .map(|user| user + "@")
-            .unwrap_or_default();
-        let host = gethostname::gethostname();
         Policy {
             min_ready: self.min_ready.or(counted).unwrap_or(defaults.min_ready),
             post_drain_delay: self.post_drain_delay,
@@ -91,14 +86,19 @@ impl WaitFlags {
             },
             ignored: self.ignore_blocker.iter().filter_map(|kind| kind.name().parse().ok()).collect(),
             own_pod: own_pod.map(|(node, uid)| OwnPod { node: node.into(), uid }),
-            // Containers repeat host names and process ids, so those alone could name two runs.
-            holder: format!(
-                "{user}{} (pid {}, run {:08x})",
-                host.to_string_lossy(),
-                std::process::id(),
-                fastrand::u32(..)
-            ),
+            holder: name_of_this_run(),
             ..defaults
         }
     }
+}
+
+/// What the lock and a request call this process.
+pub fn name_of_this_run() -> String {
+    let user = variable::text("USER")
+        .or_else(|| variable::text("USERNAME"))
+        .map(|user| user + "@")
+        .unwrap_or_default();
+    let host = gethostname::gethostname();
+    // Containers repeat host names and process ids, so those alone could name two runs.
+    format!("{user}{} (pid {}, run {:08x})", host.to_string_lossy(), std::process::id(), fastrand::u32(..))
 }

@@ -18,15 +18,17 @@ use std::{collections::BTreeSet, net::IpAddr};
 
 #[allow(deprecated, reason = "its released path")]
 pub use compat::check;
-use kops_model::{NodeName, pod::Workload, snapshot::Snapshot, spec::Cluster};
+use kops_model::{InstanceId, NodeName, pod::Workload, snapshot::Snapshot, spec::Cluster};
 pub use pods::owners_of_dead_pods;
 pub use report::{Failure, NodeStatus, Report, Warning};
 pub use usable::nodes_that_may_be_dedicated;
+pub use warnings::{has_marks_of_a_roll, shows_a_roll};
 
-/// The answers to two questions that a snapshot alone leaves open.
+/// The answers to the questions that a snapshot alone leaves open.
 ///
 /// A snapshot holds only the critical pods, since listing all pods is slow. The caller asks
-/// [`owners_of_dead_pods`] and [`nodes_that_may_be_dedicated`] what else to read, and puts the results here.
+/// [`owners_of_dead_pods`], [`nodes_that_may_be_dedicated`] and [`shows_a_roll`] what else to read, and puts
+/// the results here.
 #[derive(Debug, Clone, Default)]
 #[non_exhaustive]
 pub struct FollowUp {
@@ -35,6 +37,22 @@ pub struct FollowUp {
     /// The [`nodes_that_may_be_dedicated`] whose pods could not be read. These Nodes are not reported as
     /// failures, but the caller must not call the cluster healthy either.
     pub unread_nodes: BTreeSet<NodeName>,
+    /// What the roll's Lease says, if it was read.
+    pub roll: Option<Roll>,
+}
+
+/// A roll that has left marks or detached instances.
+#[derive(Debug, Clone, Default)]
+#[non_exhaustive]
+pub struct Roll {
+    /// The word for its state, as `rolling-update status` has it.
+    pub state: &'static str,
+    /// It completes the sentence "A roll …".
+    pub description: &'static str,
+    /// Who holds its lock.
+    pub holder: Option<String>,
+    /// The old instances that its soak keeps.
+    pub kept: BTreeSet<InstanceId>,
 }
 
 /// Runs every check. Up to `max_unready` workers may be unready, unable to take pods or not yet joined
@@ -46,7 +64,7 @@ pub fn check_with(snapshot: &Snapshot, follow_up: &FollowUp, max_unready: usize)
     machines::check(snapshot, &unusable, &tolerated, &mut report);
     pods::check(snapshot, follow_up, &tolerated, &mut report);
     control_plane::check(snapshot, &mut report);
-    warnings::check(snapshot, &mut report);
+    warnings::check(snapshot, follow_up.roll.as_ref(), &mut report);
     let api_servers = skew::check(snapshot, &mut report);
     cloud_controller::check(snapshot, api_servers, &mut report);
     report.skipped.extend(kops_etcd::member_health::closed_proxy_note(snapshot));

@@ -7,11 +7,30 @@ use kops_model::{
     snapshot::{Reason, Snapshot},
 };
 
-use crate::Report;
+use crate::{Report, Roll};
 
 const PRESSURES: [&str; 3] = ["DiskPressure", "MemoryPressure", "PIDPressure"];
 
-pub(crate) fn check(snapshot: &Snapshot, report: &mut Report) {
+/// Whether a roll, ours or kOps', has marked `node`.
+pub fn has_marks_of_a_roll(node: &Node) -> bool {
+    node.has_mark(Mark::Taint) || !node.marks().is_empty()
+}
+
+/// Whether a Node or an instance shows that a roll is running or unfinished. Its Lease tells which.
+pub fn shows_a_roll(snapshot: &Snapshot) -> bool {
+    let mut instances = snapshot.instances().map(|(_, it)| it).filter(|it| it.standing != Standing::Leaving);
+    instances
+        .any(|it| it.standing == Standing::Detached || it.node.as_deref().is_some_and(has_marks_of_a_roll))
+}
+
+pub(crate) fn check(snapshot: &Snapshot, roll: Option<&Roll>, report: &mut Report) {
+    if let Some(roll) = roll {
+        let holder =
+            roll.holder.as_ref().map(|holder| format!(", and {holder} has the lock")).unwrap_or_default();
+        let message =
+            format!("a roll {}{holder}; see `kubectl kops-rolling-update status`", roll.description);
+        report.warn("Roll", roll.state, message);
+    }
     for group in &snapshot.groups {
         let outdated = |reason: &Reason| matches!(reason, Reason::Outdated(_) | Reason::Annotated);
         let count = group.instances.iter().filter(|instance| instance.reasons.iter().any(outdated)).count();
@@ -20,7 +39,12 @@ pub(crate) fn check(snapshot: &Snapshot, report: &mut Report) {
             report.warn("Outdated", group.name(), message);
         }
         for instance in &group.instances {
-            if instance.standing == Standing::Detached {
+            if roll.is_some_and(|roll| roll.kept.contains(&instance.id))
+                && instance.standing != Standing::Leaving
+            {
+                let message = format!("a soak keeps this old instance of {} running", group.name());
+                report.warn("Kept", &instance.id, message);
+            } else if instance.standing == Standing::Detached {
                 let message =
                     format!("a roll detached this instance from {} and has not ended it", group.name());
                 report.warn("Leftover", &instance.id, message);
@@ -28,7 +52,7 @@ pub(crate) fn check(snapshot: &Snapshot, report: &mut Report) {
             if let Some(node) = &instance.node
                 && !matches!(instance.standing, Standing::Warm | Standing::Leaving)
             {
-                check_node(node, report);
+                check_node(node, roll, report);
             }
         }
     }
@@ -37,9 +61,10 @@ pub(crate) fn check(snapshot: &Snapshot, report: &mut Report) {
     }
 }
 
-fn check_node(node: &Node, report: &mut Report) {
-    if node.has_mark(Mark::Taint) || !node.marks().is_empty() {
-        report.warn("Leftover", &node.name, "marked by a roll that is still running or was abandoned".into());
+fn check_node(node: &Node, roll: Option<&Roll>, report: &mut Report) {
+    if has_marks_of_a_roll(node) {
+        let description = roll.map_or("is still running or was abandoned", |roll| roll.description);
+        report.warn("Leftover", &node.name, format!("marked by a roll that {description}"));
     }
     if node.unschedulable {
         report.warn("Cordoned", &node.name, "no new pods are scheduled on it".into());

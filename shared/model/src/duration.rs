@@ -4,6 +4,7 @@ use std::time::Duration;
 
 /// Go's own limit, about 292 years. It also keeps sums of durations and instants from overflowing.
 const MAX_SECONDS: f64 = i64::MAX as f64 / 1e9;
+const DAY: Duration = Duration::from_hours(24);
 
 /// Reads a duration. Fails on a negative one, a missing or unknown unit, or more than Go allows.
 pub fn parse(text: &str) -> Result<Duration, String> {
@@ -38,6 +39,25 @@ pub fn parse(text: &str) -> Result<Duration, String> {
     }
 }
 
+/// Like [`parse`], and also reads whole days at the start, which Go does not: `30d`, `1d12h`.
+pub fn parse_with_days(text: &str) -> Result<Duration, String> {
+    let Some((days, rest)) = text.split_once('d') else { return parse(text) };
+    let days: u16 =
+        days.parse().map_err(|_| format!("{text:?} is not a duration; write it as in 30d, 1d12h or 90m"))?;
+    let rest = if rest.is_empty() { Duration::ZERO } else { parse(rest)? };
+    Ok(DAY * days.into() + rest)
+}
+
+/// Like [`show`], with whole days as days.
+pub fn show_with_days(duration: Duration) -> String {
+    let (days, rest) = (duration.as_secs() / DAY.as_secs(), duration.as_secs() % DAY.as_secs());
+    match (days, rest) {
+        (0, _) => show(duration),
+        (_, 0) => format!("{days}d"),
+        _ => format!("{days}d{}", show(Duration::from_secs(rest))),
+    }
+}
+
 /// Writes a duration for people: whole seconds from one second up, with no zero parts.
 pub fn show(duration: Duration) -> String {
     let seconds = duration.as_secs();
@@ -68,6 +88,16 @@ mod tests {
     fn anything_else_is_refused() {
         for text in ["", "5", "-1s", "1d", "s", "1m30", "1 m", "1..2s", "9999999999h"] {
             assert!(parse(text).is_err(), "{text}");
+        }
+    }
+
+    #[test]
+    fn days_are_read_and_shown_where_they_are_asked_for() {
+        for text in ["30d", "1d12h", "90s", "23h"] {
+            assert_eq!(parse_with_days(text).map(show_with_days).unwrap(), text.replace("90s", "1m30s"));
+        }
+        for text in ["d", "-1d", "1.5d", "1h1d", "1d1", "99999d", "30 days"] {
+            assert!(parse_with_days(text).is_err(), "{text}");
         }
     }
 

@@ -3,8 +3,12 @@
 #![allow(async_fn_in_trait, reason = "a roll runs on one task, so its futures need not be Send")]
 
 use jiff::Timestamp;
+use kops_model::GroupName;
 
-use crate::event::{Event, Subject};
+use crate::{
+    event::{Event, Subject},
+    report::{DetailedEvent, Replacement},
+};
 
 /// What a roll needs from the command that runs it.
 pub trait Frontend {
@@ -12,10 +16,24 @@ pub trait Frontend {
     fn wall_clock(&self) -> Timestamp;
     /// Shows an event.
     fn emit(&self, event: Event);
+    /// Shows a detailed event. By default it shows as much of it as an [`Event`] can tell.
+    fn emit_detailed(&self, event: DetailedEvent) {
+        if let Some(event) = event.to_event() {
+            self.emit(event);
+        }
+    }
     /// Resolves once the user has asked for a stop, and at once on every later call.
     async fn stopped(&self);
     /// Runs a hook until it ends or times out. Dropping the future kills it.
     async fn run_hook(&self, hook: Hook, subject: &Subject) -> Result<(), String>;
+    /// Like [`Frontend::run_hook`], for a hook that also wants to know the new instance.
+    async fn run_hook_for(&self, hook: Hook, replacement: &Replacement) -> Result<(), String> {
+        self.run_hook(hook, &replacement.old).await
+    }
+    /// Runs the check of a group, like a hook. It is called only if the plan's steering has a check.
+    async fn run_check(&self, _group: &GroupName) -> Result<(), String> {
+        Err("this program has no check to run".into())
+    }
     /// What events and errors call a hook.
     fn hook_name(&self, hook: Hook) -> &'static str {
         hook.name()

@@ -11,14 +11,24 @@ use std::{
 };
 
 use jiff::Timestamp;
-use kops_model::{Fault, FaultKind, duration, lease::Lease};
+use kops_model::{
+    Fault, FaultKind, duration,
+    lease::{AnnotatedLease, Lease},
+};
 use kops_retry::retry;
 use tokio::{
-    sync::Mutex,
+    sync::{Mutex, watch},
     time::{Instant, sleep, timeout_at},
 };
 
-use crate::{clients::Leases, event::Event, frontend::Frontend, policy::Policy, wait::WaitKind};
+use crate::{
+    clients::Leases,
+    event::Event,
+    frontend::Frontend,
+    policy::Policy,
+    steering::{Ask, Progress, Request},
+    wait::WaitKind,
+};
 
 pub(crate) const TAKEOVER: Duration = Duration::from_secs(30);
 const MAX_RENEWAL_AGE: Duration = Duration::from_secs(15);
@@ -38,7 +48,8 @@ pub(crate) enum LockError {
 
 /// Another holder's Lease, while we wait to see whether it is still being renewed.
 struct Watched {
-    resource_version: String,
+    /// The holder, and its last renewal. The version of the Lease would not do, since a request changes that too.
+    renewal: (String, Option<Timestamp>),
     since: Instant,
 }
 
@@ -47,12 +58,28 @@ pub(crate) struct Lock<'a, L, F> {
     frontend: &'a F,
     holder: &'a str,
     /// The Lease as we last wrote it. The mutex keeps a renewal and a save from racing each other.
-    lease: Mutex<Lease>,
+    lease: Mutex<AnnotatedLease>,
     /// When the last good write was sent. The monotonic clock stands still while a laptop sleeps, and
     /// the wall clock can be set back, so both must agree that it was recent.
     confirmed: Cell<Option<(Instant, Timestamp)>>,
     /// Who has taken the lock from us.
     lost_to: RefCell<Option<String>>,
+    /// What each write of the Lease tells of the run. A run without it takes no requests.
+    progress: RefCell<Option<Progress>>,
+    /// The operator's request, as our last write found it.
+    request: watch::Sender<Option<Request>>,
+}
+
+/// Says what becomes of a request that is in the Lease when the lock is taken or released.
+pub(crate) type RequestFate<'a> = &'a dyn Fn(Request) -> Option<Request>;
+
+fn apply(fate: RequestFate, mut lease: AnnotatedLease) -> AnnotatedLease {
+    let request = lease.request.as_deref().map(Request::parse);
+    let after = request.clone().and_then(fate);
+    if after != request {
+        lease.request = after.and_then(|request| request.to_annotation());
+    }
+    lease
 }
 
 /// The lock while [`with_lock`] holds it.
@@ -76,11 +103,11 @@ pub async fn with_lock<T>(
     work: impl AsyncFnOnce(&HeldLock) -> T,
 ) -> Result<T, Fault> {
     let lock = Lock::new(leases, frontend, &policy.holder);
-    lock.acquire(policy.outage_timeout()).await.map_err(LockError::into_fault)?;
+    lock.acquire(policy.outage_timeout(), &Some).await.map_err(LockError::into_fault)?;
     let held = HeldLock { write_deadline: &|| lock.write_deadline() };
     let value =
         tokio::select! { biased; never = lock.keep_renewing() => never, value = work(&held) => value };
-    if let Err(fault) = lock.release(lock.record().await).await {
+    if let Err(fault) = lock.release(lock.record().await, &Some).await {
         let message = format!("the lock was not released, so the next run waits 30s for it: {fault}");
         frontend.emit(Event::Warning { message });
     }
@@ -112,17 +139,21 @@ impl LockError {
 
 impl<'a, L: Leases, F: Frontend> Lock<'a, L, F> {
     pub(crate) fn new(leases: &'a L, frontend: &'a F, holder: &'a str) -> Self {
-        let (lease, confirmed, lost_to) = Default::default();
-        Self { leases, frontend, holder, lease, confirmed, lost_to }
+        let (lease, confirmed, lost_to, progress, request) = Default::default();
+        Self { leases, frontend, holder, lease, confirmed, lost_to, progress, request }
     }
 
     /// Takes the lock, and leaves its record as it is. Fails as soon as another holder shows a sign of
     /// life, or once requests have failed for `outage_timeout`.
-    pub(crate) async fn acquire(&self, outage_timeout: Duration) -> Result<(), LockError> {
+    pub(crate) async fn acquire(
+        &self,
+        outage_timeout: Duration,
+        fate: RequestFate<'_>,
+    ) -> Result<(), LockError> {
         let mut watched = None;
         let deadline = Instant::now() + TAKEOVER + outage_timeout;
         loop {
-            match self.try_acquire(&mut watched).await {
+            match self.try_acquire(&mut watched, fate).await {
                 Ok(true) => return Ok(()),
                 Ok(false) => {}
                 Err(LockError::Fault(fault)) if fault.may_pass() && Instant::now() < deadline => {
@@ -138,13 +169,19 @@ impl<'a, L: Leases, F: Frontend> Lock<'a, L, F> {
     }
 
     /// Returns whether the lock is now ours.
-    async fn try_acquire(&self, watched: &mut Option<Watched>) -> Result<bool, LockError> {
-        let found = self.leases.lease().await?.unwrap_or_default();
+    async fn try_acquire(
+        &self,
+        watched: &mut Option<Watched>,
+        fate: RequestFate<'_>,
+    ) -> Result<bool, LockError> {
+        let mut annotated = self.leases.annotated_lease().await?.unwrap_or_default();
+        let found = annotated.lease.clone();
         if let Some(holder) = &found.holder
             && !holder.is_empty()
             && holder != self.holder
         {
             let limit = TAKEOVER.max(Duration::from_secs(found.seconds.min(600).into()));
+            let renewal = (holder.clone(), found.renewed);
             let Some(watched) = watched else {
                 let message = format!(
                     "a sign of life from {holder}, which has the lock; without one it is ours in {}",
@@ -156,10 +193,10 @@ impl<'a, L: Leases, F: Frontend> Lock<'a, L, F> {
                     kind: WaitKind::Lock,
                     message,
                 });
-                *watched = Some(Watched { resource_version: found.resource_version, since: Instant::now() });
+                *watched = Some(Watched { renewal, since: Instant::now() });
                 return Ok(false);
             };
-            if watched.resource_version != found.resource_version {
+            if watched.renewal != renewal {
                 return Err(LockError::Held(holder.clone()));
             }
             if watched.since.elapsed() < limit {
@@ -168,28 +205,35 @@ impl<'a, L: Leases, F: Frontend> Lock<'a, L, F> {
         }
         let (holder, acquired) = (Some(self.holder.to_owned()), Some(self.frontend.wall_clock()));
         let seconds = TAKEOVER.as_secs() as u32;
-        self.write(&mut *self.lease.lock().await, Lease { holder, acquired, seconds, ..found }).await?;
+        annotated.lease = Lease { holder, acquired, seconds, ..found };
+        self.write(&mut *self.lease.lock().await, apply(fate, annotated)).await?;
         Ok(true)
     }
 
-    async fn write(&self, ours: &mut Lease, new: Lease) -> Result<(), Fault> {
+    async fn write(&self, ours: &mut AnnotatedLease, mut new: AnnotatedLease) -> Result<(), Fault> {
         let sent = (Instant::now(), self.frontend.wall_clock());
-        *ours = self.leases.put_lease(&Lease { renewed: Some(sent.1), ..new }).await?;
+        new.lease.renewed = Some(sent.1);
+        new.progress = self.progress.borrow().as_ref().and_then(Progress::to_annotation);
+        // This comes before the write, which tells whoever made the request that we have seen it.
+        if self.progress.borrow().is_some() {
+            self.request.send_replace(new.request.as_deref().map(Request::parse));
+        }
+        *ours = self.leases.put_annotated_lease(&new).await?;
         self.confirmed.set(Some(sent));
         Ok(())
     }
 
-    /// Writes our Lease with `change` made. A conflict may come from our own write whose reply was
-    /// lost, so the Lease is read again before the lock is given up for lost.
-    async fn update(&self, change: impl Fn(Lease) -> Lease) -> Result<(), LockError> {
+    /// Writes our Lease with `change` made. A conflict may come from a request, or from our own write whose
+    /// reply was lost, so the Lease is read again before the lock is given up for lost.
+    async fn update(&self, change: &dyn Fn(AnnotatedLease) -> AnnotatedLease) -> Result<(), LockError> {
         let ours = &mut *self.lease.lock().await;
         match self.write(ours, change(ours.clone())).await {
             Err(fault) if matches!(fault.kind, FaultKind::Conflict | FaultKind::NotFound) => {}
             other => return Ok(other?),
         }
-        let found = self.leases.lease().await?.unwrap_or_default();
-        if found.holder.as_deref() != Some(self.holder) {
-            let holder = found.holder.unwrap_or_else(|| "someone released or deleted it".into());
+        let found = self.leases.annotated_lease().await?.unwrap_or_default();
+        if found.lease.holder.as_deref() != Some(self.holder) {
+            let holder = found.lease.holder.unwrap_or_else(|| "someone released or deleted it".into());
             self.confirmed.set(None);
             self.lost_to.replace(Some(holder.clone()));
             return Err(LockError::Held(holder));
@@ -199,7 +243,7 @@ impl<'a, L: Leases, F: Frontend> Lock<'a, L, F> {
 
     /// The record that the Lease holds.
     pub(crate) async fn record(&self) -> Option<String> {
-        self.lease.lock().await.record.clone()
+        self.lease.lock().await.lease.record.clone()
     }
 
     /// Stores `record` in the Lease, unless it is there already.
@@ -207,7 +251,32 @@ impl<'a, L: Leases, F: Frontend> Lock<'a, L, F> {
         if self.record().await == record {
             return Ok(());
         }
-        self.update(|lease| Lease { record: record.clone(), ..lease }).await.map_err(LockError::into_fault)
+        let with_record = |mut found: AnnotatedLease| {
+            found.lease.record.clone_from(&record);
+            found
+        };
+        self.update(&with_record).await.map_err(LockError::into_fault)
+    }
+
+    /// Sets what the Lease tells of the run from its next write on.
+    pub(crate) fn set_progress(&self, progress: Option<Progress>) {
+        self.progress.replace(progress);
+    }
+
+    /// What the operator asks of the run.
+    pub(crate) fn request(&self) -> Option<Request> {
+        self.request.borrow().clone()
+    }
+
+    /// Resolves once the run is asked to end at once, with who has asked.
+    pub(crate) async fn interrupted(&self) -> String {
+        let mut requests = self.request.subscribe();
+        loop {
+            if let Some(Request { ask: Ask::Interrupt, by, .. }) = requests.borrow_and_update().clone() {
+                return by;
+            }
+            _ = requests.changed().await;
+        }
     }
 
     /// Renews the lock for as long as it is polled, or until it is lost.
@@ -215,7 +284,7 @@ impl<'a, L: Leases, F: Frontend> Lock<'a, L, F> {
         let mut pause = RENEWAL_INTERVAL;
         loop {
             sleep(pause).await;
-            pause = match self.update(|lease| lease).await {
+            pause = match self.update(&|lease| lease).await {
                 Ok(()) => RENEWAL_INTERVAL,
                 Err(LockError::Fault(_)) => RETRY_INTERVAL,
                 Err(LockError::Held(_)) => return std::future::pending().await,
@@ -242,9 +311,13 @@ impl<'a, L: Leases, F: Frontend> Lock<'a, L, F> {
     }
 
     /// Frees the lock and leaves `record` in it. If that fails, the next run waits for the takeover.
-    pub(crate) async fn release(&self, record: Option<String>) -> Result<(), Fault> {
+    pub(crate) async fn release(&self, record: Option<String>, fate: RequestFate<'_>) -> Result<(), Fault> {
+        let released = |mut found: AnnotatedLease| {
+            (found.lease.holder, found.lease.record) = (None, record.clone());
+            apply(fate, found)
+        };
         let release = || async {
-            match self.update(|lease| Lease { holder: None, record: record.clone(), ..lease }).await {
+            match self.update(&released).await {
                 Ok(()) | Err(LockError::Held(_)) => Ok(()),
                 Err(LockError::Fault(fault)) => Err(fault),
             }

@@ -35,6 +35,8 @@ pub(crate) enum Mode {
     Named,
     /// Only those that an unfinished roll has left half replaced.
     Abort,
+    /// The new instances of an unfinished roll, to take them out of service.
+    Rollback,
 }
 
 impl Selection {

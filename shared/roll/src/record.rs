@@ -1,17 +1,25 @@
 //! What the Lease remembers of an unfinished roll.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
 
 use jiff::Timestamp;
 use kops_model::{
-    GroupName, InstanceId, Standing,
+    GroupName, InstanceId, Standing, duration,
     snapshot::{Instance, Reason, Snapshot},
 };
 use serde::{Deserialize, Serialize};
 
 use crate::event::Subject;
 
-const VERSION: u32 = 1;
+/// A record has the lowest version that can hold it, so that the first release can still finish a plain roll.
+const PLAIN_VERSION: u32 = 1;
+const STEERED_VERSION: u32 = 2;
+
+/// How far the cloud's clock may be from ours.
+const MAX_CLOCK_SKEW: Duration = Duration::from_secs(30);
 
 /// The facts about an unfinished roll that cannot be read off Nodes and instances.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -51,6 +59,51 @@ pub struct Record {
     /// The instances that `chosen` meant, on a cloud that reuses names.
     #[serde(default, rename = "chosenIds", skip_serializing_if = "BTreeSet::is_empty")]
     pub(crate) chosen_ids: BTreeSet<InstanceId>,
+    #[serde(default, skip_serializing_if = "Steered::is_empty")]
+    pub(crate) steered: Steered,
+}
+
+/// What a soak, a rollback or a limit leaves for later runs.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub(crate) struct Steered {
+    /// The length of the roll's soak.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) soak_seconds: Option<u64>,
+    /// The groups whose soak has passed.
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    pub(crate) soaked: BTreeSet<GroupName>,
+    /// The old instances that a soak has kept. Each is listed until it is gone, also if it serves again.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub(crate) kept: BTreeMap<InstanceId, GroupName>,
+    /// The groups that a rollback took back, and that no roll has worked on since.
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    pub(crate) rolled_back: BTreeSet<GroupName>,
+    /// The new instances that a rollback turned down. They keep their marks until they are gone.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub(crate) rejected: BTreeMap<InstanceId, GroupName>,
+    /// The roll ended at `--limit` or `--until`, and the record holds only what it had selected.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) partial: bool,
+}
+
+impl Steered {
+    fn is_empty(&self) -> bool {
+        *self == Self::default()
+    }
+
+    pub(crate) fn soak(&self) -> Option<Duration> {
+        self.soak_seconds.map(|seconds| Duration::from_secs(seconds.min(u32::MAX.into())))
+    }
+
+    /// Whether a soak has kept the instance, or a rollback has turned it down.
+    pub(crate) fn has_set_aside(&self, id: &InstanceId) -> bool {
+        self.kept.contains_key(id) || self.rejected.contains_key(id)
+    }
+
+    pub(crate) fn has_set_aside_any_of(&self, group: &GroupName) -> bool {
+        self.kept.values().chain(self.rejected.values()).any(|of| of == group)
+    }
 }
 
 /// How the cluster was before the roll changed it. Every run of the roll measures harm against this. If a
@@ -100,7 +153,7 @@ pub struct Forced {
 impl Record {
     pub(crate) fn new(began: Timestamp) -> Self {
         Self {
-            version: VERSION,
+            version: PLAIN_VERSION,
             began,
             groups: BTreeSet::new(),
             chosen: BTreeSet::new(),
@@ -113,12 +166,40 @@ impl Record {
             surging: BTreeSet::new(),
             draining: BTreeSet::new(),
             chosen_ids: BTreeSet::new(),
+            steered: Steered::default(),
         }
+    }
+
+    /// A record that starts at `began`, and has of this one only what `--force` and `--instance` selected.
+    pub(crate) fn only_selection(&self, began: Timestamp) -> Self {
+        let Self { forced, chosen, chosen_ids, .. } = self.clone();
+        Self { forced, chosen, chosen_ids, ..Self::new(began) }
+    }
+
+    /// Whether a soak has kept the instance.
+    pub fn keeps(&self, id: &InstanceId) -> bool {
+        self.steered.kept.contains_key(id)
+    }
+
+    /// Whether a rollback has turned the instance down.
+    pub fn rejects(&self, id: &InstanceId) -> bool {
+        self.steered.rejected.contains_key(id)
+    }
+
+    /// Whether the roll was taken back, and no roll has gone on since.
+    pub fn is_rolled_back(&self) -> bool {
+        !self.steered.rolled_back.is_empty()
     }
 
     /// Whether the first release began this roll. It kept no baseline.
     pub(crate) fn is_of_first_release(&self) -> bool {
         self.baseline.last_launch.is_none()
+    }
+
+    /// Whether an instance with this launch time is younger than the roll.
+    pub(crate) fn is_during_roll(&self, launched: Timestamp) -> bool {
+        duration::since(launched, self.began) < MAX_CLOCK_SKEW
+            && launched > self.baseline.last_launch.unwrap_or(self.began)
     }
 
     /// Whether `--force` asked for this instance to be replaced.
@@ -138,7 +219,9 @@ impl Record {
             }
             // The cloud has recreated a machine that was being drained, and the new one has its Node.
             let is_new = instance.launched > self.baseline.last_launch;
-            if reuses_names && is_new && !self.draining.contains(&instance.id) {
+            let marks_are_its_own =
+                self.draining.contains(&instance.id) || self.steered.rejected.contains_key(&instance.id);
+            if reuses_names && is_new && !marks_are_its_own {
                 instance.reasons.retain(|reason| *reason != Reason::HalfDrained);
             }
             if self.surging.contains(&instance.id) && !instance.is_marked_for_surge() {
@@ -162,6 +245,10 @@ impl Record {
         self.owed_hooks.retain(|owed| !finished(&owed.group));
         self.baseline.taints.retain(|name, _| !finished(name));
         self.named_only.retain(|name| !finished(name));
+        self.steered.soaked.retain(|name| !finished(name));
+        self.steered.rolled_back.retain(|name| !finished(name));
+        self.steered.kept.retain(|_, name| !finished(name));
+        self.steered.rejected.retain(|_, name| !finished(name));
         // However the roll was finished, the next `--force` must start afresh.
         if self.groups.is_empty() {
             self.forced = None;
@@ -170,15 +257,17 @@ impl Record {
 
     /// Reads the Lease's annotation. `None` if it is damaged or of a later version.
     pub fn parse(text: &str) -> Option<Self> {
-        serde_json::from_str(text).ok().filter(|record: &Self| record.version == VERSION)
+        let record: Self = serde_json::from_str(text).ok()?;
+        matches!(record.version, PLAIN_VERSION | STEERED_VERSION).then_some(record)
     }
 
     /// The annotation's value, or `None` if there is nothing to remember.
     pub(crate) fn to_annotation(&self) -> Option<String> {
-        if self.groups.is_empty() && self.forced.is_none() {
+        if self.groups.is_empty() && self.forced.is_none() && !self.steered.partial {
             return None;
         }
-        serde_json::to_string(self).ok()
+        let version = if self.steered.is_empty() { PLAIN_VERSION } else { STEERED_VERSION };
+        serde_json::to_string(&Self { version, ..self.clone() }).ok()
     }
 }
 
@@ -197,7 +286,19 @@ mod tests {
     }
 
     #[test]
+    fn version_2_is_read_and_written_whole_and_only_while_it_is_needed() {
+        let version_2 = concat!(
+            r#"{"version":2,"began":"2026-01-02T03:04:05Z","groups":["a","b"],"steered":{"soakSeconds":60,"#,
+            r#""soaked":["a"],"kept":{"i-1":"b"},"rolledBack":["b"],"rejected":{"i-2":"b"},"partial":true}}"#
+        );
+        let mut record = Record::parse(version_2).unwrap();
+        assert_eq!(record.to_annotation().unwrap(), version_2);
+        record.steered = Steered::default();
+        assert!(record.to_annotation().unwrap().starts_with(r#"{"version":1,"#));
+    }
+
+    #[test]
     fn a_later_version_is_not_guessed_at() {
-        assert_eq!(Record::parse(&VERSION_1.replace(":1,", ":2,")), None);
+        assert_eq!(Record::parse(&VERSION_1.replace(":1,", ":3,")), None);
     }
 }

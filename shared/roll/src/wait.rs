@@ -20,6 +20,11 @@ impl WaitFor {
         Self { kind, message: message.into() }
     }
 
+    /// What a paused roll waits for.
+    pub(crate) fn resume() -> Self {
+        Self::new(WaitKind::Margin, "the roll to be resumed")
+    }
+
     /// Fails with the least of `reasons`, if there is any.
     pub(crate) fn check_none(reasons: impl IntoIterator<Item = Self>) -> Result<(), Self> {
         reasons.into_iter().min().map_or(Ok(()), Err)
@@ -61,7 +66,7 @@ pub enum WaitKind {
     Volumes,
     /// For a load balancer to add or remove an instance.
     LoadBalancer,
-    /// For `--min-ready`, `--post-drain-delay` or an interval to pass.
+    /// For `--min-ready`, `--post-drain-delay`, an interval or a soak to pass, or for a pause to end.
     Margin,
     /// For another drain to end.
     Turn,

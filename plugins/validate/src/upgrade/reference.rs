@@ -2,8 +2,9 @@
 
 use std::{collections::BTreeSet, env, fs};
 
+use kops_cli::markdown;
+
 use super::{
-    render::escape_markdown,
     rule::{Rule, When},
     rules::{self, TABLES},
     support::NEWEST_KOPS,
@@ -26,8 +27,8 @@ fn row(rule: &Rule) -> String {
         "| `{}` | {} | [{when}]({link}){live} | {} | {} |\n",
         rule.id,
         rule.severity,
-        escape_markdown(rule.message),
-        escape_markdown(rule.remedy)
+        markdown::escape(rule.message),
+        markdown::escape(rule.remedy)
     )
 }
 

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use kops_cli::terminal::one_line;
+use kops_cli::{markdown, terminal::one_line};
 
 use super::report::{Finding, Report, Severity, Versions};
 
@@ -93,29 +93,15 @@ pub(super) fn text(report: &Report) -> String {
     format!("{text}\n{}\n", summary(report))
 }
 
-/// Escapes what Markdown would interpret, but keeps `code spans`. A `|` is escaped even inside those, since
-/// it would end a table cell.
-pub(super) fn escape_markdown(text: &str) -> String {
-    let (mut escaped, mut in_code) = (String::new(), false);
-    for c in one_line(text).chars() {
-        in_code ^= c == '`';
-        if c == '|' || (!in_code && "\\*_<>[]".contains(c)) {
-            escaped.push('\\');
-        }
-        escaped.push(c);
-    }
-    escaped
-}
-
 pub(super) fn markdown(report: &Report) -> String {
-    let mut text = format!("## {}\n\n{}\n", escape_markdown(&title(report)), summary(report));
+    let mut text = format!("## {}\n\n{}\n", markdown::escape(&title(report)), summary(report));
     if !report.findings.is_empty() {
         text += "\n| Severity | Rule | Where | What | Remedy |\n|---|---|---|---|---|\n";
     }
     for findings in grouped_findings(report) {
         let Finding { severity, id, release, link, message, remedy, .. } = &findings[0];
         let place = |finding: &Finding| {
-            escape_markdown(&format!(
+            markdown::escape(&format!(
                 "`{}`",
                 format!("{}: {}", finding.field, finding.value).replace('`', "'")
             ))
@@ -124,8 +110,8 @@ pub(super) fn markdown(report: &Report) -> String {
         text += &format!(
             "| {severity} | [{id}]({link}) ({release}) | {} | {} | {} |\n",
             places.join("<br>"),
-            escape_markdown(message),
-            escape_markdown(remedy)
+            markdown::escape(message),
+            markdown::escape(remedy)
         );
     }
     for (index, step) in report.path.iter().enumerate() {
@@ -139,7 +125,7 @@ pub(super) fn markdown(report: &Report) -> String {
     }
     if !report.skipped.is_empty() {
         text += "\n### Skipped\n\n";
-        text.extend(skipped_lines(report).map(|line| format!("- {}\n", escape_markdown(&line))));
+        text.extend(skipped_lines(report).map(|line| format!("- {}\n", markdown::escape(&line))));
     }
     text
 }

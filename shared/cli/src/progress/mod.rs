@@ -1,9 +1,7 @@
 //! The views of a roll's events: bars on a terminal, timestamped lines elsewhere, and a stream for scripts.
 
-mod estimate;
-
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     time::{Duration, Instant},
 };
 
@@ -12,10 +10,11 @@ use kops_model::{GroupName, InstanceId, duration::show};
 use kops_roll::{
     Plan,
     event::{Event, Outcome, Subject, Summary},
+    report::{DetailedEvent, Replacement},
+    steering::Estimate,
 };
 use serde::Serialize;
 
-use self::estimate::Estimate;
 use crate::{Error, Exit, Stop, output::Format, terminal};
 
 /// The first event of a stream.
@@ -62,7 +61,10 @@ pub struct Progress {
     overall: Option<ProgressBar>,
     groups: BTreeMap<GroupName, ProgressBar>,
     instances: BTreeMap<InstanceId, ProgressBar>,
-    done: usize,
+    /// The instances that count as done: replaced, kept, or gone by themselves.
+    done: BTreeSet<InstanceId>,
+    /// Those that the bars have counted, which they do as soon as one is terminated.
+    in_bars: BTreeSet<InstanceId>,
     total: usize,
 }
 
@@ -76,7 +78,8 @@ impl Progress {
             overall,
             groups,
             instances,
-            done: 0,
+            done: BTreeSet::new(),
+            in_bars: BTreeSet::new(),
             total: plan.to_replace(),
         }
     }
@@ -85,12 +88,9 @@ impl Progress {
     pub fn show(&mut self, event: &Event) {
         match event {
             Event::GroupStarted { group, .. } => self.estimate.begin(group, self.began.elapsed()),
-            Event::Replaced(subject) => {
-                self.estimate.replaced(&subject.group, self.began.elapsed());
-                self.done += 1;
-            }
+            Event::Replaced(subject) => self.count_as_done(subject),
             Event::GroupFinished { group } => self.estimate.finish(group),
-            Event::Vanished(_) => self.done += 1,
+            Event::Vanished(subject) => _ = self.done.insert(subject.instance.clone()),
             _ => {}
         }
         // With bars, what they show needs no line of its own.
@@ -100,8 +100,76 @@ impl Progress {
         }
     }
 
+    /// Shows one detailed event.
+    pub fn show_detailed(&mut self, event: &DetailedEvent) {
+        let line = match event {
+            DetailedEvent::Replaced(replacement) => {
+                self.count_as_done(&replacement.old);
+                self.replaced_line(replacement)
+            }
+            DetailedEvent::Kept(replacement @ Replacement { old, .. }) => {
+                self.advance_bars(old);
+                self.count_as_done(old);
+                let successor = replacement.new_subject().map(|new| format!("; {new} has taken over"));
+                format!(
+                    "{}: {old} kept for the soak{} ({})",
+                    old.group,
+                    successor.unwrap_or_default(),
+                    self.counts()
+                )
+            }
+            DetailedEvent::Soaking { group, seconds } => {
+                self.estimate.soaking(group, self.began.elapsed());
+                format!("{group}: soaking for {}", show(Duration::from_secs(*seconds)))
+            }
+            DetailedEvent::Checked { group } => format!("{group}: the check passed"),
+            DetailedEvent::Paused { by } => {
+                format!("Paused by {by}. What is in flight finishes, and nothing new begins")
+            }
+            DetailedEvent::Resumed => "Resumed".into(),
+            DetailedEvent::Stopping { reason } => format!("Beginning no further instance, since {reason}"),
+            DetailedEvent::RollingBack { cluster, instances } => {
+                format!("Taking back the roll of {cluster}: {instances} new instance(s)")
+            }
+            DetailedEvent::Restored(subject) => format!("{}: {subject} is back in service", subject.group),
+            other => return other.to_event().iter().for_each(|event| self.show(event)),
+        };
+        if matches!(event, DetailedEvent::RollingBack { .. }) {
+            (self.instances, self.groups, self.overall) = Default::default();
+        }
+        self.overall.iter().for_each(|bar| bar.set_message(self.time_left()));
+        terminal::log(&terminal::one_line(&line));
+    }
+
+    fn count_as_done(&mut self, subject: &Subject) {
+        if self.done.insert(subject.instance.clone()) {
+            self.estimate.replaced(&subject.group, self.began.elapsed());
+        }
+    }
+
     fn time_left(&self) -> String {
-        self.estimate.time_left().map(|left| format!("about {} left", show(left))).unwrap_or_default()
+        let left = self.estimate.time_left(self.began.elapsed());
+        left.map(|left| format!("about {} left", show(left))).unwrap_or_default()
+    }
+
+    fn counts(&self) -> String {
+        let counts = format!("{} of {}, {}", self.done.len(), self.total, self.time_left());
+        counts.trim_end_matches([',', ' ']).into()
+    }
+
+    fn replaced_line(&self, replacement: &Replacement) -> String {
+        let by = replacement.new_subject().map(|new| format!(" by {new}")).unwrap_or_default();
+        format!("{}: {} replaced{by} ({})", replacement.old.group, replacement.old, self.counts())
+    }
+
+    /// An instance that was kept has been counted then, and not again at its termination.
+    fn advance_bars(&mut self, subject: &Subject) {
+        self.instances.remove(&subject.instance);
+        if self.in_bars.insert(subject.instance.clone()) {
+            for bar in [self.groups.get(&subject.group), self.overall.as_ref()].into_iter().flatten() {
+                bar.inc(1);
+            }
+        }
     }
 
     fn line(&self, event: &Event) -> Option<String> {
@@ -122,10 +190,7 @@ impl Progress {
             Event::Drained(subject) => about(subject, "drained"),
             Event::Terminated(subject) => about(subject, "terminated"),
             Event::Vanished(subject) => about(subject, "went away by itself"),
-            Event::Replaced(subject) => {
-                let counts = format!("{} of {}, {}", self.done, self.total, self.time_left());
-                about(subject, &format!("replaced ({})", counts.trim_end_matches([',', ' '])))
-            }
+            Event::Replaced(subject) => self.replaced_line(&Replacement::new(subject.clone(), None)),
             Event::GroupFinished { group } => format!("{group}: done"),
             Event::Waiting { group, instance, message, .. } => {
                 let group = group.as_ref().map(|group| format!("{group}: ")).unwrap_or_default();
@@ -164,10 +229,7 @@ impl Progress {
             Event::Evicted { subject, pod } => self.set_status(subject, &format!("evicting pod {pod}")),
             Event::Drained(subject) => self.set_status(subject, "drained"),
             Event::Terminated(subject) | Event::Vanished(subject) => {
-                self.instances.remove(&subject.instance);
-                for bar in [self.groups.get(&subject.group), self.overall.as_ref()].into_iter().flatten() {
-                    bar.inc(1);
-                }
+                self.advance_bars(subject);
                 shown = matches!(event, Event::Terminated(_));
             }
             Event::Waiting { group, instance, message, .. } => {

@@ -123,7 +123,7 @@ impl Step {
         }
     }
 
-    /// `None` for the actions that AWS never needs.
+    /// `None` for the actions that the first release did not have.
     fn of(action: Action) -> Option<Self> {
         Some(match action {
             Action::BeginGroup(group) => Self::Begin(group),
@@ -142,6 +142,13 @@ impl Step {
             Action::ReportReplaced(subject) => Self::Replaced(subject),
             Action::FinishGroup(group) => Self::Finish(group),
             Action::RemoveInheritedMarks(_) | Action::DeleteNode(_) | Action::Refill(_) => return None,
+            // Only a steered plan leads to these.
+            Action::RunCheck { .. }
+            | Action::Keep(_)
+            | Action::SetAside(_)
+            | Action::BeginSoak(_)
+            | Action::PassSoak(_)
+            | Action::Release(_) => return None,
         })
     }
 }

@@ -5,6 +5,7 @@
 mod balancers;
 mod control_plane;
 mod pods;
+mod soak;
 mod workloads;
 
 use std::time::Duration;
@@ -39,13 +40,19 @@ impl<'a> Context<'a> {
         self.state.phase(&instance.id)
     }
 
-    /// The group's selected instances that have not been terminated yet.
+    /// The group's selected instances that have been neither terminated nor kept yet.
     pub(crate) fn remaining(self, group: &'a Group) -> impl Iterator<Item = &'a Instance> {
         group.instances.iter().filter(move |instance| {
             self.plan.is_selected(instance)
                 && instance.standing != Standing::Leaving
                 && !self.phase(instance).is_terminated()
+                && !self.phase(instance).is_kept()
         })
+    }
+
+    /// Whether the roll may work on `instance`. After a pause, a stop or a limit, it must have begun before.
+    pub(crate) fn may_go_on_with(&self, instance: &Instance) -> bool {
+        !self.state.begins_nothing() || self.state.instance(&instance.id).has_begun
     }
 
     /// The instances that count towards the group's desired size. Those that hold a surge slot, or that we have

@@ -1,13 +1,15 @@
 //! Whether the workloads that drains have evicted are well enough for the roll to go on.
 
-use kops_model::{duration, snapshot::Group};
+use std::collections::BTreeMap;
+
+use kops_model::{duration, pod::Pod, snapshot::Group};
 
 use super::Context;
 use crate::{
     policy::WorkloadWait,
     state::Drain,
     wait::{WaitFor, WaitKind},
-    workloads::{Placement, Start},
+    workloads::{Placement, Start, UnreadyAllowance, long_running_owner},
 };
 
 impl<'a> Context<'a> {
@@ -17,6 +19,28 @@ impl<'a> Context<'a> {
             Some(message) => Err(WaitFor::new(WaitKind::Workload, message)),
             None => Ok(()),
         }
+    }
+
+    /// Checks that no workload has more unready pods than its `allowance`, among those that `should_be_ready`.
+    pub(crate) fn check_pods_are_ready(
+        &self,
+        should_be_ready: &dyn Fn(&Pod) -> bool,
+        allowance: &UnreadyAllowance,
+    ) -> Result<(), WaitFor> {
+        let mut unready = BTreeMap::<_, usize>::new();
+        for pod in self.snapshot.pods().filter(|pod| !pod.ready && pod.is_active() && !pod.stays_with_node())
+        {
+            let Some(workload) = long_running_owner(pod).filter(|_| should_be_ready(pod)) else { continue };
+            let count = unready.entry(workload).or_default();
+            *count += 1;
+            if *count > allowance.of(workload) {
+                return Err(WaitFor::new(
+                    WaitKind::Workload,
+                    format!("{workload} to be ready ({})", pod.describe()),
+                ));
+            }
+        }
+        Ok(())
     }
 
     /// Checks that the pods evicted from dead nodes have ready successors. Only critical pods count, unless

@@ -42,6 +42,20 @@ pub(crate) enum Action {
     Evict(Subject, Vec<Arc<Pod>>),
     /// Evict the pod that this process runs in, and leave the rest to the Job's next pod.
     EvictOwnPod(Subject, Arc<Pod>),
+    /// Run `--check`.
+    RunCheck {
+        group: GroupName,
+        /// Whether one of the group's drains has moved its pods in this run.
+        after_drain: bool,
+    },
+    /// Leave a drained instance running until its group's soak has passed.
+    Keep(Subject),
+    /// Leave a new instance that a rollback has drained running, and label it out of Service load balancers.
+    SetAside(Subject),
+    BeginSoak(GroupName),
+    PassSoak(GroupName),
+    /// Take up the drain of a kept instance again, which then ends in its termination.
+    Release(Subject),
     /// Delete a drained Node whose name the replacement will get.
     DeleteNode(Subject),
     Terminate {
@@ -77,6 +91,10 @@ impl Action {
             | Self::EvictOwnPod(..)
             | Self::DeleteNode(_)
             | Self::Terminate { .. }
+            | Self::RunCheck { .. }
+            | Self::Keep(_)
+            | Self::SetAside(_)
+            | Self::PassSoak(_)
             | Self::FinishGroup(_) => true,
             // The API server itself checks an eviction, against the pod's UID and its budget.
             Self::Evict(..)
@@ -86,14 +104,24 @@ impl Action {
             | Self::RemoveInheritedMarks(_)
             | Self::Deregister(..)
             | Self::Refill(_)
+            | Self::BeginSoak(_)
+            | Self::Release(_)
             | Self::ReportReplaced(_) => false,
         }
     }
 
     pub(crate) fn group(&self) -> &GroupName {
         match self {
-            Self::BeginGroup(group) | Self::Refill(group) | Self::FinishGroup(group) => group,
+            Self::BeginGroup(group)
+            | Self::Refill(group)
+            | Self::RunCheck { group, .. }
+            | Self::BeginSoak(group)
+            | Self::PassSoak(group)
+            | Self::FinishGroup(group) => group,
             Self::Taint(subject)
+            | Self::Keep(subject)
+            | Self::SetAside(subject)
+            | Self::Release(subject)
             | Self::DisableScaleDown(subject)
             | Self::RemoveInheritedMarks(subject)
             | Self::MarkForSurge(subject)

@@ -30,6 +30,7 @@ pub(super) fn due<'a>(context: Context<'a>, group: &'a Group) -> Vec<Action> {
         if plan.cloud.reuses_names
             && context.is_replacement(instance)
             && !state.inherited_marks_removed
+            && !plan.record.rejects(&instance.id)
             && has_old_marks()
         {
             return Some(Action::RemoveInheritedMarks(subject()));

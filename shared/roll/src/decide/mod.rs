@@ -9,6 +9,7 @@ mod group;
 mod marks;
 mod queue;
 mod refill;
+mod rollback;
 
 use kops_model::{Role, snapshot::Group};
 
@@ -28,6 +29,9 @@ use crate::{context::Context, event::Subject, plan, wait::WaitFor};
 /// The state must have observed the snapshot. Each action is safe by itself. After one that
 /// [needs a consistent read](Action::needs_consistent_read), the others may not be, so decide again.
 pub(crate) fn decide(context: Context) -> Decision {
+    if context.plan.steering.rollback {
+        return rollback::decide(context);
+    }
     if let Some(group) = groups_to_refill(context).next() {
         return Decision::act(Action::Refill(group.name().clone()));
     }
@@ -36,6 +40,9 @@ pub(crate) fn decide(context: Context) -> Decision {
     }
     let groups = current_groups(context);
     if groups.is_empty() {
+        if context.state.is_paused && context.state.ending.is_none() {
+            return Decision::wait(context.health_wait(None, WaitFor::resume()));
+        }
         return match check_roll_is_done(context) {
             Ok(()) => Decision::default(),
             Err(reason) => Decision::wait(context.health_wait(None, reason)),
@@ -53,6 +60,9 @@ pub(crate) fn decide(context: Context) -> Decision {
 
 /// The detached instances that should go back into a load balancer, so that the next surge can start.
 pub(crate) fn reregistrations(context: Context) -> Vec<Reregistration> {
+    if context.plan.steering.rollback {
+        return Vec::new();
+    }
     let rolls = current_groups(context).into_iter().filter_map(|group| GroupRoll::new(context, group));
     rolls.flat_map(|roll| roll.reregistrations()).collect()
 }
@@ -102,9 +112,19 @@ fn check_roll_is_done(context: Context) -> Result<(), WaitFor> {
 /// then API servers, and workers last. A role begins only when every group of the roles before it is finished.
 fn current_groups<'a>(context: Context<'a>) -> Vec<&'a Group> {
     let (plan, state) = (context.plan, context.state);
-    let unfinished = plan.groups.iter().filter(|group| group.open && !state.is_finished(&group.name));
-    let mut groups: Vec<_> = unfinished.filter_map(|group| context.snapshot.group(&group.name)).collect();
-    let Some(role) = groups.iter().map(|group| group.role()).min() else { return groups };
+    let open = || plan.groups.iter().filter(|it| it.open).filter_map(|it| context.snapshot.group(&it.name));
+    let mut groups: Vec<_> = open().filter(|group| !state.is_finished(group.name())).collect();
+    let mut first_role = groups.iter().map(|group| group.role()).min();
+    if state.begins_nothing() {
+        // A group that has not begun still gets its turn for what an earlier run left in flight. It does not
+        // overtake the instances of an earlier role, even if this run will not replace those.
+        groups.retain(|group| {
+            state.is_rolling(group.name()) || context.remaining(group).any(|it| context.may_go_on_with(it))
+        });
+        let is_left = |it: &&Group| !plan.only_taints(it.name()) && context.remaining(it).next().is_some();
+        first_role = groups.iter().copied().chain(open().filter(is_left)).map(Group::role).min();
+    }
+    let Some(role) = first_role else { return groups };
     groups.retain(|group| group.role() == role);
 
     let has_drain = |group: &Group| group.instances.iter().any(|it| state.drain(&it.id).is_some());

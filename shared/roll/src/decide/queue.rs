@@ -108,7 +108,8 @@ struct SortKey {
 pub(super) fn candidates<'a>(context: Context<'a>, group: &'a Group) -> Vec<Candidate<'a>> {
     let candidate =
         |instance| Candidate { instance, availability: Availability::of(context, group, instance) };
-    let mut queue: Vec<_> = context.remaining(group).map(candidate).collect();
+    let mut queue: Vec<_> =
+        context.remaining(group).filter(|it| context.may_go_on_with(it)).map(candidate).collect();
     // While any selected instance has no kubelet, the group is short already, so the others stay. For one
     // that is joining, the whole group therefore waits until it has joined or counts as dead.
     if queue.iter().any(|it| it.availability.has_no_kubelet()) {

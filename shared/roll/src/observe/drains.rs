@@ -13,7 +13,7 @@ use crate::{
     event::{Event, Subject},
     plan::Plan,
     policy::WorkloadWait,
-    state::{Drain, GivenUp, RollState},
+    state::{Drain, GivenUp, Phase, RollState},
     workloads::long_running_owner,
 };
 
@@ -56,9 +56,9 @@ impl RollState {
         let (is_consistent, has_drain_mark) =
             (freshness == Freshness::Consistent, node.has_mark(Mark::Drain));
         let phase = &mut self.instance_mut(&instance.id).phase;
-        if let Some(drain) = phase.drain() {
-            // A cached Node without our mark may just be older than our cordon.
-            let was_uncordoned = !node.unschedulable && (is_consistent || has_drain_mark);
+        // A cached Node without our mark may just be older than our cordon.
+        let was_uncordoned = !node.unschedulable && (is_consistent || has_drain_mark);
+        if let Phase::Draining(drain) | Phase::Kept(drain) | Phase::Terminating(Some(drain)) = &phase {
             let has_joined_since = !drain.had_node;
             if (was_uncordoned || has_joined_since) && !drain.gave_up(&GivenUp::Cordon) {
                 phase.cancel_drain();

@@ -18,7 +18,7 @@ use crate::{
 impl RollState {
     pub(super) fn observe_surges(&mut self, snapshot: &Snapshot, plan: &Plan, now: Instant) {
         for (_, instance) in plan.instances_to_replace(snapshot) {
-            let InstanceState { surge, surges_undone, .. } = self.instance_mut(&instance.id);
+            let InstanceState { surge, surges_undone, phase, .. } = self.instance_mut(&instance.id);
             if instance.is_marked_for_surge() {
                 surge.mark();
             }
@@ -31,6 +31,16 @@ impl RollState {
                 // Someone has shrunk the pool that we grew, and that took the replacement away.
                 *surge = SurgePhase::Marked;
                 *surges_undone += 1;
+                phase.resume_drain();
+            }
+        }
+    }
+
+    /// Finds the instances that an earlier run has begun.
+    pub(super) fn observe_beginnings(&mut self, plan: &Plan) {
+        for id in &plan.selected {
+            if self.surge(id).is_reserved() || self.drain(id).is_some() {
+                self.instance_mut(id).has_begun = true;
             }
         }
     }
@@ -47,11 +57,7 @@ impl RollState {
         let mut events = Vec::new();
         for group in plan.groups_to_replace() {
             for planned in group.selected() {
-                let subject = || Subject {
-                    group: group.name.clone(),
-                    instance: planned.id.clone(),
-                    node: planned.node.clone(),
-                };
+                let subject = || group.subject(planned);
                 match (self.phase(&planned.id), present.contains(&planned.id)) {
                     // Only a stale reading lacked it.
                     (Phase::Vanished, true) => self.instance_mut(&planned.id).phase = Phase::Waiting,
@@ -61,7 +67,7 @@ impl RollState {
                         self.record_termination(&subject(), plan, now);
                         events.push(Event::Terminated(subject()));
                     }
-                    (Phase::Waiting | Phase::Draining(_), false) => {
+                    (Phase::Waiting | Phase::Draining(_) | Phase::Kept(_), false) => {
                         self.record_vanished(&subject());
                         events.push(Event::Vanished(subject()));
                     }
@@ -72,7 +78,8 @@ impl RollState {
     }
 
     fn record_vanished(&mut self, subject: &Subject) {
-        self.instance_mut(&subject.instance).phase = Phase::Vanished;
+        let instance = self.instance_mut(&subject.instance);
+        (instance.phase, instance.in_flight_since) = (Phase::Vanished, None);
         if let Some(group) = self.groups.get_mut(&subject.group) {
             group.replacements = Replacements::Launching;
         }

@@ -4,6 +4,7 @@ mod balancers;
 mod drains;
 mod health;
 mod instances;
+mod soaks;
 
 use std::{collections::BTreeSet, time::Duration};
 
@@ -45,6 +46,7 @@ impl RollState {
             }
             Some(_) => {}
         }
+        let has_gap = self.readings.is_some_and(|readings| readings.interrupted);
         let first = self.readings.map_or(now, |readings| readings.first);
         self.readings = Some(Readings { first, latest: now, interrupted: false });
 
@@ -53,11 +55,13 @@ impl RollState {
         self.observe_surges(snapshot, plan, now);
         let mut events = self.observe_departures(snapshot, plan, now);
         events.extend(self.observe_drains(snapshot, freshness, plan, now));
+        self.observe_beginnings(plan);
         self.observe_workloads(snapshot, plan, now);
         for group in &snapshot.groups {
             if self.is_rolling(group.name()) {
                 self.observe_balancers(snapshot, group, plan, now);
                 self.observe_replacements(snapshot, group, plan, now);
+                self.observe_soak(snapshot, group, plan, now, has_gap);
             }
         }
         events

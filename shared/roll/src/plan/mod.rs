@@ -5,6 +5,7 @@
 
 mod select;
 mod shape;
+mod steering;
 mod taints;
 
 use std::{collections::BTreeSet, ops::RangeInclusive, sync::Arc, time::Duration};
@@ -14,7 +15,6 @@ use kops_etcd::{backup::Backups, stored::Stored};
 use kops_model::{
     GroupName, InstanceId, NodeName, Role, Skipped, Standing,
     cloud::{Capabilities, Surge},
-    duration,
     lease::Lease,
     marks::Mark,
     node::Node,
@@ -27,21 +27,21 @@ pub use self::shape::Shape;
 pub(crate) use self::{
     select::matches_group_filters,
     shape::{groups_at_once, max_evicting_nodes},
+    steering::is_new,
 };
 pub use crate::blocker::released::{Blocker, BlockerKind};
 use crate::{
     blocker::{self, Kind},
+    event::Subject,
     limits::Limits,
     policy::{Mode, Policy},
     record::Record,
+    steering::{Progress, Request, Steering},
 };
 
 /// While etcd-manager changes etcd's version it restarts the members by itself, so a member that has
 /// served for a few seconds may be about to stop again.
 const MIN_READY_DURING_ETCD_UPGRADE: Duration = Duration::from_mins(2);
-
-/// How far the cloud's clock may be from ours.
-const MAX_CLOCK_SKEW: Duration = Duration::from_secs(30);
 
 /// A selection that names something the cluster does not have.
 #[derive(Debug, thiserror::Error)]
@@ -97,6 +97,22 @@ pub struct Plan {
     /// What the state store has on etcd. It is read only if the control plane is rolled.
     #[serde(skip)]
     pub(crate) etcd: Option<Stored>,
+    #[serde(skip)]
+    pub(crate) made_at: Timestamp,
+    #[serde(skip)]
+    pub(crate) steering: Steering,
+    /// Whether its run takes requests through the Lease, and tells there how far it is.
+    #[serde(skip)]
+    pub(crate) is_steered: bool,
+    /// The operator's request, as it was found in the Lease.
+    #[serde(skip)]
+    pub(crate) request: Option<Request>,
+    /// The progress of the latest run, as it was found in the Lease.
+    #[serde(skip)]
+    pub(crate) progress: Option<Progress>,
+    /// For a rollback, the old instances that it puts back into service.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub(crate) restored: Vec<Subject>,
 }
 
 /// One group's part of a plan.
@@ -161,6 +177,10 @@ impl GroupPlan {
         self.instances.iter().filter(|instance| instance.selected)
     }
 
+    pub(crate) fn subject(&self, instance: &InstancePlan) -> Subject {
+        Subject { group: self.name.clone(), instance: instance.id.clone(), node: instance.node.clone() }
+    }
+
     /// How many instances this run replaces.
     pub fn to_replace(&self) -> usize {
         if self.limits.drain_and_terminate { self.selected().count() } else { 0 }
@@ -172,6 +192,7 @@ impl Plan {
     pub fn has_work(&self) -> bool {
         let has_roll_to_abort = self.earlier().is_some() || self.instances().any(|instance| instance.tagged);
         self.policy.is_abort() && has_roll_to_abort
+            || !self.restored.is_empty()
             || !self.marked.is_empty()
             || self.groups.iter().any(|group| group.open)
     }
@@ -230,6 +251,11 @@ impl Plan {
 
     pub(crate) fn groups_to_replace(&self) -> impl Iterator<Item = &GroupPlan> {
         self.groups.iter().filter(|group| group.to_replace() > 0)
+    }
+
+    /// The instances that this run replaces, as they were when the plan was made.
+    pub(crate) fn subjects_to_replace(&self) -> impl Iterator<Item = Subject> {
+        self.groups_to_replace().flat_map(|group| group.selected().map(|instance| group.subject(instance)))
     }
 
     pub(crate) fn rolls_control_plane(&self) -> bool {
@@ -295,11 +321,8 @@ impl Plan {
 
     /// Whether `instance` was launched during this roll, in this run or in an earlier one.
     pub(crate) fn launched_during_roll(&self, instance: &Instance) -> bool {
-        let is_after_roll_began = |launched: Timestamp| {
-            duration::since(launched, self.record.began) < MAX_CLOCK_SKEW
-                && launched > self.record.baseline.last_launch.unwrap_or(self.record.began)
-        };
-        !self.initial_instances.contains(&instance.id) || instance.launched.is_some_and(is_after_roll_began)
+        !self.initial_instances.contains(&instance.id)
+            || instance.launched.is_some_and(|at| self.record.is_during_roll(at))
     }
 
     /// Whether `instance` runs the configuration that the roll is bringing in. Pods that fail on such an
@@ -313,7 +336,7 @@ impl Plan {
     }
 
     /// What the Lease should remember once this run is done: only what it did not cover.
-    pub(crate) fn record_when_done(&self, mut record: Record) -> Option<String> {
+    pub(crate) fn record_when_done(&self, mut record: Record) -> Option<Record> {
         let before = record.clone();
         let is_left = |instance: &InstancePlan| {
             !instance.selected && (instance.needs_update || before.forces(&instance.id))
@@ -321,11 +344,11 @@ impl Plan {
         // Replacing a few instances by name does not finish a roll of their whole group.
         let is_finished = |group: &GroupPlan| {
             self.policy.selection.mode() != Mode::Named
-                || before.named_only.contains(&group.name)
-                || !group.instances.iter().any(is_left)
+                || !before.steered.has_set_aside_any_of(&group.name)
+                    && (before.named_only.contains(&group.name) || !group.instances.iter().any(is_left))
         };
         record.forget_groups(|name| self.group(name).is_some_and(is_finished));
-        if self.policy.is_abort() { None } else { record.to_annotation() }
+        (!self.policy.is_abort()).then_some(record)
     }
 }
 

@@ -5,16 +5,19 @@ use std::collections::BTreeSet;
 use kops_model::{
     InstanceId, Role, Standing, closest,
     cloud::{Capabilities, Refill},
+    duration,
     lease::Lease,
     marks::Mark,
-    snapshot::{Group, Instance, Snapshot},
+    snapshot::{Group, Instance, Reason, Snapshot},
+    spec::Amount,
 };
 
-use super::{GroupPlan, InstancePlan, Plan, Shape, UnknownName, lacks_a_machine, taints};
+use super::{GroupPlan, InstancePlan, Plan, Shape, UnknownName, lacks_a_machine, steering, taints};
 use crate::{
     limits::Limits,
     policy::{Mode, Policy},
     record::{Forced, Record},
+    steering::Steering,
 };
 
 impl Plan {
@@ -25,9 +28,23 @@ impl Plan {
         lease: Option<Lease>,
         policy: Policy,
     ) -> Result<Self, UnknownName> {
-        let earlier = lease.as_ref().and_then(|lease| Record::parse(lease.record.as_deref()?));
-        let is_resumed = earlier.is_some();
-        let mut record = earlier.unwrap_or_else(|| Record::new(snapshot.taken));
+        Self::select_steered(snapshot, cloud, lease, policy, Steering::default())
+    }
+
+    pub(crate) fn select_steered(
+        snapshot: &Snapshot,
+        cloud: Capabilities,
+        lease: Option<Lease>,
+        policy: Policy,
+        mut steering: Steering,
+    ) -> Result<Self, UnknownName> {
+        let (mut record, is_resumed) =
+            match lease.as_ref().and_then(|it| Record::parse(it.record.as_deref()?)) {
+                // A partial roll left nothing half done, and may have ended long ago.
+                Some(earlier) if earlier.steered.partial => (earlier.only_selection(snapshot.taken), false),
+                Some(earlier) => (earlier, true),
+                None => (Record::new(snapshot.taken), false),
+            };
         check_names(snapshot, &policy, &record)?;
 
         let present = || snapshot.instances().filter(|(_, instance)| instance.standing != Standing::Leaving);
@@ -38,14 +55,21 @@ impl Plan {
         if !is_resumed {
             record.baseline.last_launch = present().filter_map(|(_, instance)| instance.launched).max();
         }
-        let selector = Selector { snapshot, cloud, policy: &policy, record: &record };
-        let groups: Vec<_> = (snapshot.groups.iter())
-            .filter(|group| matches_group_filters(group, &policy) && is_in_the_cloud(group))
-            .map(|group| selector.plan_group(group))
-            .collect();
+        record.steered.kept.retain(|id, _| initial_instances.contains(id));
+        record.steered.rejected.retain(|id, _| initial_instances.contains(id));
+        let covered =
+            || snapshot.groups.iter().filter(|it| matches_group_filters(it, &policy) && is_in_the_cloud(it));
+        let mode = if steering.rollback { Mode::Rollback } else { policy.selection.mode() };
+        if !matches!(mode, Mode::Abort | Mode::Rollback) {
+            steering.soak = steering.soak.or_else(|| steering::unfinished_soak(&record, covered()));
+        }
+        let soaks = steering.soak.is_some_and(|soak| !soak.is_zero());
+        let selector =
+            Selector { snapshot, cloud, policy: &policy, record: &record, mode, soaks, steering: &steering };
+        let groups: Vec<_> = covered().map(|group| selector.plan_group(group)).collect();
         let mut plan = Self {
             cluster: snapshot.specs.cluster.name.clone(),
-            shape: Shape::of(&groups, &policy),
+            shape: Shape::of(&groups, &policy, soaks),
             selected: groups.iter().flat_map(GroupPlan::selected).map(|it| it.id.clone()).collect(),
             groups,
             blockers: Vec::new(),
@@ -56,6 +80,12 @@ impl Plan {
             specs: snapshot.specs.clone(),
             cloud,
             etcd: None,
+            restored: if steering.rollback { steering::to_restore(&record, snapshot) } else { Vec::new() },
+            steering,
+            made_at: snapshot.taken,
+            is_steered: false,
+            request: None,
+            progress: None,
             policy,
             lease,
             initial_instances,
@@ -63,9 +93,17 @@ impl Plan {
             record,
             is_resumed,
         };
-        plan.add_selection_to_record(snapshot);
+        if mode == Mode::Rollback {
+            plan.add_rollback_to_record(snapshot);
+        } else {
+            plan.add_selection_to_record(snapshot);
+        }
         for (group, instance) in present() {
+            let stays_as_it_is = plan.record.steered.has_set_aside(&instance.id)
+                && !plan.is_selected(instance)
+                && mode != Mode::Abort;
             if let Some(node) = &instance.node
+                && !stays_as_it_is
                 && plan.has_marks_to_remove(group, node)
             {
                 plan.marked.push(node.name.clone());
@@ -74,14 +112,36 @@ impl Plan {
         Ok(plan)
     }
 
+    fn add_rollback_to_record(&mut self, snapshot: &Snapshot) {
+        let groups = snapshot.groups.iter().filter(|group| steering::can_go_back(&self.record, group));
+        let names: Vec<_> = groups.map(|group| group.name().clone()).collect();
+        self.record.steered.rolled_back.extend(names);
+        for group in &self.groups {
+            self.record
+                .steered
+                .rejected
+                .extend(group.selected().map(|it| (it.id.clone(), group.name.clone())));
+        }
+    }
+
     fn add_selection_to_record(&mut self, snapshot: &Snapshot) {
+        let soak = self.soak();
         let (record, selection) = (&mut self.record, &self.policy.selection);
+        if selection.abort {
+            record.steered.rolled_back.clear();
+            record.steered.rejected.clear();
+        }
         record.groups.retain(|name| snapshot.group(name).is_some_and(is_in_the_cloud));
         // The first release did not record which groups were in the roll only for named instances.
         if self.is_resumed && record.is_of_first_release() && !record.chosen.is_empty() {
             record.named_only.clone_from(&record.groups);
         }
         for planned in self.groups.iter().filter(|group| group.to_replace() > 0) {
+            if !selection.abort {
+                record.steered.rolled_back.remove(&planned.name);
+                record.steered.soaked.remove(&planned.name);
+                record.steered.soak_seconds = soak.map(|soak| soak.as_secs().max(1));
+            }
             let is_added = record.groups.insert(planned.name.clone());
             if !selection.names_instances() {
                 record.named_only.remove(&planned.name);
@@ -108,7 +168,7 @@ impl Plan {
             }
             group.open &= group.instances.iter().any(|instance| instance.selected);
         }
-        self.shape = Shape::of(&self.groups, &self.policy);
+        self.shape = Shape::of(&self.groups, &self.policy, self.soak().is_some());
     }
 }
 
@@ -157,6 +217,9 @@ struct Selector<'a> {
     policy: &'a Policy,
     /// It does not have this run's selection yet.
     record: &'a Record,
+    steering: &'a Steering,
+    mode: Mode,
+    soaks: bool,
 }
 
 impl Selector<'_> {
@@ -164,11 +227,10 @@ impl Selector<'_> {
         let has_full_capacity = has_full_capacity(group);
         let instances: Vec<_> = (group.instances.iter())
             .filter(|instance| instance.standing != Standing::Leaving)
-            .map(|instance| self.plan_instance(instance, has_full_capacity))
+            .map(|instance| self.plan_instance(group, instance, has_full_capacity))
             .collect();
         let selected = || instances.iter().filter(|instance| instance.selected);
         let in_service = selected().filter(|instance| instance.standing != Standing::Warm).count();
-        let cluster_settings = &self.snapshot.specs.cluster.spec.rolling_update;
         // An earlier run may have terminated the group's last old instance, and not seen its replacement.
         // With `--cloudonly` it left no record of that, which matters where the cloud does not refill.
         let awaits_refill = self.cloud.refill == Refill::OnRequest && lacks_a_machine(group, |_| true);
@@ -177,10 +239,10 @@ impl Selector<'_> {
         GroupPlan {
             name: group.name().clone(),
             role: group.role(),
-            limits: Limits::new(group, cluster_settings, in_service, self.policy, self.cloud),
+            limits: self.limits(group, in_service),
             open: selected().next().is_some()
                 || self.policy.selection.exact
-                || is_unfinished && !self.policy.is_abort(),
+                || is_unfinished && !matches!(self.mode, Mode::Abort | Mode::Rollback),
             min: group.pool.as_ref().map_or(0, |pool| pool.min),
             target: group.desired(),
             max: group.pool.as_ref().map_or(0, |pool| pool.max),
@@ -188,11 +250,32 @@ impl Selector<'_> {
         }
     }
 
-    fn plan_instance(&self, instance: &Instance, group_has_full_capacity: bool) -> InstancePlan {
-        let mode = self.policy.selection.mode();
-        let selected = match mode {
-            Mode::Outdated => instance.needs_update(),
+    fn limits(&self, group: &Group, selected: usize) -> Limits {
+        let cluster_settings = &self.snapshot.specs.cluster.spec.rolling_update;
+        let limits = Limits::new(group, cluster_settings, selected, self.policy, self.cloud);
+        if !self.soaks || limits.max_surge > 0 || group.role() == Role::Bastion {
+            return limits;
+        }
+        // A kept instance runs beside its replacement anyway, so that may as well be launched first.
+        let mut with_surge = self.policy.clone();
+        with_surge.overrides.max_surge = Some(Amount::Count(1));
+        Limits::new(group, cluster_settings, selected, &with_surge, self.cloud)
+    }
+
+    fn plan_instance(
+        &self,
+        group: &Group,
+        instance: &Instance,
+        group_has_full_capacity: bool,
+    ) -> InstancePlan {
+        let age = instance.launched.map(|at| duration::since(at, self.snapshot.taken));
+        let exceeded_age = self.steering.older_than.filter(|limit| age > Some(*limit));
+        let selected = match self.mode {
+            Mode::Outdated => instance.needs_update() || exceeded_age.is_some(),
             Mode::Forced => instance.needs_update() || self.record.forces(&instance.id),
+            Mode::Rollback => {
+                steering::is_new(self.record, instance) && steering::can_go_back(self.record, group)
+            }
             Mode::Named => self.is_named(instance) || self.has_inherited_surge(instance),
             Mode::Abort => {
                 instance.standing == Standing::Detached && group_has_full_capacity
@@ -200,8 +283,20 @@ impl Selector<'_> {
             }
         };
         let mut reasons: Vec<_> = instance.reasons.iter().map(ToString::to_string).collect();
-        if selected && reasons.is_empty() {
-            reasons.push(if mode == Mode::Named { "chosen with --instance" } else { "forced" }.into());
+        if selected && self.mode == Mode::Rollback {
+            reasons = vec!["launched by the roll".into()];
+        } else if selected && reasons.is_empty() {
+            reasons.push(match (self.mode, exceeded_age) {
+                (Mode::Named, _) => "chosen with --instance".into(),
+                (Mode::Outdated, Some(limit)) => format!("older than {}", duration::show_with_days(limit)),
+                _ => "forced".into(),
+            });
+        } else if self.record.keeps(&instance.id) {
+            reasons.retain(|reason| *reason != Reason::HalfDrained.to_string());
+            reasons.push("kept by a soak".into());
+        } else if self.record.rejects(&instance.id) {
+            reasons.retain(|reason| *reason != Reason::HalfDrained.to_string());
+            reasons.push("rolled back".into());
         }
         InstancePlan {
             id: instance.id.clone(),

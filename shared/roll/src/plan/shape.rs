@@ -1,6 +1,6 @@
 //! The order in which groups go, and the peaks that a run can reach.
 
-use kops_model::{GroupName, Role};
+use kops_model::{GroupName, Role, Standing};
 use serde::Serialize;
 
 use super::GroupPlan;
@@ -29,7 +29,7 @@ pub(crate) fn groups_at_once(role: Role, policy: &Policy) -> usize {
 }
 
 impl Shape {
-    pub(super) fn of(groups: &[GroupPlan], policy: &Policy) -> Self {
+    pub(super) fn of(groups: &[GroupPlan], policy: &Policy, soaks: bool) -> Self {
         let mut rolled: Vec<_> = groups.iter().filter(|group| group.to_replace() > 0).collect();
         rolled.sort_by_key(|group| group.role);
         let limits =
@@ -46,8 +46,14 @@ impl Shape {
                 values.sort_unstable();
                 values.iter().rev().take(width).sum::<usize>()
             };
-            shape.most_extra_instances =
-                shape.most_extra_instances.max(peak(&|group| limits(group).max_surge));
+            let extra = |group: &GroupPlan| {
+                if soaks && group.can_keep() {
+                    group.selected().filter(|instance| instance.standing != Standing::Warm).count()
+                } else {
+                    limits(group).max_surge
+                }
+            };
+            shape.most_extra_instances = shape.most_extra_instances.max(peak(&extra));
             if peers[0].role != Role::Bastion && !policy.cloud_only {
                 let draining = peak(&|group| limits(group).max_draining.min(group.to_replace()));
                 shape.most_draining =

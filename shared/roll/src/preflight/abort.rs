@@ -21,7 +21,11 @@ pub(super) fn keep_needed_instances(plan: &mut Plan, snapshot: &Snapshot) -> Vec
             let taint = plan.blocking_taint(snapshot, group, other)?;
             Some(format!("{} has the taint {taint}", other.id))
         });
-        if let Some(why) = failure_on_new_nodes.clone().or(tainted_node) {
+        let soak = plan.record.keeps(&instance.id).then(|| {
+            "its soak has not passed; to terminate it all the same, run the roll again with --soak 0"
+                .to_owned()
+        });
+        if let Some(why) = failure_on_new_nodes.clone().or(tainted_node).or(soak) {
             kept.insert(instance.id.clone(), why);
         }
     }

@@ -5,6 +5,8 @@ mod blockers;
 mod error;
 mod forecast;
 mod rights;
+mod rollback;
+mod steering;
 mod warnings;
 
 use std::sync::Arc;
@@ -15,7 +17,7 @@ use kops_etcd::member_health;
 use kops_model::{
     Fault, FaultKind, KubeView, Role, Skipped,
     cloud::Surge,
-    lease::Lease,
+    lease::AnnotatedLease,
     snapshot::Snapshot,
     spec::{Amount, Specs},
 };
@@ -23,7 +25,10 @@ use kops_provider::{Depth, GroupWork, Reading};
 
 pub use self::error::PlanError;
 use self::forecast::Forecast;
-pub(crate) use self::rights::verify_rights;
+pub(crate) use self::{
+    rights::verify_rights,
+    rollback::{budget_that_holds, way_out},
+};
 use crate::{
     blocker::{Blocker, Kind},
     clients::{Clients, Cluster, Leases},
@@ -31,6 +36,7 @@ use crate::{
     plan::Plan,
     policy::Policy,
     record::Record,
+    steering::{Progress, Request, Steering, Task},
 };
 
 /// The check that a plan lists as skipped when the Lease may not be read.
@@ -44,6 +50,23 @@ pub async fn make_plan(
     depth: Depth,
     now: Timestamp,
 ) -> Result<Plan, PlanError> {
+    let mut plan = make_steered_plan(clients, specs, policy, Steering::default(), depth, now).await?;
+    plan.is_steered = false;
+    Ok(plan)
+}
+
+/// Like [`make_plan`], with `steering`. The run of this plan can also be paused and stopped through the Lease.
+pub async fn make_steered_plan(
+    clients: Clients<'_, impl Cluster + Leases>,
+    specs: Arc<Specs>,
+    mut policy: Policy,
+    steering: Steering,
+    depth: Depth,
+    now: Timestamp,
+) -> Result<Plan, PlanError> {
+    if steering.rollback {
+        policy = rollback::policy(policy);
+    }
     let read_fleet = async { clients.cloud.fleet(Reading::Repeated).await.map_err(PlanError::Cloud) };
     let (fleet, (kube, lease)) = futures::try_join!(read_fleet, read_nodes_and_lease(clients.kube, &policy))?;
     let mut snapshot = Snapshot::new(specs, Some(&fleet), kube, now);
@@ -54,21 +77,28 @@ pub async fn make_plan(
         Err(fault) if fault.kind == FaultKind::Denied => or_skip(Err(fault), LOCK_CHECK, &mut skipped),
         lease => lease.map_err(PlanError::Kubernetes)?,
     };
+    let request = lease.as_ref().and_then(|it| it.request.as_deref()).map(Request::parse);
+    let progress = lease.as_ref().and_then(|it| Progress::parse(it.progress.as_deref()?));
+    let lease = lease.map(|annotated| annotated.lease);
     if let Some(earlier) = lease.as_ref().and_then(|lease| Record::parse(lease.record.as_deref()?)) {
         earlier.correct_reasons(&mut snapshot);
     }
-    let mut plan = Plan::select(&snapshot, fleet.capabilities, lease, policy)?;
+    let mut plan = Plan::select_steered(&snapshot, fleet.capabilities, lease, policy, steering)?;
+    (plan.is_steered, plan.request, plan.progress) = (true, request, progress);
     let mut found = Vec::new();
     if plan.groups.iter().any(|group| group.open) {
         if !plan.policy.cloud_only {
             read_workloads(clients.kube, &mut snapshot, &mut skipped).await.map_err(PlanError::Kubernetes)?;
         }
-        let checked = check_cloud_and_store(clients, &mut plan, &mut snapshot, depth, &mut skipped).await;
-        found = checked.map_err(PlanError::Cloud)?;
+        // A rollback launches and terminates nothing, so nothing in the cloud or the store can block it.
+        if plan.task() != Task::Rollback {
+            let checked = check_cloud_and_store(clients, &mut plan, &mut snapshot, depth, &mut skipped).await;
+            found = checked.map_err(PlanError::Cloud)?;
+        }
     }
     skipped.extend(skipped_surge(&plan, &snapshot));
     let mut forecast = Forecast::default();
-    if !plan.policy.is_abort() {
+    if plan.task() == Task::Roll {
         forecast = forecast::make(clients, &mut plan, &snapshot, depth).await;
     }
     found.extend(forecast.blockers);
@@ -84,9 +114,14 @@ pub async fn make_plan(
 
 /// Adds to `plan` the blockers that were `found` in the cloud and the store, and what `snapshot` shows.
 pub(crate) fn add_blockers_and_warnings(plan: &mut Plan, snapshot: &Snapshot, mut found: Vec<Blocker>) {
+    if plan.task() == Task::Rollback {
+        return rollback::add_blockers_and_warnings(plan, snapshot);
+    }
     let kept = if plan.policy.is_abort() { abort::keep_needed_instances(plan, snapshot) } else { Vec::new() };
     plan.warnings = warnings::find(plan, snapshot);
     plan.warnings.extend(kept);
+    plan.warnings.extend(steering::warnings(plan));
+    found.extend(steering::rolled_back(plan, snapshot));
     found.extend(blockers::find(plan, snapshot));
     found.sort();
     found.dedup();
@@ -117,14 +152,14 @@ fn or_skip<T>(result: Result<T, Fault>, check: &str, skipped: &mut Vec<Skipped>)
 async fn read_nodes_and_lease(
     kube: &(impl Cluster + Leases),
     policy: &Policy,
-) -> Result<(Option<KubeView>, Result<Option<Lease>, Fault>), PlanError> {
+) -> Result<(Option<KubeView>, Result<Option<AnnotatedLease>, Fault>), PlanError> {
     if policy.cloud_only {
         return Ok((None, Ok(None)));
     }
-    let (nodes, mut lease) = futures::join!(kube.nodes(), kube.lease());
+    let (nodes, mut lease) = futures::join!(kube.nodes(), kube.annotated_lease());
     let view = KubeView { nodes: nodes.map_err(PlanError::Kubernetes)?, ..KubeView::default() };
     if lease.as_ref().is_err_and(Fault::may_pass) {
-        lease = kube.lease().await;
+        lease = kube.annotated_lease().await;
     }
     Ok((Some(view), lease))
 }

@@ -56,6 +56,9 @@ async fn review(kube: &impl Cluster, right: Right) -> Result<(), Fault> {
 }
 
 async fn dry_run_in_cloud(cloud: &dyn Provider, plan: &Plan) -> Result<(), Fault> {
+    if plan.steering.rollback {
+        return Ok(());
+    }
     if let Some(instance) = plan.groups_to_replace().flat_map(|group| group.selected()).next() {
         only_denials(cloud.check_may_remove(&instance.id).await)?;
     }

@@ -16,9 +16,11 @@ use tokio::time::{Instant, sleep, timeout};
 use super::{Run, nodes::NodeEvent, retry::retry_until};
 use crate::{
     clients::{Cluster, Leases},
-    event::Subject,
+    event::{Outcome, Subject},
     frontend::Frontend,
+    record::{Record, Steered},
     state::{CLOUD_LAG, Phase},
+    steering::Task,
 };
 
 /// How long the cleanup as a whole waits for requests to stop failing.
@@ -47,7 +49,7 @@ type Survivor<'a> = (&'a Group, &'a Instance);
 
 impl<K: Cluster + Leases, F: Frontend> Run<'_, K, F> {
     /// `error` is why the run failed, if it did.
-    pub(super) async fn clean_up(&self, error: Option<&str>) -> CleanupReport {
+    pub(super) async fn clean_up(&self, outcome: Outcome, error: Option<&str>) -> CleanupReport {
         let (mut report, deadline) = (CleanupReport::default(), Instant::now() + CLEANUP_TIMEOUT);
         let snapshot = match self.read_for_cleanup(deadline).await {
             Ok(snapshot) => snapshot,
@@ -59,7 +61,10 @@ impl<K: Cluster + Leases, F: Frontend> Run<'_, K, F> {
                 return report;
             }
         };
-        let survivors = self.find_survivors(&snapshot, &mut report);
+        let mut survivors = self.find_survivors(&snapshot, &mut report);
+        let steered = self.steered_at_end(outcome);
+        self.note_kept(&survivors, &steered, &mut report);
+        survivors.retain(|(_, instance)| !self.stays_set_aside(instance, &steered));
         let mut out_of_balancers = survivors.clone();
         out_of_balancers.retain(|(_, instance)| self.was_drained(instance) || self.may_be_detached(instance));
         let mut to_unmark = survivors.clone();
@@ -83,16 +88,47 @@ impl<K: Cluster + Leases, F: Frontend> Run<'_, K, F> {
             join_all(subjects.iter().map(|it| self.record_event(&snapshot, it, NodeEvent::Failed(error))))
                 .await;
         }
-        self.clean_up_surges(&survivors, deadline, &mut report).await;
+        // The note on kept instances has named them, and a rollback leaves the old ones detached on purpose.
+        survivors.retain(|(_, it)| self.plan.policy.is_abort() || !steered.kept.contains_key(&it.id));
+        if !self.plan.steering.rollback {
+            self.clean_up_surges(&survivors, deadline, &mut report).await;
+        }
 
         let terminated =
             self.state.instances().filter(|(_, instance)| instance.phase.is_terminated()).count();
         let is_unfinished =
             error.is_some() || self.plan.policy.is_abort() || terminated < self.plan.to_replace();
-        if unmarked > 0 && is_unfinished {
+        if unmarked > 0 && is_unfinished && !self.plan.steering.rollback {
             report.notes.insert(0, format!("Removed the roll's marks from {unmarked} node(s)."));
         }
         report
+    }
+
+    /// What the record will say of soaks and rollbacks after a run that ends with `outcome`.
+    fn steered_at_end(&self, outcome: Outcome) -> Steered {
+        let record = self.final_record(outcome).as_deref().and_then(Record::parse);
+        record.map(|record| record.steered).unwrap_or_default()
+    }
+
+    /// Whether `instance` keeps its marks and stays out of its load balancers.
+    ///
+    /// What a rollback has turned down always does. A kept instance goes back into service unless we know that
+    /// its group does not need it: after a stop, which waits for the replacements, or if the run left it alone.
+    fn stays_set_aside(&self, instance: &Instance, steered: &Steered) -> bool {
+        let (plan, id) = (self.plan, &instance.id);
+        steered.rejected.contains_key(id)
+            || plan.task() == Task::Roll
+                && steered.kept.contains_key(id)
+                && (!plan.is_selected(instance) || self.has_wound_down)
+    }
+
+    fn note_kept(&self, survivors: &[Survivor<'_>], steered: &Steered, report: &mut CleanupReport) {
+        let kept =
+            survivors.iter().map(|(_, instance)| &instance.id).filter(|id| steered.kept.contains_key(*id));
+        let kept: Vec<_> = kept.map(InstanceId::as_str).collect();
+        if !kept.is_empty() && self.plan.task() == Task::Roll {
+            report.notes.push(format!("The soak keeps {} old instance(s): {}.", kept.len(), kept.join(", ")));
+        }
     }
 
     /// The instances that go on running. Reports those that are neither surely gone nor fit to go on.
@@ -120,7 +156,9 @@ impl<K: Cluster + Leases, F: Frontend> Run<'_, K, F> {
                 _ if self.has_lost_its_node(instance) => report.left_behind(format!(
                     "{id} is drained and its Node is deleted. Run again, or `abort --yes`, to replace it."
                 )),
-                Phase::Waiting | Phase::Draining(_) | Phase::Vanished => survivors.push((group, instance)),
+                Phase::Waiting | Phase::Draining(_) | Phase::Kept(_) | Phase::Vanished => {
+                    survivors.push((group, instance))
+                }
             }
         }
         survivors
@@ -133,8 +171,9 @@ impl<K: Cluster + Leases, F: Frontend> Run<'_, K, F> {
             || self.plan.record.has_deleted_node_of(instance)
     }
 
-    fn was_drained(&self, instance: &Instance) -> bool {
+    pub(super) fn was_drained(&self, instance: &Instance) -> bool {
         self.state.drain(&instance.id).is_some()
+            || self.state.phase(&instance.id).is_kept()
             || instance.node.as_ref().is_some_and(|node| node.has_mark(Mark::Drain))
     }
 
@@ -142,7 +181,7 @@ impl<K: Cluster + Leases, F: Frontend> Run<'_, K, F> {
         instance.standing == Standing::Detached || self.state.surge(&instance.id).has_started()
     }
 
-    fn may_be_detached(&self, instance: &Instance) -> bool {
+    pub(super) fn may_be_detached(&self, instance: &Instance) -> bool {
         self.plan.surge_detaches()
             && (self.has_surge(instance) || self.state.surge(&instance.id).requested().is_some())
     }
@@ -190,7 +229,9 @@ impl<K: Cluster + Leases, F: Frontend> Run<'_, K, F> {
         let Ok(snapshot) = self.read_for_cleanup(deadline).await else { return };
         let half_drained: Vec<_> = (snapshot.instances())
             .filter(|(_, instance)| {
-                instance.reasons.contains(&Reason::HalfDrained) && !plan.is_selected(instance)
+                instance.reasons.contains(&Reason::HalfDrained)
+                    && !plan.is_selected(instance)
+                    && (plan.policy.is_abort() || !plan.record.steered.has_set_aside(&instance.id))
             })
             .collect();
         // The marks go last, since they tell that cleanup that a node may be out of its load balancers.
@@ -200,7 +241,7 @@ impl<K: Cluster + Leases, F: Frontend> Run<'_, K, F> {
     }
 
     /// Current Nodes, with the cloud as it is or else as it was last seen.
-    async fn read_for_cleanup(&self, deadline: Instant) -> Result<Snapshot, Fault> {
+    pub(super) async fn read_for_cleanup(&self, deadline: Instant) -> Result<Snapshot, Fault> {
         let (cloud, plan) = (self.clients.cloud, self.plan);
         let read_nodes = async {
             if plan.policy.cloud_only {
@@ -223,7 +264,7 @@ impl<K: Cluster + Leases, F: Frontend> Run<'_, K, F> {
     }
 
     /// Removes our marks, from cordoned Nodes first. Returns how many Nodes had some and now have none.
-    async fn unmark_nodes(
+    pub(super) async fn unmark_nodes(
         &self,
         survivors: &[Survivor<'_>],
         deadline: Instant,

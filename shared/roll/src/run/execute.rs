@@ -63,9 +63,15 @@ impl<K: Cluster + Leases, F: Frontend> Run<'_, K, F> {
     }
 
     async fn dispatch(&mut self, snapshot: &Snapshot, action: &Action) -> Result<(), ActionError> {
+        if let Action::MarkForSurge(subject) | Action::RunBeforeDrainHook(subject) | Action::Cordon(subject) =
+            action
+        {
+            self.state.record_beginning(&subject.instance, Instant::now());
+        }
         match action {
             Action::BeginGroup(group) => {
                 self.state.group_mut(group);
+                self.estimate.begin(group, self.began.elapsed());
                 self.reader.expect_change();
                 let instances = self.plan.group(group).map_or(0, |group| group.to_replace());
                 self.frontend.emit(Event::GroupStarted { group: group.clone(), instances });
@@ -75,7 +81,7 @@ impl<K: Cluster + Leases, F: Frontend> Run<'_, K, F> {
             Action::RemoveInheritedMarks(subject) => self.remove_inherited_marks(subject).await?,
             Action::MarkForSurge(subject) => self.mark_for_surge(snapshot, subject).await?,
             Action::StartSurge(subject) => self.start_surge(snapshot, subject).await?,
-            Action::RunBeforeDrainHook(subject) => self.before_drain(subject).await?,
+            Action::RunBeforeDrainHook(subject) => self.before_drain(snapshot, subject).await?,
             Action::Cordon(subject) => self.cordon(snapshot, subject).await?,
             Action::Deregister(subject, balancer, backends) => {
                 self.deregister(subject, balancer, backends).await?
@@ -85,13 +91,22 @@ impl<K: Cluster + Leases, F: Frontend> Run<'_, K, F> {
                 self.evict_own_pod(pod).await?;
                 return Err(EarlyExit::HandedOver.into());
             }
+            Action::RunCheck { group, after_drain } => self.check(group, *after_drain).await?,
+            Action::Keep(subject) => self.keep(snapshot, subject).await?,
+            Action::SetAside(subject) => self.set_aside(subject).await?,
+            Action::BeginSoak(group) => self.begin_soak(snapshot, group),
+            Action::PassSoak(group) => self.pass_soak(group),
+            Action::Release(subject) => self.state.instance_mut(&subject.instance).phase.resume_drain(),
             Action::DeleteNode(subject) => self.delete_node(snapshot, subject).await?,
             Action::Terminate { subject, graceful } => self.terminate(snapshot, subject, *graceful).await?,
             Action::Refill(group) => self.refill(snapshot, group).await?,
-            Action::ReportReplaced(subject) => self.report_replaced(subject).await?,
+            Action::ReportReplaced(subject) => self.report_replaced(snapshot, subject).await?,
             Action::FinishGroup(group) => {
                 self.state.group_mut(group).finished = true;
-                self.frontend.emit(Event::GroupFinished { group: group.clone() });
+                self.estimate.finish(group);
+                if self.state.ending.is_none() || self.is_done_with(group) {
+                    self.frontend.emit(Event::GroupFinished { group: group.clone() });
+                }
             }
         }
         Ok(())

@@ -2,33 +2,45 @@
 
 use std::time::Duration;
 
-use kops_model::snapshot::Snapshot;
-use tokio::time::sleep;
+use futures::future::LocalBoxFuture;
+use kops_model::{GroupName, snapshot::Snapshot};
+use tokio::time::{Instant, sleep};
 
 use super::{EarlyExit, Run, execute::ActionError};
 use crate::{
     clients::{Cluster, Leases},
     event::{Event, Subject},
     frontend::{Answer, Frontend, Hook},
-    state::AfterReplaceHooks,
+    report::{DetailedEvent, Replacement},
+    state::{AfterReplaceHooks, Checked, Soak},
 };
 
 /// How often the lock is looked at while a hook or a refill runs.
 const LOCK_CHECK_INTERVAL: Duration = Duration::from_secs(1);
 
 impl<K: Cluster + Leases, F: Frontend> Run<'_, K, F> {
-    pub(super) async fn before_drain(&mut self, subject: &Subject) -> Result<(), ActionError> {
+    pub(super) async fn before_drain(
+        &mut self,
+        snapshot: &Snapshot,
+        subject: &Subject,
+    ) -> Result<(), ActionError> {
         self.check_lock()?;
-        self.run_hook(Hook::BeforeDrain, subject).await?;
+        let replacement = self.name_replacement(snapshot, subject);
+        self.run_hook(Hook::BeforeDrain, &replacement).await?;
         self.state.instance_mut(&subject.instance).before_drain_hook_ran = true;
         Ok(())
     }
 
-    pub(super) async fn report_replaced(&mut self, subject: &Subject) -> Result<(), ActionError> {
+    pub(super) async fn report_replaced(
+        &mut self,
+        snapshot: &Snapshot,
+        subject: &Subject,
+    ) -> Result<(), ActionError> {
         let policy = &self.plan.policy;
         if policy.after_replace {
             self.check_lock()?;
         }
+        let replacement = self.name_replacement(snapshot, subject);
         // The run that terminated an overdue instance has reported it, so only its hook is left.
         let is_overdue = self.state.after_replace.overdue.contains(subject);
         if is_overdue {
@@ -36,20 +48,42 @@ impl<K: Cluster + Leases, F: Frontend> Run<'_, K, F> {
             self.state.skip_cluster_checks = false;
         } else {
             self.state.group_mut(&subject.group).awaiting_replacement.retain(|other| other != subject);
-            self.frontend.emit(Event::Replaced(subject.clone()));
+            self.state.record_landing(&subject.instance, Instant::now());
+            self.estimate.replaced(&subject.group, self.began.elapsed());
+            self.remember(&replacement);
+            self.frontend.emit_detailed(DetailedEvent::Replaced(replacement.clone()));
         }
         if policy.after_replace {
-            self.run_hook(Hook::AfterReplace, subject).await?;
+            self.run_hook(Hook::AfterReplace, &replacement).await?;
             self.state.after_replace.owed.retain(|owed| owed.instance != subject.instance);
         }
-        let gone = self.state.instances().filter(|(_, instance)| instance.phase.is_gone()).count();
-        if policy.interactive && !self.state.stop_asking && !is_overdue && gone < self.plan.to_replace() {
+        if !is_overdue && !self.state.soak_has_passed(&subject.group) {
             self.prompt().await?;
         }
         Ok(())
     }
 
-    async fn prompt(&mut self) -> Result<(), EarlyExit> {
+    /// Runs `--check` for a group.
+    pub(super) async fn check(&mut self, group: &GroupName, after_drain: bool) -> Result<(), ActionError> {
+        self.check_lock()?;
+        let frontend = self.frontend;
+        let result = self.while_locked(false, Box::pin(frontend.run_check(group))).await?;
+        result.map_err(|why| EarlyExit::Failed(format!("the check failed for {group}: {why}")))?;
+        let state = self.state.group_mut(group);
+        state.checked =
+            state.checked.max(if after_drain { Checked::AfterDrain } else { Checked::BeforeAnyDrain });
+        state.soak.iter_mut().for_each(Soak::record_check);
+        frontend.emit_detailed(DetailedEvent::Checked { group: group.clone() });
+        Ok(())
+    }
+
+    /// With `--interactive`, asks whether to go on, unless no instance is left to begin.
+    pub(super) async fn prompt(&mut self) -> Result<(), EarlyExit> {
+        let done = self.state.instances().filter(|(_, it)| it.phase.is_gone() || it.phase.is_kept()).count();
+        let has_more = done < self.plan.to_replace() && self.state.ending.is_none();
+        if !self.plan.policy.interactive || self.state.stop_asking || !has_more {
+            return Ok(());
+        }
         self.timers.pause();
         match self.interruptible(self.frontend.ask()).await? {
             Answer::Yes => {}
@@ -59,21 +93,30 @@ impl<K: Cluster + Leases, F: Frontend> Run<'_, K, F> {
         Ok(())
     }
 
+    async fn run_hook(&mut self, hook: Hook, replacement: &Replacement) -> Result<(), EarlyExit> {
+        let (frontend, subject) = (self.frontend, &replacement.old);
+        let name = frontend.hook_name(hook);
+        frontend.emit(Event::Hook { hook: name, subject: subject.clone() });
+        self.publish_progress(&[&format!("the {name} hook of {subject}")]);
+        let run = Box::pin(frontend.run_hook_for(hook, replacement));
+        let result = self.while_locked(frontend.hook_needs_lock(hook), run).await?;
+        result.map_err(|why| EarlyExit::Failed(format!("the {name} hook failed for {subject}: {why}")))
+    }
+
     /// A hook may change the cluster, so it is killed if the lock is lost.
-    async fn run_hook(&mut self, hook: Hook, subject: &Subject) -> Result<(), EarlyExit> {
-        let name = self.frontend.hook_name(hook);
-        self.frontend.emit(Event::Hook { hook: name, subject: subject.clone() });
+    async fn while_locked(
+        &mut self,
+        needs_lock: bool,
+        hook: LocalBoxFuture<'_, Result<(), String>>,
+    ) -> Result<Result<(), String>, EarlyExit> {
         self.timers.pause();
         let run = async {
             tokio::select! {
-                result = self.frontend.run_hook(hook, subject) => result,
-                () = self.until_lock_is_lost(self.frontend.hook_needs_lock(hook)) => {
-                    Err("the lock could not be kept".into())
-                }
+                result = hook => result,
+                () = self.until_lock_is_lost(needs_lock) => Err("the lock could not be kept".into()),
             }
         };
-        let result = self.interruptible(run).await?;
-        result.map_err(|why| EarlyExit::Failed(format!("the {name} hook failed for {subject}: {why}")))
+        self.interruptible(run).await
     }
 
     /// Resolves once another run has taken the lock. With `or_in_doubt`, already once we fail to renew it.

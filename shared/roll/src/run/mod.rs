@@ -2,18 +2,24 @@
 
 mod cleanup;
 mod diagnose;
+mod ending;
 mod evict;
 mod execute;
 mod hooks;
 mod launch;
 mod nodes;
 mod overdue;
+mod progress;
 mod read;
 mod reconcile;
+mod replacements;
 mod restore_backends;
 mod retry;
+mod rollback;
 mod save;
+mod soak;
 mod spans;
+mod steer;
 mod summary;
 mod terminate;
 mod timers;
@@ -21,6 +27,7 @@ mod timers;
 use std::{cell::Cell, rc::Rc};
 
 use kops_model::{Fault, duration, snapshot::Snapshot};
+use kops_provider::Depth;
 use tokio::time::Instant;
 
 use self::{read::Reader, spans::Spans, timers::WaitTimers};
@@ -33,8 +40,10 @@ use crate::{
     interrupt::{Interrupt, until_interrupted},
     lock::{self, Lock, LockError, write_before},
     plan::Plan,
-    preflight::verify_rights,
+    preflight::{make_steered_plan, verify_rights},
+    report::{DetailedEvent, Replacement, Report},
     state::RollState,
+    steering::{Estimate, Steering},
 };
 
 /// Why a run ends before it is done.
@@ -74,6 +83,11 @@ struct Run<'a, K, F> {
     has_written: Cell<bool>,
     /// Cleared once recording a Kubernetes Event has been denied.
     may_record_events: Cell<bool>,
+    estimate: Estimate,
+    /// For the report.
+    replacements: Vec<Replacement>,
+    /// Whether the loop came to its end, with nothing left in flight.
+    has_wound_down: bool,
 }
 
 /// Carries out `plan`, unless it has blockers. `--timeout` and the summary's `seconds` count from `began`.
@@ -84,14 +98,75 @@ pub async fn run_plan(
     plan: &Plan,
     began: Instant,
 ) -> Summary {
+    run_and_report(clients, frontend, plan, began).await.summary
+}
+
+/// Like [`run_plan`], and returns the whole report. With `--rollback-on-failure` it also takes a failed roll back.
+pub async fn run_and_report(
+    clients: Clients<'_, impl Cluster + Leases>,
+    frontend: &impl Frontend,
+    plan: &Plan,
+    began: Instant,
+) -> Report {
+    let (mut report, may_roll_back) = Box::pin(run_once(clients, frontend, plan, began, None)).await;
+    if may_roll_back && plan.steering.rollback_on_failure {
+        Box::pin(roll_back(clients, frontend, plan, &mut report)).await;
+        report.summary.seconds = began.elapsed().as_secs_f64();
+    }
+    frontend.emit_detailed(DetailedEvent::Finished(report.clone().into()));
+    report
+}
+
+/// Also returns whether the run failed by itself, with no operator at the controls. `cause` is the failure
+/// that a rollback follows.
+async fn run_once<K: Cluster + Leases, F: Frontend>(
+    clients: Clients<'_, K>,
+    frontend: &F,
+    plan: &Plan,
+    began: Instant,
+    cause: Option<&str>,
+) -> (Report, bool) {
     let lock = Lock::new(clients.kube, frontend, &plan.policy.holder);
+    lock.set_progress(progress::at_start(plan));
     let lock = if plan.policy.cloud_only { None } else { Some(&lock) };
-    let summary = match start(clients, frontend, plan, lock, began).await {
-        Ok(run) => run.run_and_release_lock().await,
-        Err(NotStarted { outcome, error }) => Summary::untouched(outcome, error, plan.to_replace()),
+    match start(clients, frontend, plan, lock, began).await {
+        Ok(run) => run.run_and_release_lock(cause).await,
+        Err(NotStarted { outcome, error }) => {
+            let mut report = Report::from(Summary::untouched(outcome, error, plan.to_replace()));
+            report.left = plan.subjects_to_replace().collect();
+            (report, false)
+        }
+    }
+}
+
+/// Takes back the roll of `failed`, and adds to its `report` how that went.
+async fn roll_back<K: Cluster + Leases, F: Frontend>(
+    clients: Clients<'_, K>,
+    frontend: &F,
+    failed: &Plan,
+    report: &mut Report,
+) {
+    let (specs, policy) = (failed.specs.clone(), failed.policy.clone());
+    let steering = Steering { rollback: true, ..Steering::default() };
+    let summary = &mut report.summary;
+    let planning =
+        make_steered_plan(clients, specs, policy, steering, Depth::Complete, frontend.wall_clock());
+    let plan = match until_interrupted(frontend.stopped(), Instant::now(), None, planning).await {
+        Ok(Ok(plan)) if plan.has_work() => plan,
+        Ok(Ok(_)) => return summary.notes.push("There is no old node to go back to.".into()),
+        Ok(Err(error)) => return summary.notes.push(format!("The rollback could not start: {error}")),
+        Err(_) => return,
     };
-    frontend.emit(Event::Finished(summary.clone()));
-    summary
+    frontend.emit(Event::Warning { message: "the roll has failed, and is now taken back".into() });
+    let rollback =
+        run_once(clients, frontend, &plan, Instant::now(), summary.error.as_deref()).await.0.summary;
+    report.was_rolled_back = rollback.outcome == Outcome::Done;
+    summary.notes.push(match (rollback.outcome, rollback.error) {
+        (Outcome::Done, _) => "The roll was taken back.".into(),
+        (_, Some(error)) => format!("The rollback did not finish: {error}"),
+        (_, None) => "The rollback was interrupted.".into(),
+    });
+    summary.notes.extend(rollback.notes);
 }
 
 /// Checks the blockers and our rights, and takes the lock.
@@ -112,7 +187,9 @@ async fn start<'a, K: Cluster + Leases, F: Frontend>(
     let take_lock = async {
         verify_rights(clients, plan).await?;
         match lock {
-            Some(lock) => lock.acquire(plan.policy.outage_timeout()).await,
+            Some(lock) => {
+                lock.acquire(plan.policy.outage_timeout(), &|it| steer::request_at_start(plan, it)).await
+            }
             None => Ok(()),
         }
     };
@@ -127,7 +204,8 @@ async fn start<'a, K: Cluster + Leases, F: Frontend>(
         && lock.record().await != plan.stored_record()
     {
         // The plan lacks what that run left in the record, such as a hook that is still owed.
-        _ = lock.release(lock.record().await).await;
+        lock.set_progress(None);
+        _ = lock.release(lock.record().await, &Some).await;
         return not_started(
             Outcome::Refused,
             "another roll has run since this plan was made; run again".into(),
@@ -147,6 +225,9 @@ async fn start<'a, K: Cluster + Leases, F: Frontend>(
         last_dry_runs: None,
         has_written: Cell::new(false),
         may_record_events: Cell::new(true),
+        estimate: Estimate::new(plan),
+        replacements: Vec::new(),
+        has_wound_down: false,
     })
 }
 
@@ -155,7 +236,7 @@ fn binding_blockers(plan: &Plan) -> Option<String> {
     let binds = |kind| match kind {
         // Taking the lock finds out whether that other roll is still alive.
         Kind::Running => false,
-        Kind::LaterRelease => true,
+        Kind::LaterRelease | Kind::RolledBack => true,
         // An abort removes the marks even if it cannot drain the detached instances.
         _ => !plan.policy.is_abort(),
     };
@@ -188,70 +269,22 @@ async fn interruptible<T>(
 }
 
 impl<'a, K: Cluster + Leases, F: Frontend> Run<'a, K, F> {
-    async fn run_and_release_lock(mut self) -> Summary {
-        let Some(lock) = self.lock else { return self.roll_and_clean_up().await };
-        let mut summary = tokio::select! {
-            biased;
-            never = lock.keep_renewing() => never,
-            summary = self.roll_and_clean_up() => summary,
-        };
-        if let Err(fault) = lock.release(self.final_record(summary.outcome)).await {
-            summary
-                .notes
-                .push(format!("The lock was not released, so the next run waits 30s for it: {fault}"));
-        }
-        summary
-    }
-
-    async fn roll_and_clean_up(&mut self) -> Summary {
-        let (plan, total) = (self.plan, self.plan.to_replace());
-        self.frontend.emit(Event::Started { cluster: plan.cluster.clone(), instances: total });
-        self.take_over_owed_hooks();
-        self.restore_unselected_nodes().await;
-        let result = self.reconcile().await;
-        self.spans.abandon();
-        self.timers.report(&[], Instant::now());
-        let needs_diagnosis = matches!(result, Err(EarlyExit::Unhealthy(_)));
-        let (mut outcome, mut error) = match result {
-            Ok(()) => (Outcome::Done, None),
-            Err(EarlyExit::Failed(why) | EarlyExit::Unhealthy(why)) => (Outcome::Failed, Some(why)),
-            Err(EarlyExit::Stopped) => (Outcome::Stopped, None),
-            Err(EarlyExit::HandedOver) => (Outcome::HandedOver, None),
-        };
-        self.forget_hooks_of_survivors();
-        let (replaced, mut notes) = self.count_replaced();
-        if let Some(holder) = self.lock_lost_to() {
-            (outcome, error) = (Outcome::Failed, Some(format!("the lock was lost: {holder}")));
-            notes.push("Marks were left as they are, for the lock's new holder.".into());
-        } else if outcome == Outcome::HandedOver {
-            notes.push("This pod's node stays cordoned; the Job's next pod goes on from there.".into());
-        } else {
-            let cleanup = self.clean_up(error.as_deref()).await;
-            notes.extend(cleanup.notes);
-            if outcome == Outcome::Done && cleanup.is_incomplete {
-                (outcome, error) = (Outcome::Failed, Some("the roll left something behind".into()));
-            } else if needs_diagnosis && let Some(error) = &mut error {
-                *error += &self.diagnose().await;
-            }
-        }
-        Summary {
-            outcome,
-            error,
-            replaced,
-            remaining: total.saturating_sub(replaced),
-            notes,
-            seconds: self.began.elapsed().as_secs_f64(),
-            lock_lost: self.lock_lost_to().is_some(),
-            seconds_by_cause: std::mem::take(&mut self.timers.seconds_by_cause),
-        }
-    }
-
     fn context<'b>(&'b self, snapshot: &'b Snapshot, now: Instant) -> Context<'b> {
         Context { snapshot, state: &self.state, plan: self.plan, now }
     }
 
     async fn interruptible<T>(&self, work: impl Future<Output = T>) -> Result<T, EarlyExit> {
-        interruptible(self.frontend, self.plan, self.began, work).await
+        let interrupted = async {
+            match self.lock {
+                Some(lock) => lock.interrupted().await,
+                None => std::future::pending().await,
+            }
+        };
+        tokio::select! {
+            biased;
+            by = interrupted => Err(EarlyExit::Failed(format!("{by} has ended the roll, to take it back"))),
+            result = interruptible(self.frontend, self.plan, self.began, work) => result,
+        }
     }
 
     fn lock_lost_to(&self) -> Option<String> {

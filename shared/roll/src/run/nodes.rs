@@ -1,7 +1,7 @@
 //! Writes to Nodes: taints, cordons, annotations and Events.
 
 use kops_model::{
-    Fault, FaultKind,
+    Fault, FaultKind, GroupName,
     marks::{Mark, NodePatch},
     node::Node,
     snapshot::Snapshot,
@@ -12,6 +12,7 @@ use crate::{
     clients::{Cluster, Leases},
     event::{Event, Subject},
     frontend::Frontend,
+    plan::GroupPlan,
     state::{Drain, GivenUp},
 };
 
@@ -71,20 +72,37 @@ impl<K: Cluster + Leases, F: Frontend> Run<'_, K, F> {
     pub(super) async fn cordon(&mut self, snapshot: &Snapshot, subject: &Subject) -> Result<(), Fault> {
         let mut drain = Drain { had_node: subject.node.is_some(), ..Drain::default() };
         if drain.had_node {
-            match self
-                .patch_node_of(subject, |node| node.marking(&[Mark::Cordon, Mark::Exclude, Mark::Drain]))
-                .await
-            {
+            let marks = self.marks_of_a_drain(&subject.group);
+            match self.patch_node_of(subject, |node| node.marking(marks)).await {
                 Ok(_) => self.frontend.emit(Event::Cordoned(subject.clone())),
                 Err(fault) => {
                     self.tolerate(fault)?;
                     drain.given_up.insert(GivenUp::Cordon);
                 }
             }
+            self.name_replacement(snapshot, subject);
             self.record_event(snapshot, subject, NodeEvent::Draining).await;
         }
         self.state.instance_mut(&subject.instance).phase.begin_drain(drain);
         self.state.group_mut(&subject.group).skip_health_checks = false;
+        Ok(())
+    }
+
+    /// A node that goes on running after its drain is empty, so cluster-autoscaler would remove it. In a
+    /// rollback it stays in the load balancers of Services for now, while the old nodes go back into those.
+    fn marks_of_a_drain(&self, group: &GroupName) -> &'static [Mark] {
+        if self.plan.steering.rollback {
+            &[Mark::Cordon, Mark::NoScaleDown, Mark::Drain]
+        } else if self.plan.soak().is_some() && self.plan.group(group).is_some_and(GroupPlan::can_keep) {
+            &[Mark::Cordon, Mark::Exclude, Mark::NoScaleDown, Mark::Drain]
+        } else {
+            &[Mark::Cordon, Mark::Exclude, Mark::Drain]
+        }
+    }
+
+    pub(super) async fn set_aside(&mut self, subject: &Subject) -> Result<(), Fault> {
+        self.patch_node_of(subject, |node| node.marking(&[Mark::Exclude])).await?;
+        self.state.instance_mut(&subject.instance).phase.keep();
         Ok(())
     }
 
@@ -130,13 +148,18 @@ impl<K: Cluster + Leases, F: Frontend> Run<'_, K, F> {
             return;
         }
         let (reason, message, is_warning) = match event {
+            NodeEvent::Draining if self.plan.steering.rollback => {
+                ("RollingUpdateDraining", "Draining the node to take the roll back", false)
+            }
             NodeEvent::Draining => {
                 ("RollingUpdateDraining", "Draining the node to replace its instance", false)
             }
             NodeEvent::Terminated => ("RollingUpdateTerminated", "Terminated the node's instance", false),
             NodeEvent::Failed(error) => ("RollingUpdateFailed", error, true),
         };
-        let message = format!("{message} ({})", self.plan.policy.holder);
+        let new = self.state.instance(&subject.instance).replacement.as_ref().filter(|_| !is_warning);
+        let successor = new.map(|new| format!("; {new} takes its place")).unwrap_or_default();
+        let message = format!("{message}{successor} ({})", self.plan.policy.holder);
         if let Err(fault) = self.clients.kube.record_event(node, reason, &message, is_warning).await
             && fault.kind == FaultKind::Denied
             && self.may_record_events.replace(false)

@@ -35,8 +35,14 @@ fn part_of_drain(wait: &Wait) -> Option<GivenUp> {
 impl<K: Cluster + Leases, F: Frontend> Run<'_, K, F> {
     /// The first of `waits` that has lasted too long.
     pub(super) fn overdue<'a>(&self, waits: &'a [Wait]) -> Option<&'a Wait> {
+        if self.state.is_paused {
+            return None;
+        }
         let for_workloads = waits.iter().find(|wait| wait.kind == WaitKind::Workload);
-        if for_workloads.is_some() && self.state.new_nodes.has_failed_for_good(self.plan, Instant::now()) {
+        if for_workloads.is_some()
+            && !self.plan.steering.rollback
+            && self.state.new_nodes.has_failed_for_good(self.plan, Instant::now())
+        {
             return for_workloads;
         }
         self.timers.overdue(waits)
@@ -44,6 +50,9 @@ impl<K: Cluster + Leases, F: Frontend> Run<'_, K, F> {
 
     /// Ends the run, or where the policy allows it gives `wait` up with a warning.
     pub(super) fn time_out(&mut self, wait: &Wait) -> Result<(), EarlyExit> {
+        if self.plan.steering.rollback {
+            return Err(EarlyExit::Failed(describe(wait)));
+        }
         if let (WaitKind::Workload, Some(failure)) = (wait.kind, self.state.new_nodes.failure()) {
             return Err(EarlyExit::Failed(format!(
                 "{failure}, so no further old node is given up.\n\

@@ -253,7 +253,7 @@ fn nodes_to_list_pods_of<'a>(
         let is_needed = match state.drain(&instance.id) {
             Some(drain) => is_consistent || drain.initial_pods.is_none(),
             // This reading is about to adopt an earlier run's drain.
-            None => is_consistent && node.has_mark(Mark::Drain),
+            None => is_consistent && node.has_mark(Mark::Drain) && !state.phase(&instance.id).is_kept(),
         };
         is_needed.then_some(&node.name)
     })

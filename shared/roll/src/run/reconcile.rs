@@ -166,7 +166,14 @@ impl<K: Cluster + Leases, F: Frontend> Run<'_, K, F> {
         fresh_until: Option<Instant>,
     ) -> Result<Pass, EarlyExit> {
         let is_fresh = || fresh_until.is_some_and(|until| Instant::now() < until);
+        self.steer();
+        if self.state.is_paused {
+            self.timers.pause();
+        } else {
+            self.check_soaks_are_steady()?;
+        }
         let mut decision = decide(self.context(snapshot, read_at));
+        self.publish_waits(&decision.waits);
         for event in self.timers.update(&decision.waits, read_at) {
             self.frontend.emit(event);
         }
@@ -192,6 +199,10 @@ impl<K: Cluster + Leases, F: Frontend> Run<'_, K, F> {
                     decision.actions.first().map(|action| action.group().clone()),
                     fault,
                 ));
+            }
+            if self.steer() {
+                // The request came while we were deciding or saving, and may forbid what was decided.
+                return Ok(Pass::Acted);
             }
             let actions = next_batch(decision.actions);
             match actions.first() {
@@ -220,6 +231,7 @@ impl<K: Cluster + Leases, F: Frontend> Run<'_, K, F> {
             if began_group || read_at.elapsed() >= MAX_READING_AGE {
                 return Ok(Pass::Acted);
             }
+            self.steer();
             decision = decide(self.context(snapshot, Instant::now()));
         }
     }
@@ -266,7 +278,8 @@ impl<K: Cluster + Leases, F: Frontend> Run<'_, K, F> {
         let (now, limit) = (Instant::now(), self.plan.policy.outage_timeout());
         let failing_for = self.timers.record_failure(group.clone(), now);
         let wait = Wait { group, instance: None, kind: WaitKind::Outage, message, limit: Some(limit) };
-        if failing_for > limit {
+        self.publish_waits(std::slice::from_ref(&wait));
+        if failing_for > limit && !self.state.is_paused {
             return Err(EarlyExit::Unhealthy(overdue::describe(&wait)));
         }
         for event in self.timers.report(&[wait], now) {

@@ -36,6 +36,14 @@ impl Spans {
             Action::Deregister(subject, ..) => ("deregister", Scope::Drain(subject)),
             Action::Evict(subject, _) => ("evict", Scope::Drain(subject)),
             Action::EvictOwnPod(subject, _) => ("hand over", Scope::Drain(subject)),
+            Action::RunCheck { .. } => ("check", Scope::Group),
+            Action::Keep(subject) | Action::SetAside(subject) => {
+                self.0.remove(&subject.instance);
+                ("keep", Scope::Instance(subject))
+            }
+            Action::BeginSoak(_) => ("begin soak", Scope::Group),
+            Action::PassSoak(_) => ("pass soak", Scope::Group),
+            Action::Release(subject) => ("release", Scope::Instance(subject)),
             Action::DeleteNode(subject) => ("delete node", Scope::Drain(subject)),
             Action::Terminate { subject, .. } => {
                 self.0.remove(&subject.instance);

@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use kops_model::{InstanceId, pod::Workload};
 use tokio::time::Instant;
 
+use super::soak::Soak;
 use crate::event::Subject;
 
 /// A group whose turn has come.
@@ -19,6 +20,21 @@ pub(crate) struct GroupState {
     /// A wait for health timed out with `--fail-on-validate-error=false`, so one more instance may go
     /// without the health checks.
     pub(crate) skip_health_checks: bool,
+    /// One of its old instances has been drained, and then terminated or kept.
+    pub(crate) has_drained: bool,
+    pub(crate) checked: Checked,
+    /// Set from its last drain on, if it has a soak.
+    pub(crate) soak: Option<Soak>,
+}
+
+/// How far `--check` has passed for a group in this run.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Checked {
+    #[default]
+    Never,
+    /// Only on the replacements that an earlier run left.
+    BeforeAnyDrain,
+    AfterDrain,
 }
 
 /// The state of the replacements for the instances that have left a group so far.

@@ -3,8 +3,10 @@
 //! ```text
 //!            cordon              terminate                accepted
 //! Waiting ───────────► Draining ───────────► Terminating ──────────► Terminated
-//!    ▲                  │    ▲                    │
-//!    └─── uncordoned ───┘    └───── refused ──────┘
+//!    ▲                  │ ▲  ▲                    │
+//!    └─── uncordoned ───┤ │  └───── refused ──────┘
+//!                       ▼ │ the soak has passed
+//!                       Kept
 //!
 //! surge: None ──► Marked ──► Requested ──► Started
 //! ```
@@ -19,6 +21,7 @@ use kops_model::cloud::Balancer;
 use tokio::time::Instant;
 
 use super::{drain::Drain, registration::Registration};
+use crate::event::Subject;
 
 /// What this run has done to one instance, or has found done. A stale reading may not show that yet, so
 /// decisions go by this record where the two differ.
@@ -35,6 +38,13 @@ pub(crate) struct InstanceState {
     pub(crate) before_drain_hook_ran: bool,
     /// Its place in each load balancer of its group.
     pub(crate) registrations: BTreeMap<Balancer, Registration>,
+    /// This run or an earlier one has begun its hook, its surge or its drain. It is then finished whatever
+    /// a pause, a stop or a limit says.
+    pub(crate) has_begun: bool,
+    /// When this run began it. Cleared once it is replaced or kept.
+    pub(crate) in_flight_since: Option<Instant>,
+    /// The new instance that takes its place, once we have named one.
+    pub(crate) replacement: Option<Subject>,
 }
 
 /// How far an instance is on its way out. One that is not selected stays in `Waiting`.
@@ -45,6 +55,8 @@ pub(crate) enum Phase {
     Waiting,
     /// Its Node, if it has one, is cordoned.
     Draining(Box<Drain>),
+    /// It is drained, and stays so: until its group's soak has passed, or for good in a rollback.
+    Kept(Box<Drain>),
     /// We have asked for its termination, and do not know whether that took effect. Only a warm instance
     /// comes here without a drain.
     Terminating(Option<Box<Drain>>),
@@ -106,25 +118,33 @@ impl Phase {
     pub(crate) fn drain(&self) -> Option<&Drain> {
         match self {
             Self::Draining(drain) | Self::Terminating(Some(drain)) => Some(drain),
-            Self::Waiting | Self::Terminating(None) | Self::Terminated | Self::Vanished => None,
+            Self::Waiting | Self::Kept(_) | Self::Terminating(None) | Self::Terminated | Self::Vanished => {
+                None
+            }
         }
     }
 
     pub(crate) fn drain_mut(&mut self) -> Option<&mut Drain> {
         match self {
             Self::Draining(drain) | Self::Terminating(Some(drain)) => Some(drain),
-            Self::Waiting | Self::Terminating(None) | Self::Terminated | Self::Vanished => None,
+            Self::Waiting | Self::Kept(_) | Self::Terminating(None) | Self::Terminated | Self::Vanished => {
+                None
+            }
         }
     }
 
     /// Whether its drain or its termination has begun, however healthy a stale reading shows it.
     pub(crate) fn is_being_removed(&self) -> bool {
-        matches!(self, Self::Draining(_) | Self::Terminating(_) | Self::Terminated)
+        matches!(self, Self::Draining(_) | Self::Kept(_) | Self::Terminating(_) | Self::Terminated)
     }
 
     /// Whether we have asked for its termination, with any answer but a refusal.
     pub(crate) fn termination_was_requested(&self) -> bool {
         matches!(self, Self::Terminating(_) | Self::Terminated)
+    }
+
+    pub(crate) fn is_kept(&self) -> bool {
+        matches!(self, Self::Kept(_))
     }
 
     pub(crate) fn is_terminated(&self) -> bool {
@@ -138,7 +158,9 @@ impl Phase {
 
     pub(crate) fn begin_drain(&mut self, drain: Drain) {
         match self {
-            Self::Waiting | Self::Vanished | Self::Draining(_) => *self = Self::Draining(drain.into()),
+            Self::Waiting | Self::Vanished | Self::Draining(_) | Self::Kept(_) => {
+                *self = Self::Draining(drain.into())
+            }
             Self::Terminating(own) => *own = Some(drain.into()),
             Self::Terminated => {}
         }
@@ -147,16 +169,31 @@ impl Phase {
     /// Forgets the drain, so that the instance must pass every check again before its next one.
     pub(crate) fn cancel_drain(&mut self) {
         match self {
-            Self::Draining(_) => *self = Self::Waiting,
+            Self::Draining(_) | Self::Kept(_) => *self = Self::Waiting,
             Self::Terminating(drain) => *drain = None,
             Self::Waiting | Self::Terminated | Self::Vanished => {}
         }
     }
 
+    pub(crate) fn keep(&mut self) {
+        *self = match std::mem::take(self) {
+            Self::Draining(drain) => Self::Kept(drain),
+            other => other,
+        };
+    }
+
+    /// Makes a kept instance go through its drain again. Its pods are listed afresh, since some may have come.
+    pub(crate) fn resume_drain(&mut self) {
+        *self = match std::mem::take(self) {
+            Self::Kept(drain) => Self::Draining(Drain { initial_pods: None, ..*drain }.into()),
+            other => other,
+        };
+    }
+
     pub(crate) fn begin_termination(&mut self) {
         *self = match std::mem::take(self) {
             Self::Waiting | Self::Vanished => Self::Terminating(None),
-            Self::Draining(drain) => Self::Terminating(Some(drain)),
+            Self::Draining(drain) | Self::Kept(drain) => Self::Terminating(Some(drain)),
             later @ (Self::Terminating(_) | Self::Terminated) => later,
         };
     }

@@ -8,6 +8,7 @@ mod drain;
 mod group;
 mod instance;
 mod registration;
+mod soak;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -19,9 +20,10 @@ use tokio::time::Instant;
 
 pub(crate) use self::{
     drain::{Drain, GivenUp},
-    group::{GroupState, Replacements, Trial},
+    group::{Checked, GroupState, Replacements, Trial},
     instance::{InstanceState, Phase, SurgePhase},
     registration::{Registration, RegistrationPhase},
+    soak::Soak,
 };
 use crate::{
     event::Subject,
@@ -57,6 +59,21 @@ pub(crate) struct RollState {
     pub(crate) skip_cluster_checks: bool,
     /// Absent until the cluster has been read.
     pub(crate) readings: Option<Readings>,
+    /// An operator has paused the roll.
+    pub(crate) is_paused: bool,
+    /// Set once the run ends after what is in flight.
+    pub(crate) ending: Option<Ending>,
+    /// The longest that an instance has taken, from its first step until it was replaced or kept.
+    pub(crate) slowest: Duration,
+}
+
+/// Why a run begins no further instance.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Ending {
+    /// An operator has asked for that. No soak is begun or finished either.
+    Stop,
+    /// `--limit` or `--until` is reached.
+    Limit,
 }
 
 /// When the run has read the cluster.
@@ -134,6 +151,9 @@ impl RollState {
             inherited_marks_removed: false,
             before_drain_hook_ran: false,
             registrations: BTreeMap::new(),
+            has_begun: false,
+            in_flight_since: None,
+            replacement: None,
         };
         self.instances.get(id).unwrap_or(&UNTOUCHED)
     }
@@ -210,6 +230,44 @@ impl RollState {
         self.groups.get(name).is_some_and(|group| group.finished)
     }
 
+    /// Whether only the instances that have begun may go on.
+    pub(crate) fn begins_nothing(&self) -> bool {
+        self.is_paused || self.ending.is_some()
+    }
+
+    pub(crate) fn soak(&self, name: &GroupName) -> Option<&Soak> {
+        self.groups.get(name)?.soak.as_ref()
+    }
+
+    pub(crate) fn soak_has_passed(&self, name: &GroupName) -> bool {
+        self.soak(name).is_some_and(|soak| soak.has_passed)
+    }
+
+    /// Must come before the instance's first step, since a request whose reply is lost may take effect.
+    pub(crate) fn record_beginning(&mut self, id: &InstanceId, now: Instant) {
+        let instance = self.instance_mut(id);
+        if !instance.has_begun {
+            (instance.has_begun, instance.in_flight_since) = (true, Some(now));
+        }
+    }
+
+    /// Notes that an instance is replaced or kept, for the pace of the roll.
+    pub(crate) fn record_landing(&mut self, id: &InstanceId, now: Instant) {
+        if let Some(since) = self.instance_mut(id).in_flight_since.take() {
+            self.slowest = self.slowest.max(now - since);
+        }
+    }
+
+    /// Keeps a drained instance for its group's soak, which then starts afresh.
+    pub(crate) fn record_kept(&mut self, subject: &Subject, plan: &Plan, now: Instant) {
+        self.instance_mut(&subject.instance).phase.keep();
+        self.record_landing(&subject.instance, now);
+        self.end_trial(subject);
+        self.expect_replacement(&subject.group, plan, now);
+        let group = self.group_mut(&subject.group);
+        (group.has_drained, group.soak) = (true, None);
+    }
+
     pub(crate) fn record_failed_read(&mut self) {
         if let Some(readings) = &mut self.readings {
             readings.interrupted = true;
@@ -231,7 +289,10 @@ impl RollState {
         if before.drain().is_some() {
             self.end_trial(subject);
             self.expect_replacement(&subject.group, plan, now);
-            self.group_mut(&subject.group).awaiting_replacement.push(subject.clone());
+            let group = self.group_mut(&subject.group);
+            group.awaiting_replacement.push(subject.clone());
+            // A rollback has emptied such a node before, so its drain has put nothing on the new nodes.
+            group.has_drained |= !plan.record.rejects(&subject.instance);
         }
     }
 

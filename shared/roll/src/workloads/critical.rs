@@ -58,6 +58,11 @@ impl CriticalWorkloads {
         found
     }
 
+    /// What to wait for, if one has more unready pods than before the roll.
+    pub(crate) fn worse(&self) -> Option<&str> {
+        self.worse.as_deref()
+    }
+
     /// What a drain of `node` must wait for, if anything.
     pub(crate) fn waiting_for(&self, node: &NodeName) -> Option<&str> {
         self.worse.as_deref().or(self.last_ready.get(node).map(String::as_str))

@@ -139,6 +139,16 @@ impl World {
         }
     }
 
+    /// If a run died with the only API server gone, a rerun with `--cloudonly` refills its group.
+    pub fn refill_lost_control_plane(&mut self) {
+        let is_lost =
+            self.vms.iter().all(|vm| !vm.is_alive() || self.groups[vm.group].role != Role::ControlPlane);
+        if is_lost && self.cloud == CloudKind::RefillsOnRequest {
+            self.refill(0);
+            self.settle();
+        }
+    }
+
     /// Grows the pool by one, unless it has been grown for `vm` already.
     pub fn grow(&mut self, vm: usize) {
         (self.vms[vm].tagged, self.vms[vm].lifecycle) = (true, None);

@@ -67,6 +67,8 @@ pub struct Faults {
     pub failing_hook: Option<&'static str>,
     /// How many more runs of `--after-replace` fail.
     pub failing_after_replace: usize,
+    /// From when on `--check` fails.
+    pub check_fails_from: Option<Ms>,
     /// How long a hook takes, if not the usual time.
     pub hook_time: Option<Ms>,
     pub answers: VecDeque<Answer>,

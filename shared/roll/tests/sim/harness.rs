@@ -8,11 +8,13 @@ use std::{
 use kops_roll::{
     Clients, Depth, Plan, PlanError, Policy,
     event::{Event, Outcome, Summary},
+    report::DetailedEvent,
+    steering::{Ask, Request, RequestError, send_request},
 };
 use tokio::time::{Instant, sleep};
 
 use crate::{
-    client::Client,
+    client::{Client, Operator},
     faults::Faults,
     world::{MINUTE, Ms, World, timestamp},
     write_logs,
@@ -33,9 +35,14 @@ pub enum End {
 pub struct Ran {
     pub end: End,
     pub events: Vec<(Ms, Event)>,
+    pub detailed_events: Vec<(Ms, DetailedEvent)>,
 }
 
 impl Ran {
+    pub fn is_partial(&self) -> bool {
+        matches!(self.detailed_events.last(), Some((_, DetailedEvent::Finished(report))) if report.is_partial)
+    }
+
     pub fn outcome(&self) -> Option<Outcome> {
         if let End::Finished(summary) = &self.end { Some(summary.outcome) } else { None }
     }
@@ -80,7 +87,15 @@ impl Sim {
         let specs = self.world().specs().into();
         let provider = client.provider();
         let clients = Clients::new(&*provider, client, client);
-        kops_roll::make_plan(clients, specs, policy, depth, timestamp(self.now())).await
+        let steering = self.world().steering.clone();
+        kops_roll::make_steered_plan(clients, specs, policy, steering, depth, timestamp(self.now())).await
+    }
+
+    /// An operator on another machine sends a request.
+    pub async fn ask(&self, ask: Ask) -> Result<(), RequestError> {
+        self.world().tell(format!("the operator asks for {ask:?}"));
+        let request = Request::new(ask, "operator".into(), timestamp(self.now()));
+        send_request(&Operator(self), &request).await.map(drop)
     }
 
     /// One process, from its start to its end.
@@ -115,7 +130,8 @@ impl Sim {
         if let End::Finished(summary) = &end {
             self.world().judge_unfinished(client.run, &found, summary);
         }
-        Ran { end, events: client.events.take() }
+        self.world().judge_kept_are_known();
+        Ran { end, events: client.events.take(), detailed_events: client.detailed_events.take() }
     }
 
     /// Lets the cloud come to rest, and judges the finished roll.

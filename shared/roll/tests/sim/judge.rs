@@ -20,7 +20,7 @@ fn disrupts(op: Op) -> bool {
     matches!(op, Tag | Detach | Cordon | Deregister | Evict | DeleteNode | Terminate | TerminateInPool)
 }
 
-fn millis(duration: std::time::Duration) -> Ms {
+pub fn millis(duration: std::time::Duration) -> Ms {
     duration.as_millis() as Ms
 }
 
@@ -33,11 +33,12 @@ impl World {
             let outdated = vm.version != CURRENT
                 || vm.tagged
                 || !self.policy.cloud_only && vm.node.as_ref().is_some_and(|node| bears(node, NEEDS_UPDATE));
+            let is_too_old = self.steering.older_than.is_some_and(|age| self.now - vm.launched > millis(age));
             vm.due = (selection.groups.is_empty() || selection.groups.contains(group.name.as_str()))
                 && group.settings.drain_and_terminate != Some(false)
                 && match selection.instances.is_empty() {
                     _ if selection.abort => vm.is_detached(),
-                    true => selection.force || outdated,
+                    true => selection.force || outdated || is_too_old,
                     false => selection.instances.contains(vm.id.as_str()),
                 };
             vm.selected = vm.due;
@@ -88,6 +89,7 @@ impl World {
             Some(Amount::Count(count)) => count as usize,
             Some(Amount::Percent(share)) => (own.most_members * share as usize).div_ceil(100),
         };
+        let surge = surge.max(usize::from(self.soak_keeps(group)));
         let unavailable = match flags.max_unavailable.or(own.settings.max_unavailable) {
             _ if own.role == Role::ControlPlane => 1,
             None | Some(Amount::Count(0)) => usize::from(surge == 0),
@@ -116,6 +118,9 @@ impl World {
         if !disrupts(op) {
             return;
         }
+        if self.is_rolling_back() {
+            return self.judge_rollback(op, index);
+        }
         assert!(vm.selected, "5: {op:?} on {id}, which is not selected");
         let ends = matches!(op, Op::Terminate | Op::TerminateInPool);
         if ends {
@@ -133,6 +138,7 @@ impl World {
         let ends = ends || op == Op::DeleteNode;
         if ends && !vm.node_was_deleted {
             self.judge_drained(index);
+            self.judge_soak_and_check(index);
         }
         assert!(!(ends && vm.termination_protected), "5: {id} is protected from termination");
         let restores = self.role(index) == Role::ControlPlane && self.queued_restore.is_some();
@@ -330,8 +336,14 @@ impl World {
             // One that the cloud has recreated during its surge is left to the next run.
             let counts =
                 |it: &&Vm| it.is_detached() && it.is_alive() && (it.due || it.name == it.id.as_str());
-            let extra = self.vms.iter().filter(|it| it.group == vm.group).filter(counts).count();
-            assert!(extra < self.limits(vm.group).0, "surge: {} is detached beside {extra} others", vm.id);
+            let is_kept = |it: &Vm| self.soak_keeps(vm.group) && Self::is_draining(it);
+            let extra =
+                self.vms.iter().filter(|it| it.group == vm.group && !is_kept(it)).filter(counts).count();
+            assert!(
+                extra < self.limits(vm.group).0 || is_kept(vm),
+                "surge: {} is detached beside {extra} others",
+                vm.id
+            );
         }
         if op == Op::Cordon && vm.silent_since.is_none() {
             let evicting = |other: &usize| {
@@ -356,7 +368,8 @@ impl World {
                 .filter(|w| w.run == run && disrupts(w.op) && self.role(w.vm) == Role::Node);
             let mut open: BTreeSet<_> = touched.map(|write| self.vms[write.vm].group).collect();
             open.retain(|group| {
-                self.vms.iter().any(|other| other.group == *group && other.due && other.is_alive())
+                let is_left = |other: &Vm| other.was_begun || !self.may_leave_instances();
+                self.vms.iter().any(|it| it.group == *group && it.due && it.is_alive() && is_left(it))
             });
             open.insert(vm.group);
             assert!(

@@ -139,7 +139,13 @@ impl World {
             let told = |what: &str| {
                 summary.notes.iter().any(|note| note.contains(vm.id.as_str()) && note.contains(what))
             };
-            if told("stays cordoned") || told("its Node is deleted") {
+            let stays_kept =
+                vm.was_kept && summary.outcome == Outcome::Stopped && self.record_lists("kept", vm);
+            if stays_kept
+                || self.record_lists("rejected", vm)
+                || told("stays cordoned")
+                || told("its Node is deleted")
+            {
                 continue;
             }
             assert!(!Self::is_draining(vm), "11: {} is left cordoned", vm.id);

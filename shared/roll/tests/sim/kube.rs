@@ -332,6 +332,14 @@ impl World {
             return Ok(Eviction::Accepted);
         }
         if pod.ready {
+            // A pod that flaps may have become ready since the rollback saw it.
+            let host = &self.vms[vm];
+            let gets_traffic = host.target.is_some() && host.silent_since.is_none() && host.defect.is_none();
+            let was_starting = timestamp(self.now - MINUTE) < pod.created;
+            assert!(
+                !(self.is_rolling_back() && gets_traffic && !was_starting),
+                "1: {uid} is evicted under traffic"
+            );
             self.apps[app].evicted_from.push(vm);
         }
         Arc::make_mut(&mut self.pods[index].pod).terminating = true;

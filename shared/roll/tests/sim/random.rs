@@ -2,6 +2,7 @@
 
 use std::{
     collections::BTreeSet,
+    panic::AssertUnwindSafe,
     sync::atomic::{AtomicU64, Ordering},
     time::Duration,
 };
@@ -24,7 +25,7 @@ use crate::{
 };
 
 /// No fault begins or lasts after this.
-const CALM: Ms = 6 * MINUTE;
+pub const CALM: Ms = 6 * MINUTE;
 
 /// The writes that a roll makes on this kind of cloud.
 pub fn writes(cloud: CloudKind) -> &'static [Op] {
@@ -62,7 +63,7 @@ pub fn writes(cloud: CloudKind) -> &'static [Op] {
     }
 }
 
-fn one_in(rng: &mut Rng, n: u32) -> bool {
+pub fn one_in(rng: &mut Rng, n: u32) -> bool {
     rng.u32(..n) == 0
 }
 
@@ -75,7 +76,7 @@ fn settings(rng: &mut Rng) -> RollingUpdate {
     RollingUpdate { max_surge: amount(), max_unavailable: amount(), drain_and_terminate: None }
 }
 
-fn cluster(world: &mut World, rng: &mut Rng) {
+pub fn cluster(world: &mut World, rng: &mut Rng) {
     world.delays = Delays {
         request: pick(rng, &[5, 50, 300]),
         cloud: pick(rng, &[0, 1000, 6000]),
@@ -138,7 +139,7 @@ fn cluster(world: &mut World, rng: &mut Rng) {
     world.add_group("spare", Role::Node, 1, 0);
 }
 
-fn policy(world: &mut World, rng: &mut Rng) {
+pub fn policy(world: &mut World, rng: &mut Rng) {
     let policy = &mut world.policy;
     policy.min_ready = Duration::from_secs(pick(rng, &[0, 3, 10]));
     policy.post_drain_delay = Duration::from_secs(pick(rng, &[0, 5]));
@@ -202,7 +203,7 @@ fn between_grow_and_shrink(world: &mut World, rng: &mut Rng) {
     );
 }
 
-fn faults(world: &mut World, rng: &mut Rng) {
+pub fn faults(world: &mut World, rng: &mut Rng) {
     for _ in 0..rng.usize(0..=5) {
         let (op, skip) = (pick(rng, writes(world.cloud)), pick(rng, &[0, 0, 1, 2, 4]));
         match rng.u32(..24) {
@@ -330,8 +331,15 @@ fn faults(world: &mut World, rng: &mut Rng) {
     });
 }
 
+/// Whether one of the faults that have `struck` may rightly end a run.
+pub fn has_lasting_fault(struck: &BTreeSet<String>) -> bool {
+    ["denial", "outage", "failing hook", "recreated during its surge"]
+        .iter()
+        .any(|fault| struck.contains(*fault))
+}
+
 /// Runs the command again and again until it is done, and returns the faults that struck.
-async fn roll(cloud: CloudKind, seed: u64) -> BTreeSet<String> {
+pub async fn roll(cloud: CloudKind, seed: u64) -> BTreeSet<String> {
     let (mut world, rng) = (World::new(seed), &mut Rng::with_seed(!seed));
     world.cloud = cloud;
     cluster(&mut world, rng);
@@ -373,26 +381,12 @@ async fn roll(cloud: CloudKind, seed: u64) -> BTreeSet<String> {
                 continue;
             }
             End::Finished(summary) if summary.outcome == Outcome::Failed => {
-                let struck = &sim.world().faults.struck;
-                let lasting = ["denial", "outage", "failing hook", "recreated during its surge"]
-                    .iter()
-                    .any(|fault| struck.contains(*fault));
+                let lasting = has_lasting_fault(&sim.world().faults.struck);
                 assert!(lasting || contested, "passing faults ended the run: {summary:?}");
             }
             // An instance that was chosen by name went away before any run had recorded the choice.
             End::Unplanned(PlanError::Unknown(_)) => return BTreeSet::new(),
-            // The run died with the only API server gone. A rerun with `--cloudonly` refills its group.
-            End::Unplanned(PlanError::Kubernetes(_)) if cloud == CloudKind::RefillsOnRequest => {
-                let mut world = sim.world();
-                if world
-                    .vms
-                    .iter()
-                    .all(|vm| !vm.is_alive() || world.groups[vm.group].role != Role::ControlPlane)
-                {
-                    world.refill(0);
-                    world.settle();
-                }
-            }
+            End::Unplanned(PlanError::Kubernetes(_)) => sim.world().refill_lost_control_plane(),
             End::Killed if sim.world().vms.iter().any(|vm| vm.is_detached() && vm.is_alive()) => {
                 sim.world().strike("crash during a surge");
             }
@@ -414,11 +408,11 @@ pub struct Passed {
     pub log: String,
 }
 
-/// Runs the roll of `seed`. If it breaks an invariant, returns the seed.
-pub fn try_roll(cloud: CloudKind, seed: u64) -> Result<Passed, u64> {
+/// Runs `roll`, which is that of `seed`. If it breaks an invariant, returns the seed.
+pub fn try_roll(roll: impl Future<Output = BTreeSet<String>>, seed: u64) -> Result<Passed, u64> {
     let runtime =
         || tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build().unwrap();
-    let result = std::panic::catch_unwind(|| runtime().block_on(roll(cloud, seed)));
+    let result = std::panic::catch_unwind(AssertUnwindSafe(|| runtime().block_on(roll)));
     let log = write_logs::take(seed);
     result.map(|struck| Passed { struck, log }).map_err(|_| {
         eprintln!("failed with SIM_SEED={seed}");
@@ -428,7 +422,7 @@ pub fn try_roll(cloud: CloudKind, seed: u64) -> Result<Passed, u64> {
 
 #[test]
 fn rolls_on_a_cloud_that_detaches_keep_every_invariant_and_finish() {
-    roll_many(
+    roll_on(
         CloudKind::Detaches,
         2000,
         "crash during a surge,returning pods,termination protection,queued restore",
@@ -437,7 +431,7 @@ fn rolls_on_a_cloud_that_detaches_keep_every_invariant_and_finish() {
 
 #[test]
 fn rolls_on_a_cloud_that_grows_and_reuses_names_keep_every_invariant_and_finish() {
-    roll_many(
+    roll_on(
         CloudKind::Grows,
         700,
         "crash during a surge,reused name,leftover Node,surge undone,recreated during its surge",
@@ -446,21 +440,37 @@ fn rolls_on_a_cloud_that_grows_and_reuses_names_keep_every_invariant_and_finish(
 
 #[test]
 fn rolls_on_a_cloud_that_refills_on_request_keep_every_invariant_and_finish() {
-    roll_many(CloudKind::RefillsOnRequest, 700, "crash after Refill");
+    roll_on(CloudKind::RefillsOnRequest, 700, "crash after Refill");
 }
 
 /// Runs the first `usual_rolls` seeds. Between them, every common fault and each of `own_faults` must strike.
-fn roll_many(cloud: CloudKind, usual_rolls: u64, own_faults: &str) {
+fn roll_on(cloud: CloudKind, usual_rolls: u64, own_faults: &str) {
+    let kinds = "stale cloud,stale cache,throttling,server error,outage,denial,stop,second run,spot loss,resize,\
+                 foreign mark,dead kubelet,never joined,member loss,missing right,failing hook,stall,\
+                 PodsCrash,PodsFlap,PodsHang,TooSmall,FailsHealthCheck,long hook";
+    let points = writes(cloud)
+        .iter()
+        .flat_map(|op| ["crash during", "crash after", "lost reply to"].map(|how| format!("{how} {op:?}")));
+    let faults = format!("{kinds},{own_faults},{}", points.collect::<Vec<_>>().join(","));
+    roll_many(|seed| roll(cloud, seed), usual_rolls, &faults);
+}
+
+/// Runs `roll` for the first `usual_rolls` seeds. Between them, each of `faults` must strike.
+pub fn roll_many<F: Future<Output = BTreeSet<String>>>(
+    roll: impl Fn(u64) -> F + Sync,
+    usual_rolls: u64,
+    faults: &str,
+) {
     let number = |name| std::env::var(name).ok().map(|text| text.parse::<u64>().expect(name));
     if let Some(seed) = number("SIM_SEED") {
-        return assert!(try_roll(cloud, seed).is_ok());
+        return assert!(try_roll(roll(seed), seed).is_ok());
     }
     let (next, rolls) = (AtomicU64::new(0), number("SIM_ROLLS").unwrap_or(usual_rolls));
     let work = || {
         let seeds = std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed));
         seeds
             .take_while(|seed| *seed < rolls)
-            .map(|seed| Ok(try_roll(cloud, seed)?.struck))
+            .map(|seed| Ok(try_roll(roll(seed), seed)?.struck))
             .collect::<Vec<Result<_, u64>>>()
     };
     let results: Vec<_> = std::thread::scope(|scope| {
@@ -472,18 +482,6 @@ fn roll_many(cloud: CloudKind, usual_rolls: u64, own_faults: &str) {
     assert!(failed.is_empty(), "these seeds failed; replay one with SIM_SEED: {failed:?}");
 
     let struck: BTreeSet<_> = results.into_iter().flatten().flatten().collect();
-    let kinds = "stale cloud,stale cache,throttling,server error,outage,denial,stop,second run,spot loss,resize,\
-                 foreign mark,dead kubelet,never joined,member loss,missing right,failing hook,stall,\
-                 PodsCrash,PodsFlap,PodsHang,TooSmall,FailsHealthCheck,long hook";
-    let points = writes(cloud)
-        .iter()
-        .flat_map(|op| ["crash during", "crash after", "lost reply to"].map(|how| format!("{how} {op:?}")));
-    let missed: Vec<_> = kinds
-        .split(',')
-        .chain(own_faults.split(','))
-        .map(String::from)
-        .chain(points)
-        .filter(|f| !struck.contains(f))
-        .collect();
+    let missed: Vec<_> = faults.split(',').filter(|fault| !struck.contains(*fault)).collect();
     assert!(missed.is_empty() || rolls < usual_rolls, "these faults never struck: {missed:?}");
 }

@@ -17,7 +17,7 @@ use kops_model::{
     taints::SPEC_TAINTS,
 };
 use kops_provider::aws::{Ec2Instance, ScalingGroup};
-use kops_roll::Policy;
+use kops_roll::{Policy, steering::Steering};
 
 use crate::{
     cloud::{CloudKind, Listed},
@@ -131,6 +131,12 @@ pub struct Vm {
     pub has_leftover_node: bool,
     /// A roll has deleted its Node.
     pub node_was_deleted: bool,
+    /// A roll has set out on its hook, its surge or its drain.
+    pub was_begun: bool,
+    /// A roll has reported it as kept.
+    pub was_kept: bool,
+    /// A rollback has cordoned or tainted it.
+    pub was_rejected: bool,
 }
 
 impl Vm {
@@ -276,11 +282,23 @@ pub struct World {
     pub faults: Faults,
     /// What the operator asked for.
     pub policy: Policy,
+    pub steering: Steering,
     pub groups: Vec<Group>,
     pub vms: Vec<Vm>,
     pub apps: Vec<App>,
     pub pods: Vec<LivePod>,
     pub lease: Option<Lease>,
+    /// The Lease's annotations for steering.
+    pub request: Option<String>,
+    pub progress: Option<String>,
+    /// Since when the lock's holder has shown that it has seen the request.
+    pub request_seen_at: Option<Ms>,
+    /// `--check` fails once every old instance of this group has been kept.
+    pub fails_check_after_drains: Option<usize>,
+    /// For each instance that was begun, the run that did so.
+    pub begun_by: Vec<usize>,
+    /// When `--check` passed, and for which group.
+    pub checks: Vec<(Ms, usize)>,
     pub proxy_closed: bool,
     /// We may not list budgets.
     pub budgets_hidden: bool,
@@ -409,6 +427,15 @@ impl World {
                 None => {}
             }
         }
+        self.select();
+        self.settle();
+    }
+
+    /// The operator reverts a group's spec. That makes a new template, so all its instances are outdated.
+    pub fn revert_spec(&mut self, group: usize) {
+        self.tell("reverted the spec");
+        self.groups[group].defect = None;
+        self.vms.iter_mut().filter(|vm| vm.group == group).for_each(|vm| vm.version = CURRENT - 1);
         self.select();
         self.settle();
     }

@@ -40,7 +40,7 @@ fn checksum(text: &str) -> u64 {
 fn the_first_random_rolls_write_what_they_always_did() {
     let mut actual = String::new();
     for seed in 0..PINNED_ROLLS {
-        let log = random::try_roll(CloudKind::Detaches, seed).unwrap().log;
+        let log = random::try_roll(random::roll(CloudKind::Detaches, seed), seed).unwrap().log;
         writeln!(actual, "seed {seed}: {} lines, {:016x}", log.lines().count(), checksum(&log)).unwrap();
     }
     let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/sim/write_logs.txt");

@@ -2,11 +2,13 @@
 
 mod balancers;
 mod evictions;
+mod rollback;
 
 use std::time::Duration;
 
 use kops_model::{
     Role, Standing,
+    marks::Mark,
     snapshot::{Group, Instance},
 };
 
@@ -14,7 +16,7 @@ use super::action::Action;
 use crate::{
     context::Context,
     event::Subject,
-    state::{Drain, GivenUp},
+    state::{Checked, Drain, GivenUp},
     wait::{Wait, WaitFor, WaitKind},
     workloads::Placement,
 };
@@ -36,6 +38,14 @@ impl DrainStep<'_> {
         let (context, group, instance) = (self.context, self.group, self.instance);
         let health_wait = |reason| self.health_wait(reason);
         let can_be_put_back = context.is_working(group, instance) && !self.drain.node_is_deleted;
+
+        // A rollback that did not finish has left this node in the load balancers of Services.
+        if self.drain.adopted
+            && instance.node.as_ref().is_some_and(|node| !node.has_mark(Mark::Exclude))
+            && context.plan.record.rejects(&instance.id)
+        {
+            return Ok(Action::Cordon(self.subject()));
+        }
 
         // 1. Go no further while the new nodes are in doubt, since this node may be needed again.
         if can_be_put_back {
@@ -84,9 +94,17 @@ impl DrainStep<'_> {
             context.check_control_plane_for(group).map_err(health_wait)?;
         }
 
-        // 5. Terminate. If an earlier run began the drain, we do not know that its hook ran, so it runs now.
+        // 5. Run the hooks. If an earlier run began the drain, we do not know that its hook ran, so it runs now.
         if context.before_drain_hook_is_due(instance) {
             return Ok(Action::RunBeforeDrainHook(self.subject()));
+        }
+        if can_be_put_back && self.check_is_due() {
+            return Ok(Action::RunCheck { group: group.name().clone(), after_drain: true });
+        }
+
+        // 6. Keep it for the soak, or terminate it.
+        if self.is_to_be_kept() {
+            return self.keep();
         }
         if self.replacement_gets_its_node_name() && !self.drain.node_is_deleted {
             return Ok(Action::DeleteNode(self.subject()));
@@ -95,6 +113,39 @@ impl DrainStep<'_> {
             subject: self.subject(),
             graceful: can_be_put_back && self.may_shut_down_slowly(),
         })
+    }
+
+    /// With a surge the new node is there already, so the group's first check runs while this one can
+    /// still be put back.
+    fn check_is_due(&self) -> bool {
+        let context = self.context;
+        context.plan.steering.check
+            && context.surge_has_started(self.instance)
+            && context.state.groups.get(self.group.name()).is_some_and(|it| it.checked < Checked::AfterDrain)
+    }
+
+    fn is_to_be_kept(&self) -> bool {
+        let (context, name) = (self.context, self.group.name());
+        context.plan.keeps(name, self.instance)
+            && !context.state.soak_has_passed(name)
+            && self.has_live_kubelet()
+            && !self.drain.node_is_deleted
+            && matches!(self.instance.standing, Standing::InService | Standing::Detached)
+    }
+
+    /// A node that was not schedulable is drained without a surge. It needs one now, or its group stays short.
+    fn keep(&self) -> Result<Action, Wait> {
+        let (context, instance) = (self.context, self.instance);
+        if context.surge_has_started(instance) {
+            Ok(Action::Keep(self.subject()))
+        } else if !context.state.surge(&instance.id).is_reserved() {
+            Ok(Action::MarkForSurge(self.subject()))
+        } else if context.plan.surge_detaches() && !instance.is_marked_for_surge() {
+            Err(self
+                .health_wait(WaitFor::new(WaitKind::Launch, format!("the tag on {} to show", instance.id))))
+        } else {
+            Ok(Action::StartSurge(self.subject()))
+        }
     }
 
     /// Such a replacement must not inherit the cordoned Node, and kops-controller would turn it away while

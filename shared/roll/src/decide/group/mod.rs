@@ -1,6 +1,7 @@
 //! One group's roll: which instance goes next, and whether it may go now.
 
 mod capacity;
+mod soak;
 mod surge;
 
 use kops_model::{Role, Standing, snapshot::Group};
@@ -19,7 +20,7 @@ use crate::{
     limits::Limits,
     plan::max_evicting_nodes,
     policy::WorkloadWait,
-    state::GroupState,
+    state::{Checked, GroupState},
     wait::{WaitFor, WaitKind},
 };
 
@@ -54,7 +55,8 @@ impl<'a> GroupRoll<'a> {
         let awaits_canary = !has_ready_canary && group.pool.is_some() && !is_cloud_only_with_interval;
         let prompts = context.plan.policy.interactive && !context.state.stop_asking;
         let has_unreadable_balancer = context.balancers(group).count() < group.balancers().len();
-        let one_at_a_time = awaits_canary || prompts || has_unreadable_balancer;
+        let awaits_check = context.plan.steering.check && state.checked < Checked::AfterDrain;
+        let one_at_a_time = awaits_canary || awaits_check || prompts || has_unreadable_balancer;
         Some(Self {
             context,
             group,
@@ -98,9 +100,10 @@ impl<'a> GroupRoll<'a> {
             // A drain that is under way has its own timeout, and its end may be what the group waits for.
             Err(_) if drains > 0 => {}
             Err(reason) => {
-                // Another group's drain has its own timeout, and an interval ends by itself.
-                let needs_no_timeout =
-                    reason.kind == WaitKind::Turn || self.check_interval_has_passed().is_err();
+                // Another group's drain has its own timeout, and an interval or a soak ends by itself.
+                let needs_no_timeout = reason.kind == WaitKind::Turn
+                    || self.check_interval_has_passed().is_err()
+                    || self.is_soaking();
                 let mut wait = context.health_wait(Some(group), reason);
                 if needs_no_timeout {
                     wait.limit = None;
@@ -121,24 +124,28 @@ impl<'a> GroupRoll<'a> {
         if let Some(terminated) = self.state.awaiting_replacement.first() {
             match self.check_replacements_ready() {
                 Ok(()) => return Ok(Action::ReportReplaced(terminated.clone())),
-                // The hook or the prompt must come before the next instance goes. A surge that is half
-                // started must still go on, or the group would never reach its desired size.
+                // The hook or the prompt must come before the next instance goes.
                 Err(reason) if policy.after_replace || policy.interactive => {
-                    return match self.continue_surge() {
-                        SurgeStep::Take(action) => Ok(action),
-                        SurgeStep::Blocked(surge_reason) => Err(surge_reason),
-                        SurgeStep::Nothing => Err(reason),
-                    };
+                    return self.wait_for_replacements(reason);
                 }
                 // With no hook and no prompt, the report can come later, and holds nothing up.
                 Err(_) => {}
             }
         }
-        // The pool would start an outdated warm instance as the next replacement, so those go first.
-        if let Some(warm) = context.remaining(group).find(|instance| instance.standing == Standing::Warm) {
-            return Ok(Action::Terminate { subject: Subject::new(group, warm), graceful: false });
+        if self.check_is_due() {
+            return match self.check_replacements_ready() {
+                Err(reason) => self.wait_for_replacements(reason),
+                Ok(()) if drains > 0 => Err(WaitFor::new(WaitKind::Turn, "its drains")),
+                Ok(()) => Ok(self.run_check()),
+            };
         }
         let queue = queue::candidates(context, group);
+        // The pool would start an outdated warm instance as the next replacement, so those go first.
+        if let Some(warm) = context.remaining(group).find(|instance| instance.standing == Standing::Warm)
+            && !(queue.is_empty() && context.state.begins_nothing())
+        {
+            return Ok(Action::Terminate { subject: Subject::new(group, warm), graceful: false });
+        }
         if queue.is_empty() {
             return self.finish(drains);
         }
@@ -154,16 +161,36 @@ impl<'a> GroupRoll<'a> {
         self.begin_drain(&queue, blocked_surge, drains)
     }
 
+    /// A surge that is half started must go on meanwhile, or the group would never reach its desired size.
+    fn wait_for_replacements(&self, reason: WaitFor) -> Result<Action, WaitFor> {
+        match self.continue_surge() {
+            SurgeStep::Take(action) => Ok(action),
+            SurgeStep::Blocked(surge_reason) => Err(surge_reason),
+            SurgeStep::Nothing => Err(reason),
+        }
+    }
+
     fn finish(&self, drains: usize) -> Result<Action, WaitFor> {
         if drains > 0 {
             return Err(WaitFor::new(WaitKind::Turn, "its last drain"));
         }
+        let (context, group) = (self.context, self.group);
+        // The soak has its own view of health, in which a node that an autoscaler adds is no problem.
+        if let Some(action) = self.continue_soak()? {
+            return Ok(action);
+        }
         self.check_replacements_ready()?;
         self.check_none_is_being_recreated()?;
-        let needed =
-            if self.group.role() == Role::ControlPlane { self.group.desired() } else { self.min_available() };
-        self.check_capacity(needed, OldNodes::CountIfHealthy)?;
-        Ok(Action::FinishGroup(self.group.name().clone()))
+        // The old nodes that this run leaves may have been short of capacity all along.
+        if context.remaining(group).next().is_none() {
+            let needed =
+                if group.role() == Role::ControlPlane { group.desired() } else { self.min_available() };
+            self.check_capacity(needed, OldNodes::CountIfHealthy)?;
+        }
+        if context.state.is_paused && context.state.ending.is_none() {
+            return Err(WaitFor::resume());
+        }
+        Ok(self.begin_or_end_soak()?.unwrap_or_else(|| Action::FinishGroup(group.name().clone())))
     }
 
     /// A machine that goes without our asking comes back under its name, with the marks that we put on its
@@ -189,8 +216,10 @@ impl<'a> GroupRoll<'a> {
     ) -> Result<Action, WaitFor> {
         let mut first_reason = None;
         for &candidate in queue {
-            // `maxSurge` has room for this one, so it waits for its surge instead of going without one.
-            if blocked_surge.is_some() && self.wants_surge(candidate) {
+            // It waits for its surge if `maxSurge` has room for it, or if it is to be kept.
+            let will_be_kept = candidate.availability.is_schedulable()
+                && self.context.plan.keeps(self.group.name(), candidate.instance);
+            if (blocked_surge.is_some() || will_be_kept) && self.wants_surge(candidate) {
                 continue;
             }
             match self.check_may_drain(candidate, drains) {

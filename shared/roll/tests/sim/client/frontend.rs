@@ -1,9 +1,11 @@
 //! The user's side of a run: events, hooks, the prompt and signals.
 
 use jiff::Timestamp;
+use kops_model::GroupName;
 use kops_roll::{
     Answer, Frontend, Hook,
     event::{Event, Subject},
+    report::DetailedEvent,
 };
 
 use super::Client;
@@ -24,11 +26,39 @@ impl Frontend for Client<'_> {
         self.events.borrow_mut().push((self.sim.now(), event));
     }
 
+    fn emit_detailed(&self, event: DetailedEvent) {
+        match event.to_event() {
+            Some(plain) => self.emit(plain),
+            None => self.world().tell(format!("run {} {event:?}", self.run)),
+        }
+        self.world().judge_event(&event);
+        self.detailed_events.borrow_mut().push((self.sim.now(), event));
+    }
+
+    async fn run_check(&self, name: &GroupName) -> Result<(), String> {
+        pause(2 * SECOND).await;
+        let world = &mut *self.world();
+        let group = world.groups.iter().position(|group| group.name == name.as_str()).unwrap();
+        let is_drained = |group| world.vms.iter().all(|vm| vm.group != group || !vm.due || vm.was_kept);
+        if world.faults.check_fails_from.is_some_and(|from| world.now >= from)
+            || world.fails_check_after_drains.is_some_and(is_drained)
+        {
+            world.strike("failing check");
+            return Err("exit status 1".into());
+        }
+        world.checks.push((world.now, group));
+        Ok(())
+    }
+
     async fn stopped(&self) {
         self.stop.subscribe().wait_for(|stop| *stop).await.unwrap();
     }
 
     async fn run_hook(&self, hook: Hook, subject: &Subject) -> Result<(), String> {
+        if hook == Hook::BeforeDrain {
+            let vm = self.world().find(subject.instance.as_str());
+            self.world().judge_beginning(self.run, vm);
+        }
         let time = self.world().faults.hook_time.unwrap_or(4 * SECOND);
         pause(time).await;
         let world = &mut *self.world();

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use kops_model::{
     Fault, FaultKind, KubeView, NodeName, Probe,
-    lease::Lease,
+    lease::{AnnotatedLease, Lease},
     marks::NodePatch,
     node::Node,
     pod::{Eviction, Pod},
@@ -150,16 +150,23 @@ impl Leases for Client<'_> {
     }
 
     async fn put_lease(&self, lease: &Lease) -> Result<Lease, Fault> {
+        Ok(self.put_annotated_lease(&lease.clone().into()).await?.lease)
+    }
+
+    async fn annotated_lease(&self) -> Result<Option<AnnotatedLease>, Fault> {
+        self.request(Op::ReadLease, |world| Ok(world.annotated_lease())).await
+    }
+
+    async fn put_annotated_lease(&self, new: &AnnotatedLease) -> Result<AnnotatedLease, Fault> {
         self.request(Op::PutLease, |world| {
-            if lease.resource_version != world.lease.as_ref().map_or("", |lease| &lease.resource_version) {
-                return Err(Fault::new(FaultKind::Conflict, "write the Lease", "it has changed"));
-            }
+            let lease = &new.lease;
+            world.check_lease_version(lease)?;
             world.select_forced(lease);
             if world.lease.as_ref().is_none_or(|old| old.record != lease.record) {
                 write_logs::log(world.now, self.run, format_args!("record {:?}", lease.record));
             }
-            let stored = Lease { resource_version: world.serial().to_string(), ..lease.clone() };
-            Ok(world.lease.insert(stored).clone())
+            world.request_seen_at = new.request.as_ref().map(|_| world.request_seen_at.unwrap_or(world.now));
+            Ok(world.store_lease(new))
         })
         .await
     }

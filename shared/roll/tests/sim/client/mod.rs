@@ -3,6 +3,7 @@
 mod aws;
 mod frontend;
 mod kube;
+mod operator;
 mod other_clouds;
 mod released;
 
@@ -14,9 +15,10 @@ use std::{
 use kops_etcd::{restore::QueuedRestore, stored::Stored};
 use kops_model::{Fault, FaultKind, InstanceId, cloud::Backend};
 use kops_provider::{Provider, async_trait, aws::AwsProvider};
-use kops_roll::{StateStore, event::Event};
+use kops_roll::{StateStore, event::Event, report::DetailedEvent};
 use tokio::sync::watch;
 
+pub use self::operator::Operator;
 use self::other_clouds::OtherCloud;
 use crate::{
     cloud::CloudKind,
@@ -32,6 +34,7 @@ pub struct Client<'a> {
     pub killed: watch::Sender<bool>,
     pub stop: watch::Sender<bool>,
     pub events: RefCell<Vec<(Ms, Event)>>,
+    pub detailed_events: RefCell<Vec<(Ms, DetailedEvent)>>,
     viewed: Cell<u64>,
     /// When its last reading of the fleet began.
     read_fleet_at: Cell<Ms>,
@@ -39,8 +42,8 @@ pub struct Client<'a> {
 
 impl<'a> Client<'a> {
     pub fn new(sim: &'a Sim, run: usize) -> Self {
-        let (killed, stop, events, viewed, read_fleet_at) = Default::default();
-        Self { sim, run, killed, stop, events, viewed, read_fleet_at }
+        let (killed, stop, events, detailed_events, viewed, read_fleet_at) = Default::default();
+        Self { sim, run, killed, stop, events, detailed_events, viewed, read_fleet_at }
     }
 
     fn world(&self) -> RefMut<'_, World> {
@@ -142,8 +145,13 @@ impl<'a> Client<'a> {
         refuse: impl FnOnce(&World, usize) -> Option<FaultKind>,
         apply: impl FnOnce(&mut World, usize) -> T,
     ) -> Result<T, Fault> {
+        let find = |world: &World| if op >= Op::ReadCluster { world.host_of(name) } else { world.find(name) };
+        if matches!(op, Op::Tag | Op::Detach | Op::Cordon) {
+            let vm = find(&self.world());
+            self.world().judge_beginning(self.run, vm);
+        }
         self.request(op, |world| {
-            let vm = if op >= Op::ReadCluster { world.host_of(name) } else { world.find(name) };
+            let vm = find(world);
             if let Some(kind) = refuse(world, vm) {
                 return Err(Fault::new(kind, format!("call {op:?} on {name}"), "it is in the wrong state"));
             }
