@@ -3,6 +3,7 @@
 //! The selection is fixed when the plan is made. An instance that becomes outdated later is left to the
 //! next run, so a roll cannot chase its own replacements.
 
+mod api_servers;
 mod select;
 mod shape;
 mod steering;
@@ -25,6 +26,7 @@ use serde::Serialize;
 
 pub use self::shape::Shape;
 pub(crate) use self::{
+    api_servers::{has_only_api_server, stops_the_api},
     select::matches_group_filters,
     shape::{groups_at_once, max_evicting_nodes},
     steering::is_new,
@@ -350,14 +352,6 @@ impl Plan {
         record.forget_groups(|name| self.group(name).is_some_and(is_finished));
         (!self.policy.is_abort()).then_some(record)
     }
-}
-
-/// Whether `group` has the cluster's only API server. That one stays in its load balancer to the end,
-/// since the drain needs the API.
-pub(crate) fn has_only_api_server(snapshot: &Snapshot, group: &Group) -> bool {
-    let serves_api = |group: &Group| matches!(group.role(), Role::ControlPlane | Role::ApiServer);
-    serves_api(group)
-        && snapshot.groups.iter().filter(|group| serves_api(group)).map(Group::desired).sum::<usize>() <= 1
 }
 
 /// Whether a refill would launch an instance for `group`, counting only the instances that pass `is_there`.

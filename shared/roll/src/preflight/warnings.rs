@@ -6,9 +6,15 @@ use std::{
     sync::Arc,
 };
 
-use kops_model::{Role, Standing, cloud::Refill, node::Node, pod::Pod, snapshot::Snapshot};
+use kops_model::{
+    Role, Standing,
+    cloud::Refill,
+    node::Node,
+    pod::Pod,
+    snapshot::{Group, Snapshot},
+};
 
-use crate::plan::{Plan, Warning, has_only_api_server, lacks_a_machine, matches_group_filters};
+use crate::plan::{Plan, Warning, lacks_a_machine, matches_group_filters, stops_the_api};
 
 /// The running pods that the plan's drains will evict, each with its Node.
 pub(super) fn pods_to_evict<'a>(
@@ -135,11 +141,15 @@ fn about_selected_machines(plan: &Plan, snapshot: &Snapshot, found: &mut Found) 
                 format!("it is in state {}, and will be terminated", instance.state),
             );
         }
-        if has_only_api_server(snapshot, group) {
+        if stops_the_api(snapshot, group) {
+            let is_other_api_server =
+                |other: &Group| other.role() == Role::ApiServer && other.name() != group.name();
+            let has_others = snapshot.groups.iter().any(|it| is_other_api_server(it) && it.desired() > 0);
+            let what = if has_others { "etcd member" } else { "API server" };
             found.add(
                 "api-outage",
                 group.name(),
-                "the only API server: the API is down until its replacement is up",
+                format!("the only {what}: the API is down until its replacement is up"),
             );
         }
         if instance.node.as_ref().is_some_and(|node| {
