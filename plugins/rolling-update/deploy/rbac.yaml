@@ -28,6 +28,10 @@ rules:
   - apiGroups: [policy]
     resources: [poddisruptionbudgets]
     verbs: [list, watch]
+  # Optional: lets the plan name data that is lost with a node, and volumes that no new node could reach.
+  - apiGroups: [""]
+    resources: [persistentvolumes]
+    verbs: [list]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

@@ -1,8 +1,9 @@
-//! The plan for people: kOps' table first, kOps' closing line last, and the detail between them.
+//! The plan for people: kOps' table first, then the detail, and kOps' closing line.
 
 use kops_cli::table;
 use kops_roll::{
     Plan,
+    blocker::Kind,
     plan::{GroupPlan, Warning},
 };
 
@@ -18,6 +19,7 @@ pub(crate) fn render(plan: &Plan, yes: bool) -> String {
             vec![group.name.to_string(), instance.id.to_string(), node, instance.reasons.join("; ")]
         })
     });
+    let refusal = if yes { "" } else { refusal(plan) };
     let blockers = plan.blockers().into_iter().map(|b| vec![b.kind.name().to_owned(), b.name, b.message]);
     let abort = plan.policy.selection.abort;
     let closing = match (plan.has_work(), yes) {
@@ -35,8 +37,23 @@ pub(crate) fn render(plan: &Plan, yes: bool) -> String {
         table::skipped(&plan.skipped),
         table::section("BLOCKERS", &["KIND", "NAME", "MESSAGE"], blockers),
         closing.into(),
+        refusal.into(),
     ]
     .concat()
+}
+
+/// What `--yes` would make of the plan's blockers. It follows kOps' closing line, which scripts match whole.
+fn refusal(plan: &Plan) -> &'static str {
+    // An abort goes on past the others, as far as it can.
+    let binds =
+        |kind: &Kind| !plan.policy.selection.abort || matches!(kind, Kind::LaterRelease | Kind::Running);
+    let kinds: Vec<_> = plan.blockers().iter().map(|blocker| blocker.kind).filter(binds).collect();
+    match kinds[..] {
+        _ if !plan.has_work() => "",
+        [] => "",
+        [Kind::Running] => "But --yes will refuse while the other roll runs.\n",
+        _ => "But --yes will refuse, because of the blockers above.\n",
+    }
 }
 
 fn group_row(group: &GroupPlan) -> Vec<String> {
@@ -67,13 +84,27 @@ fn shape(plan: &Plan) -> String {
 }
 
 fn warnings(warnings: &[Warning]) -> String {
+    let (add_ons, warnings): (Vec<_>, Vec<_>) =
+        warnings.iter().partition(|warning| warning.is_about_add_on());
     let kinds = || warnings.chunk_by(|a, b| a.kind == b.kind);
     let shown = kinds().flat_map(|kind| kind.iter().take(WARNINGS_PER_KIND));
     let rows =
         shown.map(|warning| vec![warning.kind.to_owned(), warning.name.clone(), warning.message.clone()]);
-    let text = table::section("WARNINGS", &["KIND", "NAME", "MESSAGE"], rows);
+    let text = table::section("WARNINGS", &["KIND", "NAME", "MESSAGE"], rows.chain(add_ons_row(&add_ons)));
     match kinds().map(|kind| kind.len().saturating_sub(WARNINGS_PER_KIND)).sum::<usize>() {
         0 => text,
         more => format!("{text}... and {more} more, which -o json lists.\n"),
     }
+}
+
+/// One row in place of the warnings about kOps' add-ons, which would bury those that someone can act on.
+fn add_ons_row(warnings: &[&Warning]) -> Option<Vec<String>> {
+    let mut kinds: Vec<_> = warnings.iter().map(|warning| warning.kind).collect();
+    kinds.dedup();
+    let message = format!(
+        "kOps' add-ons restart as they move, which needs no action; -o json lists {} warning(s): {}",
+        warnings.len(),
+        kinds.join(", ")
+    );
+    (!warnings.is_empty()).then(|| vec!["add-ons".into(), "-".into(), message])
 }

@@ -16,7 +16,7 @@ use kops_model::{
     spec::{Cluster, Specs},
 };
 use kops_provider::Provider;
-use kops_store::Store;
+use kops_store::{SpecFiles, Store};
 use tokio::sync::OnceCell;
 
 use crate::Located;
@@ -27,6 +27,8 @@ pub struct Connection {
     sessions: Sessions,
     store: OnceCell<Result<Option<Store>, Fault>>,
     specs: OnceCell<Result<Arc<Specs>, Fault>>,
+    /// Set once the specs have been read from a store.
+    pub(crate) spec_files: OnceLock<SpecFiles>,
     cloud: OnceCell<Result<Cloud, Fault>>,
     provider: OnceCell<Result<Arc<dyn Provider + Send + Sync>, Fault>>,
     client: OnceCell<Result<Client, Fault>>,
@@ -46,9 +48,20 @@ async fn once<T>(
 impl Connection {
     /// Prepares to reach a cluster. It makes no request.
     pub fn new(located: Arc<Located>) -> Self {
-        let (sessions, store, specs, cloud, provider, client, placeholder) = Default::default();
+        let (sessions, store, specs, spec_files, cloud, provider, client, placeholder) = Default::default();
         let alternative = "`kubectl kops-validate --no-cloud` still works";
-        Self { located, sessions, store, specs, cloud, provider, client, placeholder, alternative }
+        Self {
+            located,
+            sessions,
+            store,
+            specs,
+            spec_files,
+            cloud,
+            provider,
+            client,
+            placeholder,
+            alternative,
+        }
     }
 
     /// Sets the advice that the user gets if the cluster's cloud or store is not supported.
@@ -78,10 +91,10 @@ impl Connection {
 
     fn read_specs(&self) -> BoxFuture<'_, Result<Arc<Specs>, Fault>> {
         Box::pin(async {
-            match self.store().await? {
-                Some(store) => store.specs(&self.located.name).await.map(Arc::new),
-                None => Ok(self.bare_specs()),
-            }
+            let Some(store) = self.store().await? else { return Ok(self.bare_specs()) };
+            let (specs, files) = store.specs_and_files(&self.located.name).await?;
+            _ = self.spec_files.set(files);
+            Ok(Arc::new(specs))
         })
     }
 

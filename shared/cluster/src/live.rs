@@ -1,21 +1,25 @@
 //! The real cluster behind the traits that a roll acts through.
 
-use std::sync::{Arc, OnceLock};
+use std::{
+    collections::BTreeMap,
+    sync::{Arc, OnceLock},
+};
 
 use kops_cloud::Cloud;
 use kops_etcd::{restore::QueuedRestore, stored::Stored};
 use kops_kube::{Client, WatchCache};
 use kops_model::{
-    Fault, FaultKind, KubeView, NodeName, Probe,
+    Fault, FaultKind, GroupName, KubeView, NodeName, Probe,
     lease::{AnnotatedLease, Lease},
     marks::NodePatch,
     node::Node,
     pod::{Eviction, Pod},
-    spec::Specs,
+    scheduling::{BoundVolume, Scheduling},
+    spec::{GroupDetails, Specs, UnappliedEdits},
 };
 use kops_provider::{Provider, async_trait};
 use kops_roll::{Clients, Cluster, Leases, PlanError, Right, StateStore};
-use kops_store::Store;
+use kops_store::{SpecFiles, Store};
 
 use crate::{
     connection::Connection,
@@ -27,6 +31,7 @@ pub struct Live {
     /// What the state store has on the cluster and its groups.
     pub specs: Arc<Specs>,
     store: Option<Store>,
+    spec_files: Option<SpecFiles>,
     provider: Arc<dyn Provider + Send + Sync>,
     /// The clients behind the provider, which only `compat` calls directly.
     pub(crate) cloud: Cloud,
@@ -53,6 +58,7 @@ impl Connection {
             client: client.transpose().map_err(PlanError::Kubernetes)?,
             specs,
             store,
+            spec_files: self.spec_files.get().cloned(),
             cloud,
             watch_cache: OnceLock::new(),
             rights: Rights::default(),
@@ -71,6 +77,11 @@ impl Live {
             .as_ref()
             .ok_or_else(|| Fault::new(FaultKind::Rejected, "reach Kubernetes", "--cloudonly leaves it alone"))
     }
+
+    fn watch_cache(&self) -> Result<&WatchCache, Fault> {
+        let client = self.client()?;
+        Ok(self.watch_cache.get_or_init(|| WatchCache::start(client.clone())))
+    }
 }
 
 #[async_trait(?Send)]
@@ -84,13 +95,28 @@ impl StateStore for Live {
         let no_store = || Fault::new(FaultKind::NotFound, "look for them", "there is no state store");
         self.store.as_ref().ok_or_else(no_store)?.queued_restores(&self.specs.cluster).await
     }
+
+    fn group_details(&self) -> BTreeMap<GroupName, GroupDetails> {
+        self.spec_files.as_ref().map(SpecFiles::group_details).unwrap_or_default()
+    }
+
+    async fn unapplied_edits(&self) -> Result<Option<UnappliedEdits>, Fault> {
+        let (Some(store), Some(files)) = (&self.store, &self.spec_files) else { return Ok(None) };
+        store.unapplied_edits(&self.specs.cluster, files).await
+    }
 }
 
 impl Cluster for Live {
     async fn view(&self) -> Result<KubeView, Fault> {
-        let client = self.client()?;
-        let cache = self.watch_cache.get_or_init(|| WatchCache::start(client.clone()));
-        self.rights.check(KubeRequest::ReadWatchCache, cache.view().await)
+        self.rights.check(KubeRequest::ReadWatchCache, self.watch_cache()?.view().await)
+    }
+
+    async fn scheduling(&self) -> Result<Option<Scheduling>, Fault> {
+        self.watch_cache()?.scheduling().await.map(Some)
+    }
+
+    async fn bound_volumes(&self) -> Result<Option<Vec<BoundVolume>>, Fault> {
+        self.client()?.bound_volumes().await.map(Some)
     }
 
     async fn changed(&self) {

@@ -3,7 +3,7 @@
 use std::{net::IpAddr, sync::Arc};
 
 use futures::future::BoxFuture;
-use kops_model::{Fault, NodeName, budget::Budget, node::Node, pod::Pod};
+use kops_model::{Fault, NodeName, budget::Budget, node::Node, pod::Pod, scheduling::BoundVolume};
 use serde_json::Value;
 
 use crate::{
@@ -11,7 +11,7 @@ use crate::{
     error::none_if_404,
     list::ListMode,
     request::Request,
-    wire::{Resource, WireBudget, WireNode, WirePod},
+    wire::{Resource, WireBudget, WireNode, WirePod, WireVolume},
 };
 
 const CONTROL_PLANE_SELECTOR: &str = "k8s-app in (kube-apiserver,kube-controller-manager,kube-scheduler,\
@@ -118,6 +118,18 @@ impl Client {
     pub async fn budgets(&self) -> Result<Vec<Arc<Budget>>, Fault> {
         let convert = |budget: WireBudget| Some(budget.into_model(self.interner()));
         Ok(self.list(&self.list_request::<WireBudget>(), ListMode::Consistent, convert).await?.items)
+    }
+
+    /// Every PersistentVolume that is bound to a claim, read consistently.
+    pub async fn bound_volumes(&self) -> Result<Vec<BoundVolume>, Fault> {
+        self.list_volumes().await
+    }
+
+    fn list_volumes(&self) -> BoxFuture<'_, Result<Vec<BoundVolume>, Fault>> {
+        Box::pin(async move {
+            let request = self.get_request("list PersistentVolumes", "/api/v1/persistentvolumes");
+            Ok(self.list(&request, ListMode::Consistent, WireVolume::into_bound).await?.items)
+        })
     }
 
     fn list_nodes(&self, request: Request) -> BoxFuture<'_, Result<Vec<Arc<Node>>, Fault>> {

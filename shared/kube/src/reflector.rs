@@ -1,6 +1,6 @@
 //! Keeps one store of the watch cache current: it lists, then watches, and polls if it may not watch.
 
-use std::{collections::BTreeMap, mem, time::Duration};
+use std::{collections::BTreeMap, mem, sync::Arc, time::Duration};
 
 use kops_model::FaultKind;
 use kops_retry::Backoff;
@@ -54,7 +54,7 @@ enum Pause {
 pub(crate) struct Reflector<R: Resource> {
     client: Client,
     stores: watch::Sender<Stores>,
-    own_store: fn(&mut Stores) -> &mut Store<R::Model>,
+    own_store: fn(&mut Stores) -> &mut Store<R::Model, R::Extra>,
     /// Ends the current watch or pause.
     resync: watch::Receiver<()>,
     /// `None` unless the recent requests have failed or ended at once.
@@ -67,7 +67,7 @@ impl<R: Resource> Reflector<R> {
     pub fn new(
         client: &Client,
         stores: &watch::Sender<Stores>,
-        own_store: fn(&mut Stores) -> &mut Store<R::Model>,
+        own_store: fn(&mut Stores) -> &mut Store<R::Model, R::Extra>,
         resync: &watch::Sender<()>,
     ) -> Self {
         Self {
@@ -181,7 +181,7 @@ impl<R: Resource> Reflector<R> {
     /// Replaces the store's items, and returns the resource version of the list.
     async fn list(&mut self, mode: ListMode<'_>) -> Result<String, RequestError> {
         let started = Instant::now();
-        let convert = |object: R| Some((object.key(), object.into_model(self.client.interner())));
+        let convert = |object: R| Some((object.key(), self.entry(object)));
         let list = self.client.list(&self.client.list_request::<R>(), mode, convert).await?;
         let items = BTreeMap::from_iter(list.items);
         self.update_store(|store| mem::replace(&mut store.items, items) != store.items);
@@ -227,7 +227,7 @@ impl<R: Resource> Reflector<R> {
         let (key, resource_version) = (object.key(), object.resource_version().to_owned());
         match event.r#type {
             "ADDED" | "MODIFIED" => {
-                let new = object.into_model(self.client.interner());
+                let new = self.entry(object);
                 self.update_store(|store| store.items.insert(key, new.clone()) != Some(new));
             }
             "DELETED" => self.update_store(|store| store.items.remove(&key).is_some()),
@@ -237,12 +237,17 @@ impl<R: Resource> Reflector<R> {
         Ok(resource_version)
     }
 
+    fn entry(&self, mut object: R) -> (Arc<R::Model>, R::Extra) {
+        let extra = object.take_extra(self.client.interner());
+        (object.into_model(self.client.interner()), extra)
+    }
+
     fn set_status(&self, status: SyncStatus) {
         self.update_store(|store| store.set_status(status));
     }
 
     /// Runs `update`, and wakes the readers if it returns true.
-    fn update_store(&self, update: impl FnOnce(&mut Store<R::Model>) -> bool) {
+    fn update_store(&self, update: impl FnOnce(&mut Store<R::Model, R::Extra>) -> bool) {
         self.stores.send_if_modified(|stores| {
             let has_changed = update((self.own_store)(stores));
             stores.changes += u64::from(has_changed);

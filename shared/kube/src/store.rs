@@ -2,21 +2,28 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use kops_model::{Fault, KubeView, budget::Budget, node::Node, pod::Pod};
+use kops_model::{
+    Fault, KubeView,
+    budget::Budget,
+    node::Node,
+    pod::Pod,
+    scheduling::{PodNeeds, Resources, Scheduling},
+};
 
 #[derive(Default)]
 pub(crate) struct Stores {
     /// Counts the changes to any of the stores.
     pub changes: u64,
-    pub nodes: Store<Node>,
-    pub pods: Store<Pod>,
-    pub budgets: Store<Budget>,
+    pub nodes: Store<Node, Resources>,
+    pub pods: Store<Pod, Arc<PodNeeds>>,
+    pub budgets: Store<Budget, ()>,
 }
 
-/// The objects of one kind, by [`Resource::key`](crate::wire::Resource::key).
+/// The objects of one kind, by [`Resource::key`](crate::wire::Resource::key), each with its
+/// [`Resource::Extra`](crate::wire::Resource::Extra).
 #[derive(Default)]
-pub(crate) struct Store<T> {
-    pub items: BTreeMap<String, Arc<T>>,
+pub(crate) struct Store<T, E> {
+    pub items: BTreeMap<String, (Arc<T>, E)>,
     status: SyncStatus,
 }
 
@@ -29,7 +36,7 @@ pub(crate) enum SyncStatus {
     Failed(Fault),
 }
 
-impl<T> Store<T> {
+impl<T, E> Store<T, E> {
     /// Returns whether readers should be woken. Another fault of the same kind does not wake them.
     pub fn set_status(&mut self, status: SyncStatus) -> bool {
         let has_changed = match (&self.status, &status) {
@@ -49,11 +56,15 @@ impl<T> Store<T> {
         matches!(self.status, SyncStatus::Failed(_))
     }
 
-    fn read(&self) -> Result<Vec<Arc<T>>, Fault> {
+    fn entries(&self) -> Result<impl Iterator<Item = &(Arc<T>, E)>, Fault> {
         match &self.status {
             SyncStatus::Failed(fault) => Err(fault.clone()),
-            SyncStatus::Synced | SyncStatus::Listing => Ok(self.items.values().cloned().collect()),
+            SyncStatus::Synced | SyncStatus::Listing => Ok(self.items.values()),
         }
+    }
+
+    fn read(&self) -> Result<Vec<Arc<T>>, Fault> {
+        Ok(self.entries()?.map(|(object, _)| object.clone()).collect())
     }
 }
 
@@ -69,5 +80,14 @@ impl Stores {
         // Budgets are optional, since the API server enforces them whether or not we can read them.
         let budgets = self.budgets.read().ok();
         Ok(KubeView { nodes, pods, budgets, ..KubeView::default() })
+    }
+
+    pub fn scheduling(&self) -> Result<Scheduling, Fault> {
+        let mut scheduling = Scheduling::default();
+        scheduling.pods = self.pods.entries()?.cloned().collect();
+        for (node, allocatable) in self.nodes.entries()? {
+            scheduling.allocatable.insert(node.name.clone(), allocatable.clone());
+        }
+        Ok(scheduling)
     }
 }

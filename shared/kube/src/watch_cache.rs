@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use kops_model::{Fault, KubeView};
+use kops_model::{Fault, KubeView, scheduling::Scheduling};
 use tokio::{sync::watch, task::JoinSet};
 
 use crate::{
@@ -41,13 +41,25 @@ impl WatchCache {
     /// Waits for lists that are under way, which time out if they stall. Fails while Nodes or pods cannot
     /// be read.
     pub async fn view(&self) -> Result<KubeView, Fault> {
+        self.read(|stores| {
+            self.changes_seen.store(stores.changes, Ordering::Relaxed);
+            stores.view()
+        })
+        .await
+    }
+
+    /// What each pod needs and each Node offers. It waits and fails as [`Self::view`] does.
+    pub async fn scheduling(&self) -> Result<Scheduling, Fault> {
+        self.read(Stores::scheduling).await
+    }
+
+    async fn read<T>(&self, read: impl FnOnce(&Stores) -> T) -> T {
         let mut receiver = self.stores.subscribe();
         loop {
             {
                 let stores = receiver.borrow_and_update();
                 if stores.can_answer() {
-                    self.changes_seen.store(stores.changes, Ordering::Relaxed);
-                    return stores.view();
+                    return read(&stores);
                 }
             }
             // We hold the sender, so the channel cannot close.

@@ -5,8 +5,10 @@
 mod budget;
 mod common;
 mod interner;
+mod needs;
 mod node;
 mod pod;
+mod volume;
 mod workload;
 
 pub use budget::WireBudget;
@@ -14,4 +16,5 @@ pub use common::Resource;
 pub use interner::Interner;
 pub use node::WireNode;
 pub use pod::WirePod;
+pub use volume::WireVolume;
 pub use workload::WireWorkload;

@@ -148,6 +148,8 @@ pub struct Machine {
     pub protected_from_scale_in: bool,
     /// Set while something delays its termination. It names that thing.
     pub termination_held_by: Option<String>,
+    /// What the provider wants back when it is asked about this machine. Nothing else reads it.
+    pub provider_data: Option<Arc<dyn Any + Send + Sync>>,
 }
 
 impl Machine {
@@ -165,6 +167,7 @@ impl Machine {
             marked_for_surge: false,
             protected_from_scale_in: false,
             termination_held_by: None,
+            provider_data: None,
         }
     }
 }

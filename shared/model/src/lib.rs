@@ -12,6 +12,7 @@ pub mod marks;
 mod names;
 pub mod node;
 pub mod pod;
+pub mod scheduling;
 mod skipped;
 pub mod snapshot;
 pub mod spec;

@@ -3,6 +3,7 @@
 mod join;
 
 use std::{
+    any::Any,
     collections::{BTreeMap, BTreeSet},
     fmt,
     sync::Arc,
@@ -118,6 +119,8 @@ pub struct Instance {
     pub outdated_is_unknown: Option<String>,
     /// Absent until it has joined, and for a bastion.
     pub node: Option<Arc<Node>>,
+    /// What the provider wants back when it is asked about this instance. Nothing else reads it.
+    pub provider_data: Option<Arc<dyn Any + Send + Sync>>,
 }
 
 impl Instance {

@@ -1,5 +1,7 @@
 //! Cluster and InstanceGroup objects in their stored form, v1alpha2. Unknown fields are ignored.
 
+mod details;
+mod edits;
 pub(crate) mod taint_fields;
 
 use std::{collections::BTreeMap, fmt, str::FromStr};
@@ -7,6 +9,7 @@ use std::{collections::BTreeMap, fmt, str::FromStr};
 use serde::{Deserialize, Deserializer, Serialize, de};
 
 use self::taint_fields::TaintFields;
+pub use self::{details::GroupDetails, edits::UnappliedEdits};
 #[allow(deprecated, reason = "its released path")]
 pub use crate::compat::region_of_zone;
 use crate::{GroupName, yaml, yaml::or_default};

@@ -7,11 +7,13 @@
 
 pub mod aws;
 pub mod compat;
+mod launches;
 mod obstacles;
 mod parts;
 mod provider;
 
 pub use async_trait::async_trait;
+pub use launches::{LaunchComparison, LaunchQuery};
 pub use obstacles::{Depth, Findings, GroupWork, Obstacle, ObstacleKind};
 pub use parts::{Diagnostics, LoadBalancers, Surges};
 pub use provider::{PendingRemoval, Provider, Reading, Removal, UserDataSource, unsupported};

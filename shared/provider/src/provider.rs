@@ -11,6 +11,7 @@ use kops_model::{
 };
 
 use crate::{
+    launches::{LaunchComparison, LaunchQuery},
     obstacles::{Depth, Findings, GroupWork},
     parts::{Diagnostics, LoadBalancers, Surges},
 };
@@ -49,6 +50,11 @@ pub trait Provider {
     /// Finds what in the cloud would stop `work` part of the way through, each with its remedy.
     async fn obstacles(&self, _work: &[GroupWork<'_>], _depth: Depth) -> Findings {
         Findings::default()
+    }
+
+    /// Compares the machine that each group would launch today with its outdated instances, and with its spec.
+    async fn compare_launches(&self, _groups: &[LaunchQuery<'_>], _depth: Depth) -> LaunchComparison {
+        LaunchComparison::default()
     }
 
     /// Fails if removing the instance would be denied. A cloud without dry runs cannot tell, and succeeds.

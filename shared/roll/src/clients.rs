@@ -5,15 +5,17 @@
 
 #![allow(async_fn_in_trait, reason = "a roll runs on one task, so its futures need not be Send")]
 
-use std::sync::Arc;
+use std::{collections::BTreeMap, sync::Arc};
 
 use kops_etcd::{restore::QueuedRestore, stored::Stored};
 use kops_model::{
-    Fault, FaultKind, KubeView, NodeName, Probe,
+    Fault, FaultKind, GroupName, KubeView, NodeName, Probe,
     lease::{AnnotatedLease, Lease},
     marks::NodePatch,
     node::Node,
     pod::{Eviction, Pod},
+    scheduling::{BoundVolume, Scheduling},
+    spec::{GroupDetails, UnappliedEdits},
 };
 use kops_provider::{LoadBalancers, Provider, Surges, async_trait};
 
@@ -47,19 +49,37 @@ impl<'a, K> Clients<'a, K> {
     }
 }
 
-/// What a plan reads from the state store before it replaces a control-plane instance.
+/// What a plan reads from the state store, besides the specs.
 #[async_trait(?Send)]
 pub trait StateStore {
     /// etcd's manifests and backups. `None` if there is no state store.
     async fn etcd(&self) -> Result<Option<Stored>, Fault>;
     /// The restores that etcd-manager would carry out once it has elected a leader.
     async fn queued_restores(&self) -> Result<Vec<QueuedRestore>, Fault>;
+    /// Further fields of the groups' specs. Nothing is assumed of a group that is left out.
+    fn group_details(&self) -> BTreeMap<GroupName, GroupDetails> {
+        BTreeMap::new()
+    }
+    /// The edits of the Cluster that have not been applied. By default none are looked for.
+    async fn unapplied_edits(&self) -> Result<Option<UnappliedEdits>, Fault> {
+        Ok(None)
+    }
 }
 
-/// The Kubernetes API. Only [`Cluster::view`] may be stale.
+/// The Kubernetes API. Only [`Cluster::view`] and [`Cluster::scheduling`] may be stale.
 pub trait Cluster {
     /// All Nodes, pods and budgets, from the watch cache. Good for waiting, but not for starting a disruption.
     async fn view(&self) -> Result<KubeView, Fault>;
+    /// What each pod needs and each Node offers, from the watch cache. With `None`, the default, a plan
+    /// does not look at where pods can go.
+    async fn scheduling(&self) -> Result<Option<Scheduling>, Fault> {
+        Ok(None)
+    }
+    /// Lists the PersistentVolumes that are bound to a claim. With `None`, the default, a plan does not look
+    /// at volumes.
+    async fn bound_volumes(&self) -> Result<Option<Vec<BoundVolume>>, Fault> {
+        Ok(None)
+    }
     /// Resolves once the cache differs from the last view. This is the only method without a deadline.
     async fn changed(&self);
     /// Tells the cache that it has fallen behind.

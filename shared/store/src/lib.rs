@@ -7,6 +7,7 @@ mod compat;
 mod etcd;
 mod keyset;
 mod restores;
+mod spec_files;
 mod specs;
 mod store;
 #[cfg(test)]
@@ -15,4 +16,5 @@ mod write;
 
 pub use backend::UnreadableAcl;
 pub use keyset::Ca;
+pub use spec_files::SpecFiles;
 pub use store::Store;

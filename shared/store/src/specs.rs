@@ -6,7 +6,7 @@ use kops_model::{
     spec::{Cluster, InstanceGroup, Specs},
 };
 
-use crate::Store;
+use crate::{SpecFiles, Store};
 
 const MAX_CONCURRENT_READS: usize = 32;
 
@@ -19,6 +19,11 @@ fn has_stray_name(name: &str) -> bool {
 impl Store {
     /// Reads a cluster and its instance groups. `NotFound` if it is absent or has no groups.
     pub async fn specs(&self, cluster: &str) -> Result<Specs, Fault> {
+        Ok(self.specs_and_files(cluster).await?.0)
+    }
+
+    /// Like [`Store::specs`], with the files that they were read from.
+    pub async fn specs_and_files(&self, cluster: &str) -> Result<(Specs, SpecFiles), Fault> {
         let step = format!("read the cluster {cluster:?}");
         if matches!(cluster, "" | ".") || cluster.contains(['/', '\\']) || cluster.contains("..") {
             return Err(Fault::new(
@@ -39,30 +44,34 @@ impl Store {
             let cause = format!("no InstanceGroup objects found in {}/instancegroup", self.url_of(cluster));
             return Err(Fault::new(FaultKind::NotFound, step, cause));
         }
-        Ok(Specs { cluster: parsed, groups })
+        let mut specs = Specs { cluster: parsed, groups: Vec::new() };
+        let mut files = SpecFiles { cluster: config, groups: Vec::new() };
+        for (mut group, bytes) in groups {
+            group.labels.insert("kops.k8s.io/cluster".into(), cluster.into());
+            files.groups.push((group.name.clone(), group.spec.role, bytes));
+            specs.groups.push(group);
+        }
+        Ok((specs, files))
     }
 
-    async fn read_groups(&self, cluster: &str) -> Result<Vec<InstanceGroup>, Fault> {
+    async fn read_groups(&self, cluster: &str) -> Result<Vec<(InstanceGroup, Vec<u8>)>, Fault> {
         let folder = &format!("{cluster}/instancegroup");
         let mut names = self.list(folder).await?;
         names.retain(|name| !name.ends_with('/'));
         let reads = Vec::from_iter(names.iter().map(|name| self.read_group(folder, name, &names)));
         let groups: Vec<_> = stream::iter(reads).buffered(MAX_CONCURRENT_READS).try_collect().await?;
-        let mut groups: Vec<_> = groups.into_iter().flatten().collect();
-        for group in &mut groups {
-            group.labels.insert("kops.k8s.io/cluster".into(), cluster.into());
-        }
-        Ok(groups)
+        Ok(groups.into_iter().flatten().collect())
     }
 
-    /// The group in the file `name`, one of `names`. `None` if the file is gone, or is a stray file or a copy.
-    /// Any other file that cannot be used is a fault, since a group left out would go unchecked.
+    /// The group in the file `name`, one of `names`, and its text. `None` if the file is gone, or is a stray
+    /// file or a copy. Any other file that cannot be used is a fault, since a group left out would go
+    /// unchecked.
     async fn read_group(
         &self,
         folder: &str,
         name: &str,
         names: &[String],
-    ) -> Result<Option<InstanceGroup>, Fault> {
+    ) -> Result<Option<(InstanceGroup, Vec<u8>)>, Fault> {
         let path = format!("{folder}/{name}");
         let bytes = match self.read(&path).await {
             Ok(Some(bytes)) => bytes,
@@ -74,7 +83,7 @@ impl Store {
             other != name && name.contains(other) && InstanceGroup::parse(&bytes, other).is_ok()
         };
         match InstanceGroup::parse(&bytes, name) {
-            Ok(group) => Ok(Some(group)),
+            Ok(group) => Ok(Some((group, bytes))),
             Err(error) if has_stray_name(name) || names.iter().any(is_copy_of) => {
                 tracing::info!("Ignoring {}, which is no instance group: {error}", self.url_of(&path));
                 Ok(None)

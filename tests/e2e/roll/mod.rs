@@ -5,6 +5,7 @@ mod balancers;
 mod blockers;
 mod complete;
 mod faults;
+mod forecast;
 mod hooks;
 mod iam;
 mod job;

@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Value, json};
 
-use crate::aws::{Aws, GroupSetup};
+use crate::aws::{Aws, GroupSetup, IMAGE_NAME};
 use crate::objects::GROUP_LABEL;
 use crate::pki::Authority;
 use crate::tools::KUBERNETES_VERSION;
@@ -131,7 +131,7 @@ fn instance_group(group: &GroupSetup) -> Value {
         "metadata": {"name": group.name, "creationTimestamp": CREATED, "labels": {"kops.k8s.io/cluster": group.cluster}},
         "spec": {
             "role": role, "minSize": group.size, "maxSize": group.size, "machineType": "t3.medium",
-            "image": "099720109477/ubuntu/images/hvm-ssd-gp3/ubuntu-noble-24.04-amd64-server-20251001",
+            "image": format!("099720109477/{IMAGE_NAME}"),
             "subnets": [group.zone],
         },
     })

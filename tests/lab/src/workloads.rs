@@ -55,6 +55,8 @@ pub(crate) fn deployment(namespace: &str, name: &str, replicas: usize) -> Value 
     deployment
 }
 
+/// kOps puts it in the pod templates of its add-ons.
+const MANAGED_BY_LABEL: &str = "kops.k8s.io/managed-by";
 pub(crate) const DAEMON: &str = "kube-proxy";
 const DNS: &str = "coredns";
 pub(crate) const DNS_REPLICAS: usize = 2;
@@ -70,6 +72,7 @@ pub(crate) fn add_ons(has_workers: bool, shape: Shape) -> Vec<Value> {
 
     let mut dns = deployment("kube-system", DNS, DNS_REPLICAS);
     let pod = &mut dns["spec"]["template"];
+    pod["metadata"]["labels"][MANAGED_BY_LABEL] = json!("kops");
     pod["metadata"]["labels"]["k8s-app"] = json!("kube-dns");
     pod["spec"]["priorityClassName"] = json!("system-cluster-critical");
     if !has_workers {
@@ -85,6 +88,7 @@ pub(crate) const SINGLE_REPLICA_ADD_ONS: usize = 2;
 pub(crate) fn single_replica_add_ons(has_workers: bool) -> Vec<Value> {
     let [mut scaler, mut disks] = ["coredns-autoscaler", "ebs-csi-controller"].map(|name| {
         let mut add_on = deployment("kube-system", name, 1);
+        add_on["spec"]["template"]["metadata"]["labels"][MANAGED_BY_LABEL] = json!("kops");
         add_on["spec"]["template"]["spec"]["priorityClassName"] = json!("system-cluster-critical");
         add_on
     });

@@ -15,6 +15,7 @@ mod karpenter;
 mod own_groups;
 mod provider;
 mod scaling_groups;
+mod template_versions;
 mod templates;
 #[cfg(test)]
 mod tests;

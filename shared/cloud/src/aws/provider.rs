@@ -1,11 +1,14 @@
 //! Gives the AWS provider its calls.
 
-use std::{collections::BTreeSet, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
 use kops_model::{Fault, InstanceId, cloud::Backend, spec::Specs};
 use kops_provider::{
     Provider,
-    aws::{Api, AwsProvider, Launch, Listing, LoadBalancer},
+    aws::{Api, AwsProvider, Launch, Listing, LoadBalancer, TemplateVersion},
 };
 
 use super::{Aws, Clients};
@@ -35,6 +38,18 @@ impl Api for Calls {
 
     async fn user_data(&self, launch: &Launch) -> Result<String, Fault> {
         self.0.user_data(launch).await
+    }
+
+    async fn template_versions(
+        &self,
+        id: &str,
+        versions: &[&str],
+    ) -> Result<Option<Vec<TemplateVersion>>, Fault> {
+        self.0.read_template_versions(id, versions).await.map(Some)
+    }
+
+    async fn image_names(&self, ids: &[&str]) -> Result<BTreeMap<String, String>, Fault> {
+        self.0.image_names(ids).await
     }
 
     async fn launch_error(&self, group: &str) -> Result<Option<String>, Fault> {

@@ -12,6 +12,7 @@ use super::{Clients, client::ec2::Query};
 
 /// User data has at most 16 KiB, so only a decompression bomb reaches this.
 const MAX_UNPACKED_BYTES: u64 = 4 << 20;
+const WORD_ENDS: [char; 3] = ['"', ' ', '\n'];
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -49,16 +50,30 @@ impl Clients {
 }
 
 fn unpack(encoded: &str) -> String {
-    let decode = |text: &str| {
-        let (bytes, mut unpacked) = (BASE64_STANDARD.decode(text).unwrap_or_default(), Vec::new());
-        let packed = GzDecoder::new(&*bytes).take(MAX_UNPACKED_BYTES).read_to_end(&mut unpacked).is_ok();
-        String::from_utf8_lossy(if packed { &unpacked } else { &bytes }).into_owned()
-    };
     let script = decode(encoded.trim());
-    // Base64 of gzip always starts with these four letters.
-    let parts: String =
-        script.split(['"', ' ', '\n']).filter(|word| word.starts_with("H4sI")).map(decode).collect();
+    let parts: String = script.split(WORD_ENDS).filter(|word| is_packed(word)).map(decode).collect();
     script + &parts
+}
+
+/// The user data as text, with each packed part unpacked in its place, on lines of its own.
+pub(super) fn expand(encoded: &str) -> String {
+    let script = decode(encoded.trim());
+    let words = script.split_inclusive(WORD_ENDS).map(|word| {
+        let unpacked = if is_packed(word) { decode(word.trim_end_matches(WORD_ENDS)) } else { String::new() };
+        if unpacked.is_empty() { word.to_owned() } else { format!("\n{unpacked}\n") }
+    });
+    words.collect()
+}
+
+/// Base64 of gzip always starts with these four letters.
+fn is_packed(word: &str) -> bool {
+    word.starts_with("H4sI")
+}
+
+fn decode(text: &str) -> String {
+    let (bytes, mut unpacked) = (BASE64_STANDARD.decode(text).unwrap_or_default(), Vec::new());
+    let packed = GzDecoder::new(&*bytes).take(MAX_UNPACKED_BYTES).read_to_end(&mut unpacked).is_ok();
+    String::from_utf8_lossy(if packed { &unpacked } else { &bytes }).into_owned()
 }
 
 #[cfg(test)]
@@ -72,6 +87,8 @@ mod tests {
             .read_to_end(&mut packed)
             .unwrap();
         let script = format!("echo \"{}\" | base64 -d | gzip -d\n", BASE64_STANDARD.encode(packed));
-        assert!(unpack(&BASE64_STANDARD.encode(script)).ends_with("NodeupConfigHash: abc="));
+        let encoded = BASE64_STANDARD.encode(script);
+        assert!(unpack(&encoded).ends_with("NodeupConfigHash: abc="));
+        assert_eq!(expand(&encoded), "echo \"\nNodeupConfigHash: abc=\n | base64 -d | gzip -d\n");
     }
 }

@@ -35,6 +35,7 @@ struct Status {
 
 impl Resource for WireBudget {
     type Model = Budget;
+    type Extra = ();
     const PLURAL: &str = "PodDisruptionBudgets";
     const PATH: &str = "/apis/policy/v1/poddisruptionbudgets";
 
@@ -45,6 +46,8 @@ impl Resource for WireBudget {
     fn resource_version(&self) -> &str {
         &self.metadata.resource_version
     }
+
+    fn take_extra(&mut self, _: &Interner) {}
 
     fn into_model(self, _: &Interner) -> Arc<Budget> {
         let Self { metadata, spec, status } = self;

@@ -10,6 +10,8 @@ use super::interner::Interner;
 pub trait Resource: DeserializeOwned + Send + 'static {
     /// The model's type for this kind.
     type Model: PartialEq + Send + Sync;
+    /// What the watch cache keeps beside the model, for which the model has no field.
+    type Extra: Clone + PartialEq + Send + Sync;
     /// The kind's name in messages.
     const PLURAL: &str;
     /// The path that lists the kind across namespaces.
@@ -18,6 +20,8 @@ pub trait Resource: DeserializeOwned + Send + 'static {
     /// What identifies the object in a cache: `namespace/name`, or the name alone.
     fn key(&self) -> String;
     fn resource_version(&self) -> &str;
+    /// Takes out what [`Resource::into_model`] does not need.
+    fn take_extra(&mut self, interner: &Interner) -> Self::Extra;
     fn into_model(self, interner: &Interner) -> Arc<Self::Model>;
 }
 

@@ -2,12 +2,16 @@
 
 use std::{net::IpAddr, sync::Arc};
 
-use kops_model::node::{Condition, Node, Taint};
+use kops_model::{
+    node::{Condition, Node, Taint},
+    scheduling::Resources,
+};
 use serde::Deserialize;
 
 use super::{
     common::{Meta, Resource},
     interner::Interner,
+    needs::Quantities,
 };
 
 /// Annotations of other tools can hold whole manifests, so a value longer than this is dropped.
@@ -35,6 +39,7 @@ struct NodeSpec {
 struct NodeStatus {
     #[serde(deserialize_with = "kops_model::yaml::or_default")]
     addresses: Vec<Address>,
+    allocatable: Quantities,
     conditions: Vec<Condition>,
     volumes_attached: Vec<AttachedVolume>,
     node_info: kops_model::node::NodeInfo,
@@ -63,6 +68,7 @@ impl WireNode {
 
 impl Resource for WireNode {
     type Model = Node;
+    type Extra = Resources;
     const PLURAL: &str = "Nodes";
     const PATH: &str = "/api/v1/nodes";
 
@@ -72,6 +78,10 @@ impl Resource for WireNode {
 
     fn resource_version(&self) -> &str {
         &self.metadata.resource_version
+    }
+
+    fn take_extra(&mut self, _: &Interner) -> Resources {
+        Resources::parse(&self.status.allocatable)
     }
 
     fn into_model(self, _: &Interner) -> Arc<Node> {

@@ -1,18 +1,20 @@
 //! Pods as the API sends them.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{collections::BTreeMap, mem, sync::Arc};
 
 use jiff::Timestamp;
 use kops_model::{
     NodeName,
     node::{Condition, explain},
     pod::{Critical, Phase, Pod, PodTemplate, Workload},
+    scheduling::{PodNeeds, Toleration},
 };
 use serde::{Deserialize, de::IgnoredAny};
 
 use super::{
-    common::{Container, Resource},
+    common::Resource,
     interner::Interner,
+    needs::{Affinity, PodContainer, Quantities, Requirements, pod_requests},
 };
 
 #[derive(Default, Deserialize)]
@@ -64,24 +66,28 @@ struct Spec {
     tolerations: Vec<Toleration>,
     volumes: Vec<Volume>,
     #[serde(deserialize_with = "kops_model::yaml::or_default")]
-    containers: Vec<Container>,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct Toleration {
-    key: String,
-    operator: String,
-    value: String,
-    effect: String,
+    containers: Vec<PodContainer>,
+    init_containers: Vec<PodContainer>,
+    resources: Requirements,
+    overhead: Quantities,
+    node_selector: BTreeMap<String, String>,
+    affinity: Affinity,
 }
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
 struct Volume {
+    #[serde(default)]
+    name: String,
     empty_dir: Option<EmptyDir>,
-    persistent_volume_claim: Option<IgnoredAny>,
+    persistent_volume_claim: Option<Claim>,
     ephemeral: Option<IgnoredAny>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Claim {
+    claim_name: String,
 }
 
 #[derive(Default, Deserialize)]
@@ -121,17 +127,6 @@ struct StateDetail {
     reason: String,
     message: String,
     exit_code: i64,
-}
-
-impl Toleration {
-    fn tolerates_cordon(&self) -> bool {
-        let exists = self.operator == "Exists";
-        let matches_key = match self.key.as_str() {
-            "" => exists,
-            key => key == "node.kubernetes.io/unschedulable" && (exists || self.value.is_empty()),
-        };
-        matches_key && matches!(self.effect.as_str(), "" | "NoSchedule")
-    }
 }
 
 impl Status {
@@ -204,6 +199,7 @@ impl WirePod {
 
 impl Resource for WirePod {
     type Model = Pod;
+    type Extra = Arc<PodNeeds>;
     const PLURAL: &str = "pods";
     const PATH: &str = "/api/v1/pods";
 
@@ -213,6 +209,27 @@ impl Resource for WirePod {
 
     fn resource_version(&self) -> &str {
         &self.metadata.resource_version
+    }
+
+    fn take_extra(&mut self, interner: &Interner) -> Arc<PodNeeds> {
+        let Self { metadata, spec, .. } = self;
+        let mut needs = PodNeeds::default();
+        needs.requests =
+            pod_requests(&spec.containers, &spec.init_containers, &spec.resources, &spec.overhead);
+        // A DaemonSet's pod never moves, and its affinity names its Node, so no two could share a copy.
+        if !metadata.owner_references.iter().any(|it| it.kind == "DaemonSet" && it.api_version == "apps/v1") {
+            let required = mem::take(&mut spec.affinity.node_affinity.required);
+            needs.nodes = required.with_labels(mem::take(&mut spec.node_selector));
+            needs.tolerations.clone_from(&spec.tolerations);
+        }
+        for volume in &spec.volumes {
+            if let Some(claim) = &volume.persistent_volume_claim {
+                needs.claims.push(format!("{}/{}", metadata.namespace, claim.claim_name));
+            } else if volume.ephemeral.is_some() {
+                needs.ephemeral_volumes.push(volume.name.clone());
+            }
+        }
+        interner.intern_needs(needs)
     }
 
     fn into_model(self, interner: &Interner) -> Arc<Pod> {
@@ -315,6 +332,47 @@ mod tests {
             json!({"type": "PodScheduled", "status": "False", "reason": "Unschedulable", "message": "full"});
         let pod = model_from_json::<WirePod>(json!({"status": {"conditions": [unscheduled]}}));
         assert!(pod.unschedulable && pod.trouble.as_deref() == Some("full"));
+    }
+
+    fn needs(spec: Value) -> Arc<PodNeeds> {
+        let pod = json!({"metadata": {"namespace": "a"}, "spec": spec});
+        serde_json::from_value::<WirePod>(pod).unwrap().take_extra(&Interner::default())
+    }
+
+    #[test]
+    fn requests_add_up_as_in_the_scheduler() {
+        let plain = |cpu: &str| json!({"resources": {"requests": {"cpu": cpu, "memory": "1"}}});
+        let sidecar = |cpu: &str| json!({"resources": {"requests": {"cpu": cpu}}, "restartPolicy": "Always"});
+        for (mut spec, millicores) in [
+            (json!({}), 300),
+            (json!({"initContainers": [plain("250m"), plain("250m")]}), 300),
+            (json!({"initContainers": [plain("1")]}), 1000),
+            (json!({"initContainers": [sidecar("50m")]}), 350),
+            (json!({"initContainers": [sidecar("50m"), plain("1")]}), 1050),
+            (json!({"initContainers": [plain("1"), sidecar("50m")]}), 1000),
+            (json!({"initContainers": [plain("1")], "overhead": {"cpu": "10m"}}), 1010),
+            (json!({"resources": {"requests": {"cpu": "2"}}, "overhead": {"cpu": "10m"}}), 2010),
+        ] {
+            spec["containers"] = json!([plain("100m"), plain("200m")]);
+            let requests = &needs(spec.clone()).requests;
+            let amounts = ["cpu", "memory", "pods"].map(|name| requests.get(name));
+            assert_eq!(amounts, [millicores, 2000, 1000], "{spec}");
+        }
+    }
+
+    #[test]
+    fn only_what_a_pod_requires_limits_its_nodes() {
+        let terms = json!([{"matchExpressions": [{"key": "gpu", "operator": "Exists"}]}]);
+        let needs = needs(json!({
+            "nodeSelector": {"disk": "ssd"},
+            "affinity": {"nodeAffinity": {
+                "requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": terms},
+                "preferredDuringSchedulingIgnoredDuringExecution": [{"weight": 1}],
+            }},
+            "volumes": [{"persistentVolumeClaim": {"claimName": "data"}}, {"name": "tmp", "ephemeral": {}}],
+        }));
+        assert_eq!(needs.nodes.to_string(), "disk=ssd, gpu");
+        assert_eq!([&needs.claims[..], &needs.ephemeral_volumes[..]], [["a/data"], ["tmp"]]);
     }
 
     #[test]

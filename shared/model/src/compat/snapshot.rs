@@ -280,6 +280,7 @@ impl From<&Instance> for snapshot::Instance {
             reasons: old.reasons.iter().map(convert_reason).collect(),
             outdated_is_unknown: None,
             node: old.node.clone(),
+            provider_data: None,
         }
     }
 }

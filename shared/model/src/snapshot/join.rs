@@ -101,6 +101,7 @@ fn instance(machine: &Machine, node: Option<&Arc<Node>>) -> Instance {
         reasons,
         outdated_is_unknown,
         node: node.cloned(),
+        provider_data: machine.provider_data.clone(),
     }
 }
 
@@ -140,6 +141,7 @@ fn groups_of_nodes(specs: &Specs, nodes: &[Arc<Node>]) -> Vec<Group> {
             reasons: reasons_on_node(node),
             outdated_is_unknown: None,
             node: Some(node.clone()),
+            provider_data: None,
         });
     }
     groups.into_values().collect()

@@ -2,13 +2,18 @@
 
 #![allow(async_fn_in_trait, reason = "a provider runs on one task, so its futures need not be Send")]
 
-use std::{collections::BTreeSet, fmt};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fmt,
+};
 
 use jiff::Timestamp;
 use kops_model::{
     Fault, GroupName, InstanceId, Role,
     cloud::{Backend, Power},
 };
+
+use super::TemplateVersion;
 
 /// EC2, Auto Scaling and Elastic Load Balancing, for one cluster.
 pub trait Api {
@@ -21,6 +26,19 @@ pub trait Api {
     async fn etcd_volume_holders(&self) -> Result<BTreeSet<InstanceId>, Fault>;
     /// The user data that instances get from `launch`, as text.
     async fn user_data(&self, launch: &Launch) -> Result<String, Fault>;
+    /// Those of these versions of a launch template that exist. With `None`, the default, a plan does not
+    /// look into templates.
+    async fn template_versions(
+        &self,
+        _id: &str,
+        _versions: &[&str],
+    ) -> Result<Option<Vec<TemplateVersion>>, Fault> {
+        Ok(None)
+    }
+    /// The names of those of these images that still exist, by id.
+    async fn image_names(&self, _ids: &[&str]) -> Result<BTreeMap<String, String>, Fault> {
+        Ok(BTreeMap::new())
+    }
     /// Why the latest launch of an Auto Scaling group failed, if it did.
     async fn launch_error(&self, group: &str) -> Result<Option<String>, Fault>;
     /// The id and status of an instance refresh that is under way in an Auto Scaling group.

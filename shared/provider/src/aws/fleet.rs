@@ -8,7 +8,7 @@ use std::{
 use kops_model::{
     Fault, InstanceId, Role, Standing,
     cloud::{Fleet, FleetGroup, Machine, Membership, Outdated, Pool, Power},
-    snapshot::Group,
+    snapshot::{Group, Instance},
     spec::{InstanceGroup, Specs},
 };
 
@@ -51,6 +51,17 @@ fn member_ids(groups: &[ScalingGroup]) -> BTreeSet<&InstanceId> {
 /// The Auto Scaling group that [`interpret`] found for `group`, without its members.
 pub fn scaling_group_of(group: &Group) -> Option<&ScalingGroup> {
     group.pool.as_ref()?.provider_data.as_ref()?.downcast_ref()
+}
+
+/// What an outdated instance was launched from, and what its replacement would be.
+pub(super) struct LaunchChange {
+    pub(super) old: Launch,
+    pub(super) new: Launch,
+}
+
+/// What [`interpret`] found for `instance`, if it is outdated and AWS still knows what it was launched from.
+pub(super) fn launch_change_of(instance: &Instance) -> Option<&LaunchChange> {
+    instance.provider_data.as_ref()?.downcast_ref()
 }
 
 /// Sorts what AWS lists into the groups of `specs`. If those have no groups, the tags name them.
@@ -149,6 +160,9 @@ fn machine(instance: &Ec2Instance, member: Option<&Member>, wanted: Option<&Laun
         && member.launch.as_ref() != Some(wanted)
     {
         machine.outdated = Outdated::Yes(difference(member.launch.as_ref(), wanted));
+        if let Some(old) = &member.launch {
+            machine.provider_data = Some(Arc::new(LaunchChange { old: old.clone(), new: wanted.clone() }));
+        }
     }
     machine
 }

@@ -4,10 +4,12 @@
 
 mod api;
 mod fleet;
+mod launches;
 mod load_balancers;
 mod names;
 mod obstacles;
 mod removal;
+mod template_version;
 
 use std::{collections::BTreeSet, sync::Arc};
 
@@ -24,10 +26,11 @@ pub use self::{
     api::{Api, Ec2Instance, KarpenterTemplate, Launch, Listing, LoadBalancer, Member, ScalingGroup},
     fleet::{interpret, scaling_group_of},
     names::{DETACHED_TAG, region_of_cluster, region_of_zone, scaling_group_name},
+    template_version::TemplateVersion,
 };
 use crate::{
-    Depth, Diagnostics, Findings, GroupWork, LoadBalancers, PendingRemoval, Provider, Reading, Removal,
-    Surges, UserDataSource,
+    Depth, Diagnostics, Findings, GroupWork, LaunchComparison, LaunchQuery, LoadBalancers, PendingRemoval,
+    Provider, Reading, Removal, Surges, UserDataSource,
 };
 
 /// How AWS replaces machines.
@@ -85,6 +88,10 @@ impl<A: Api> Provider for AwsProvider<A> {
 
     async fn obstacles(&self, work: &[GroupWork<'_>], depth: Depth) -> Findings {
         obstacles::find(&self.api, work, depth).await
+    }
+
+    async fn compare_launches(&self, groups: &[LaunchQuery<'_>], depth: Depth) -> LaunchComparison {
+        launches::compare(&self.api, groups, depth).await
     }
 
     async fn check_may_remove(&self, id: &InstanceId) -> Result<(), Fault> {

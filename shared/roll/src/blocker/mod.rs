@@ -26,6 +26,8 @@ pub enum Kind {
     LastTarget,
     /// A later release left marks that this one cannot read.
     LaterRelease,
+    /// A persistent volume has its data on a node that is replaced.
+    LocalVolume,
     /// etcd-manager would restore a backup as soon as it elects a leader.
     QueuedRestore,
     /// The roll was taken back, and its group would still launch the same instances.
@@ -49,6 +51,7 @@ impl Kind {
         Self::EtcdManifest,
         Self::InstanceRefresh,
         Self::LastTarget,
+        Self::LocalVolume,
         Self::QueuedRestore,
         Self::RolledBack,
         Self::Suspended,
@@ -65,6 +68,7 @@ impl Kind {
             Self::InstanceRefresh => "instance-refresh",
             Self::LastTarget => "last-target",
             Self::LaterRelease => "later-release",
+            Self::LocalVolume => "local-volume",
             Self::QueuedRestore => "queued-restore",
             Self::RolledBack => "rolled-back",
             Self::Running => "running",

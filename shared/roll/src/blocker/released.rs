@@ -98,7 +98,7 @@ impl From<BlockerKind> for Kind {
 impl From<&super::Blocker> for Blocker {
     fn from(blocker: &super::Blocker) -> Self {
         let kind = match blocker.kind {
-            Kind::Budget => BlockerKind::Budget,
+            Kind::Budget | Kind::LocalVolume => BlockerKind::Budget,
             Kind::Cordoned | Kind::RolledBack => BlockerKind::Cordoned,
             Kind::Etcd | Kind::QueuedRestore => BlockerKind::Etcd,
             Kind::EtcdManifest => BlockerKind::EtcdManifest,

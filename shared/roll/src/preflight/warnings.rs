@@ -7,7 +7,7 @@ use std::{
 };
 
 use kops_model::{
-    Role, Standing,
+    NodeName, Role, Standing,
     cloud::Refill,
     node::Node,
     pod::Pod,
@@ -16,15 +16,40 @@ use kops_model::{
 
 use crate::plan::{Plan, Warning, lacks_a_machine, matches_group_filters, stops_the_api};
 
+/// How the message of a warning ends if that is about one of kOps' add-ons. `Warning` is released, and cannot
+/// gain a field for it.
+const ADD_ON_NOTE: &str = " (an add-on of kOps)";
+
+impl Warning {
+    /// Whether it tells how one of kOps' add-ons moves. That is as kOps made it, and needs no action.
+    pub fn is_about_add_on(&self) -> bool {
+        self.message.ends_with(ADD_ON_NOTE)
+    }
+}
+
+/// Whether `pod` has the label that kOps puts in the pod templates of its add-ons.
+pub(super) fn is_add_on(pod: &Pod) -> bool {
+    pod.traits.labels.get("kops.k8s.io/managed-by").is_some_and(|manager| manager == "kops")
+}
+
+/// The message of a warning about `pod`, for [`Warning::is_about_add_on`] to recognize.
+pub(super) fn note_if_add_on(pod: &Pod, message: &str) -> String {
+    [message, if is_add_on(pod) { ADD_ON_NOTE } else { "" }].concat()
+}
+
+/// The Nodes that the plan drains.
+pub(super) fn drained_nodes<'a>(plan: &'a Plan, snapshot: &'a Snapshot) -> BTreeMap<&'a NodeName, &'a Node> {
+    let drained =
+        plan.instances_to_replace(snapshot).filter(|(_, instance)| instance.standing != Standing::Warm);
+    drained.filter_map(|(_, i)| i.node.as_deref()).map(|node| (&node.name, node)).collect()
+}
+
 /// The running pods that the plan's drains will evict, each with its Node.
 pub(super) fn pods_to_evict<'a>(
     plan: &'a Plan,
     snapshot: &'a Snapshot,
 ) -> impl Iterator<Item = (&'a Node, &'a Arc<Pod>)> {
-    let drained =
-        plan.instances_to_replace(snapshot).filter(|(_, instance)| instance.standing != Standing::Warm);
-    let nodes: BTreeMap<_, _> =
-        drained.filter_map(|(_, i)| i.node.as_deref()).map(|node| (&node.name, node)).collect();
+    let nodes = drained_nodes(plan, snapshot);
     let own = plan.policy.own_pod.as_ref().map(|own| own.uid.as_str());
     let moving =
         snapshot.pods().filter(move |pod| pod.is_active() && !pod.stays_with_node() && own != Some(&pod.uid));
@@ -198,7 +223,11 @@ fn about_pods(plan: &Plan, snapshot: &Snapshot, found: &mut Found) {
         match &template.owner {
             None => found.add("bare-pod", name(), "it has no controller, so nothing will start it again"),
             Some(owner) if owner.kind != "Job" && replicas.get(owner) == Some(&1) => {
-                found.add("single-replica", name(), "it has one replica, and is down while that moves");
+                found.add(
+                    "single-replica",
+                    name(),
+                    note_if_add_on(pod, "it has one replica, and is down while that moves"),
+                );
             }
             Some(_) => {}
         }
@@ -214,13 +243,13 @@ fn about_pods(plan: &Plan, snapshot: &Snapshot, found: &mut Found) {
             );
         }
         if template.local_data {
-            found.add("empty-dir", name(), "the data in its emptyDir volumes is lost");
+            found.add("empty-dir", name(), note_if_add_on(pod, "the data in its emptyDir volumes is lost"));
         }
         if let Some(annotation) = template.do_not_disrupt {
             found.add(
                 "do-not-disrupt",
                 name(),
-                format!("it is marked with {annotation}, and will be evicted"),
+                note_if_add_on(pod, &format!("it is marked with {annotation}, and will be evicted")),
             );
         }
     }

@@ -266,17 +266,29 @@ fn describe_templates(world: &mut World, call: &Call, xml: &mut Xml) -> Outcome 
 
 fn describe_template_version(world: &mut World, call: &Call, xml: &mut Xml) -> Outcome {
     let id = call.param("LaunchTemplateId");
-    let Some(template) = world.templates.values().find(|template| template.id == id) else {
+    let Some((name, template)) = world.templates.iter().find(|(_, template)| template.id == id) else {
         let message = format!("The specified launch template, with template ID {id}, does not exist.");
         return Err(Failure::new(400, "InvalidLaunchTemplateId.NotFound", message));
     };
-    xml.items("launchTemplateVersionSet", call.list("LaunchTemplateVersion", ""), |x, version| {
-        let user_data = BASE64.encode(&template.user_data);
-        x.text("launchTemplateId", id).text("versionNumber", version).wrap(
-            "launchTemplateData",
-            "userData",
-            user_data,
-        )
+    let mut numbers = Vec::new();
+    for version in call.list("LaunchTemplateVersion", "") {
+        let number = match version {
+            "$Latest" => Some(template.latest),
+            "$Default" => Some(template.default),
+            number => number.parse().ok().filter(|number| (1..=template.latest).contains(number)),
+        };
+        let message = format!("Could not find launch template version {version} for template {id}.");
+        numbers.push(number.ok_or(Failure::new(400, "InvalidLaunchTemplateId.VersionNotFound", message))?);
+    }
+    xml.items("launchTemplateVersionSet", numbers, |x, number| {
+        let data = world.template_data(name, number);
+        x.text("launchTemplateId", id).text("versionNumber", number).node("launchTemplateData", |x| {
+            x.text("imageId", &data.image).text("instanceType", &data.instance_type);
+            x.items("blockDeviceMappingSet", [data.disk_size], |x, size| {
+                x.text("deviceName", "/dev/sda1").wrap("ebs", "volumeSize", size)
+            });
+            x.text("userData", BASE64.encode(data.user_data.as_ref().unwrap_or(&template.user_data)));
+        })
     });
     Ok(())
 }

@@ -15,6 +15,7 @@ mod resources;
 mod s3;
 mod server;
 mod signing;
+mod templates;
 #[cfg(test)]
 mod tests;
 mod wire;
@@ -27,6 +28,8 @@ pub use resources::{
     Activity, ApiBalancer, Balancer, BalancerKind, Bucket, EndedBy, Ending, Group, GroupSetup, Instance,
     Launch, Object, Role, State, Tags, Target, TargetState, Template, Timing, Version, Volume, Withdrawal,
 };
+pub(crate) use templates::IMAGE_NAME;
+pub use templates::TemplateData;
 pub use world::World;
 
 /// See [`Aws::on_end`].

@@ -1,13 +1,13 @@
-//! EC2's answers about what the simulation does not model: one VPC with one subnet, and one image.
+//! EC2's answers about what the simulation does not model: one VPC with one subnet, and the images.
 
 use super::wire::{Answer, Failure, Reply, Xml};
 use super::world::{SUBNET, VPC};
-use super::{Call, World};
+use super::{Call, IMAGE_NAME, World};
 
 /// Canonical's account.
-const IMAGE: &str = "<imageId>ami-0c1f2e3d4a5b69788</imageId><imageOwnerId>099720109477</imageOwnerId>";
+const IMAGE_OWNER: &str = "099720109477";
 
-/// Filters are not applied. The VPC and the subnet belong to the first group's cluster.
+/// The VPC and the subnet belong to the first group's cluster, whatever the filters. Every image exists.
 pub fn answer(world: &World, call: &Call) -> Answer {
     let xml = &mut Xml::default();
     let mut owned = |set, fields: &str| {
@@ -23,7 +23,11 @@ pub fn answer(world: &World, call: &Call) -> Answer {
             "subnetSet",
             &format!("<subnetId>{SUBNET}</subnetId><availabilityZone>{}a</availabilityZone>", world.region),
         ),
-        "DescribeImages" => _ = xml.items("imagesSet", [IMAGE], |x, image| x.raw(image)),
+        "DescribeImages" => {
+            xml.items("imagesSet", call.list("Filter.1.Value", ""), |x, id| {
+                x.text("imageId", id).text("imageOwnerId", IMAGE_OWNER).text("name", IMAGE_NAME)
+            });
+        }
         "DescribeSecurityGroups" => _ = xml.raw("<securityGroupInfo/>"),
         "DescribeRouteTables" => _ = xml.raw("<routeTableSet/>"),
         "DescribeNetworkInterfaces" => _ = xml.raw("<networkInterfaceSet/>"),

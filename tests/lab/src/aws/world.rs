@@ -8,8 +8,8 @@ use std::time::{Duration, Instant, SystemTime};
 use super::resources::{split_target, target_key};
 use super::{
     ApiBalancer, Balancer, BalancerKind, Bucket, Call, CallHook, EndHook, EndedBy, Faults, Group, GroupSetup,
-    Instance, Launch, Object, Role, State, Tags, Target, TargetState, Template, Timing, Version, Volume,
-    Withdrawal,
+    Instance, Launch, Object, Role, State, Tags, Target, TargetState, Template, TemplateData, Timing,
+    Version, Volume, Withdrawal,
 };
 
 pub(super) const ACCOUNT: &str = "123456789012";
@@ -79,6 +79,8 @@ pub struct World {
     pub(super) weights: BTreeMap<String, usize>,
     /// The state names reported for unhealthy targets, by balancer and target.
     pub(super) raw_target_states: BTreeMap<(String, String), String>,
+    /// The versions that a test has set, by the name of their template and their number.
+    pub(super) template_data: BTreeMap<(String, u32), TemplateData>,
     pub(super) now: Instant,
     pub(super) end_hooks: Vec<EndHook>,
     pub(super) call_hooks: Vec<Arc<CallHook>>,
@@ -111,6 +113,7 @@ impl World {
             detach_delay: Duration::from_millis(300),
             weights: BTreeMap::new(),
             raw_target_states: BTreeMap::new(),
+            template_data: BTreeMap::new(),
             faults: Faults::default(),
             timing: Timing::default(),
             calls: Vec::new(),

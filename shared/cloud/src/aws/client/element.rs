@@ -23,6 +23,16 @@ impl Element {
         Some(self.at(path)?.own_text.as_str()).filter(|text| !text.is_empty())
     }
 
+    /// Its text, which is empty if it has children.
+    pub(crate) fn own_text(&self) -> &str {
+        &self.own_text
+    }
+
+    /// Its children with their names.
+    pub(crate) fn children(&self) -> impl Iterator<Item = (&str, &Self)> {
+        self.children.iter().map(|(name, child)| (name.as_str(), child))
+    }
+
     /// The members of the list at `path`.
     pub(crate) fn items(&self, path: &str) -> impl Iterator<Item = &Self> {
         self.at(path).into_iter().flat_map(|list| &list.children).map(|child| &child.1)
