@@ -42,7 +42,9 @@ impl Account {
 
     pub fn store_cluster(&self, cloud: &str) {
         let spec = format!("cloudProvider: {cloud}, subnets: [{{name: a, zone: {REGION}a}}]");
-        self.store("config", &manifest("Cluster", CLUSTER, &spec));
+        for path in ["config", "cluster-completed.spec"] {
+            self.store(path, &manifest("Cluster", CLUSTER, &spec));
+        }
     }
 
     pub fn store_group(&self, name: &str, spec: &str) {

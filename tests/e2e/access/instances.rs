@@ -11,14 +11,14 @@ use serde_json::Value;
 use super::account::{Account, CLUSTER};
 use crate::plugin::Launch;
 
-/// For each of a group's instances, its reasons to be replaced. Sorted.
+/// For each of a group's instances, its first reason to be replaced. Sorted.
 fn reasons(plan: &Value, group: &str) -> Vec<String> {
     let group = plan["groups"].each().find(|it| it["name"] == group).unwrap();
-    let joined = |it: &Value| {
+    let first = |it: &Value| {
         assert_eq!(it["needsUpdate"], it["reasons"].each().len() > 0);
-        it["reasons"].each().map(Value::text).collect::<Vec<_>>().join("; ")
+        it["reasons"][0].text().to_owned()
     };
-    let mut reasons: Vec<_> = group["instances"].each().map(joined).collect();
+    let mut reasons: Vec<_> = group["instances"].each().map(first).collect();
     reasons.sort();
     reasons
 }

@@ -30,8 +30,7 @@ pub(super) fn warn_of_shut_budgets(plan: &Plan, snapshot: &Snapshot, forecast: &
     let awaited = pods_to_evict(plan, snapshot).filter(|(node, _)| node.ready_status() != "Unknown");
     let awaited: Vec<&Pod> = awaited.map(|(_, pod)| &**pod).collect();
     let drained = drained_nodes(plan, snapshot);
-    let is_on_broken_drained_node =
-        |pod: &Pod| pod.node.as_ref().and_then(|name| drained.get(name)).is_some_and(|node| !node.is_ready());
+    let unready: Vec<_> = snapshot.nodes().filter(|node| !node.is_ready()).map(|node| &node.name).collect();
     let budgets = snapshot.kube.iter().flat_map(|kube| kube.budgets.iter().flatten());
     for budget in budgets.filter(|budget| !budget.is_open()) {
         let is_held = |pod: &&&Pod| budget.covers(pod) && refuses(budget, pod) && !budget.never_releases(pod);
@@ -43,11 +42,10 @@ pub(super) fn warn_of_shut_budgets(plan: &Plan, snapshot: &Snapshot, forecast: &
             .map(|pod| &**pod)
             .filter(|pod| budget.covers(pod) && !pod.is_finished())
             .collect();
-        let recovers = |pod: &Pod| {
-            let is_starting = !pod.unschedulable
-                && !pod.is_failing()
-                && duration::since(pod.created, snapshot.taken) < START_TIME;
-            pod.terminating || is_starting || is_on_broken_drained_node(pod) && !refuses(budget, pod)
+        let recovers = |pod: &Pod| match pod.node.as_ref().filter(|name| unready.contains(name)) {
+            // A pod on a broken Node gets a successor only if the roll takes it away.
+            Some(node) => drained.contains_key(node) && (pod.terminating || !refuses(budget, pod)),
+            None => pod.terminating || is_starting(pod, snapshot),
         };
         let (kind, cause) = cause(budget, &covered, &recovers);
         let outcome = match kind {
@@ -56,6 +54,10 @@ pub(super) fn warn_of_shut_budgets(plan: &Plan, snapshot: &Snapshot, forecast: &
         };
         forecast.warn(kind, &name(budget), format!("it allows no eviction now, because {cause}; {outcome}"));
     }
+}
+
+fn is_starting(pod: &Pod, snapshot: &Snapshot) -> bool {
+    !pod.unschedulable && !pod.is_failing() && duration::since(pod.created, snapshot.taken) < START_TIME
 }
 
 /// Whether a budget that is not open refuses to let `pod` go, by the rules of Kubernetes' eviction API.

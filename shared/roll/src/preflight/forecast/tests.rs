@@ -327,6 +327,15 @@ fn a_budget_that_opens_by_itself_is_a_wait() {
 }
 
 #[test]
+fn a_pod_on_a_broken_node_keeps_a_budget_shut_unless_that_node_is_replaced() {
+    let mut case = with_unready_replica(|pod| pod.terminating = true);
+    case.cluster.set_ready("new-0", "Unknown");
+    case.finds("shut-budget", "default/bad is being deleted");
+    case.policy.selection.force = true;
+    case.finds("budget-wait", "default/bad is being deleted");
+}
+
+#[test]
 fn a_shut_budget_that_refuses_none_of_the_evictions_is_no_warning() {
     let mut case = with_unready_replica(|pod| pod.node = Some("old-0".into()));
     case.cluster.pod("good").node = Some("new-0".into());
