@@ -137,3 +137,17 @@ fn another_team_s_group_with_the_cluster_s_tag_and_no_template_stops_nothing() {
     });
     assert_eq!(reasons(&account.preview("").run().exits(0).json(), "nodes"), ["", ""]);
 }
+
+#[test]
+fn a_preview_of_many_groups_reads_only_a_few_launch_templates() {
+    let account = Account::new();
+    let groups: Vec<_> = (0..9).map(|n| account.add_group(&format!("more-{n}"), 1)).collect();
+    let templates_read = || {
+        let plan = account.preview("").run().exits(0).json();
+        assert!(plan["skipped"].each().any(|it| it["check"] == "launch templates"), "{plan}");
+        account.take_calls().iter().filter(|call| call.action == "DescribeLaunchTemplateVersions").count()
+    };
+    assert_eq!(templates_read(), 0);
+    account.aws.with(|world| groups.iter().for_each(|asg| world.outdate(asg)));
+    assert_eq!(templates_read(), 4);
+}

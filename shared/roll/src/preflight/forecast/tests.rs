@@ -362,3 +362,37 @@ fn a_budget_shuts_during_the_drain_of_the_only_node() {
     case.budget(2);
     case.finds_nothing();
 }
+
+#[test]
+fn a_budget_that_lets_the_stranded_pods_go_or_is_a_blocker_is_no_warning() {
+    let mut case = Case::new(1, 0);
+    case.pod("only", "old-0");
+    case.budget(1);
+    case.finds_nothing();
+    let needs_all =
+        BudgetStatus { disruptions_allowed: 0, current_healthy: 1, desired_healthy: 1, expected_pods: 1 };
+    case.budget(1).status = Some(needs_all);
+    case.finds_nothing();
+}
+
+#[test]
+fn a_pod_that_tolerates_the_cordon_needs_no_other_node() {
+    let mut case = Case::new(1, 0).without_surge();
+    case.pod("web", "old-0");
+    case.finds("no-room", "default/web");
+    Arc::make_mut(&mut case.cluster.pod("web").traits).tolerates_cordon = true;
+    case.finds_nothing();
+}
+
+#[test]
+fn a_new_control_plane_node_in_the_zone_is_no_place_for_a_workers_pod() {
+    let mut case = Case::new(1, 1);
+    case.cluster = case.cluster.control_plane(1).outdated();
+    let key = "node-role.kubernetes.io/control-plane".into();
+    case.cluster.node("cp0-0").taints.push(Taint { key, effect: "NoSchedule".into(), ..Taint::default() });
+    case.cluster.specs.groups[0].spec.subnets = vec!["b".into()];
+    case.cluster.specs.groups[2].spec.subnets = vec!["a".into()];
+    case.volume(false, requires(ZONE, "a"));
+    case.pod_with_claim("db", "old-0");
+    case.finds("volume-zone", "would stay Pending");
+}
