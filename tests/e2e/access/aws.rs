@@ -93,7 +93,7 @@ fn credentials_that_expire_midway_are_renewed_where_their_source_allows() {
     logged_in(&account).run().exits(0);
     assert_eq!(
         signers(&account.take_calls()),
-        ["autoscaling ASIASSO2", "ec2 ASIASSO2", "s3 ASIASSO1", "sso"]
+        ["autoscaling ASIASSO2", "ec2 ASIASSO2", "s3 ASIASSO1", "s3 ASIASSO2", "sso"]
     );
 }
 

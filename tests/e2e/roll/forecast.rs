@@ -196,7 +196,10 @@ fn the_plan_says_what_differs_and_what_is_not_applied() {
     let reasons = reasons_after(&|data| data.image = "ami-b".into());
     assert_eq!(reasons, json!(["launch template version 1, now 2", image]));
     let reasons = reasons_after(&|data| *data = first.clone());
-    assert_eq!(reasons, json!(["launch template version 1, now 3", "nothing differs between the two"]));
+    assert_eq!(
+        reasons,
+        json!(["launch template version 1, now 3", "nothing differs between the two versions"])
+    );
     let reasons = reasons_after(&|data| {
         data.disk_size = 200;
         data.user_data = Some("PASSWORD=hunter2\nNodeupConfigHash: two=".into());

@@ -17,7 +17,7 @@ const MAX_FIELDS: usize = 5;
 pub(super) fn add_differences(plan: &mut Plan, launches: &LaunchComparison) {
     for instance in plan.groups.iter_mut().flat_map(|group| &mut group.instances) {
         match launches.from_instances.get(&instance.id).map(Vec::as_slice) {
-            Some([]) => instance.reasons.push("nothing differs between the two".into()),
+            Some([]) => instance.reasons.push("nothing differs between the two versions".into()),
             Some(differences) => instance.reasons.extend_from_slice(differences),
             None => {}
         }
