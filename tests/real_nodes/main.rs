@@ -34,6 +34,7 @@ macro_rules! scenarios {
 
 const SCENARIOS: &[Scenario] = scenarios![
     roll::a_roll_under_traffic_drops_no_request,
+    roll::a_soak_keeps_the_old_nodes_and_a_rollback_makes_the_app_whole,
     roll::a_power_cut_without_a_drain_drops_requests,
     roll::an_app_that_crashes_at_once_on_new_nodes_stops_the_roll,
     roll::an_app_that_crashes_after_it_was_ready_on_new_nodes_stops_the_roll,

@@ -83,6 +83,43 @@ fn assert_stops_for_a_crash_after(seconds: u32) {
     assert!(lab.recorder().lowest_ready("default", "fragile") >= 1);
 }
 
+/// The application runs on the second template until a file appears, which it does during the soak.
+pub fn a_soak_keeps_the_old_nodes_and_a_rollback_makes_the_app_whole() {
+    let lab = real_lab().workers("nodes", 2).target_group("nodes", Duration::from_secs(1)).start();
+    let script = "trap exit TERM; while [ ! -e /var/log/broken ]; do sleep 1; done; exit 1";
+    deploy_script(&lab, "fragile", 2, script, |_| {});
+    lab.delete("/apis/policy/v1/namespaces/default/poddisruptionbudgets/fragile");
+    let old = lab.instances("nodes");
+    lab.outdate("nodes");
+
+    let soaking =
+        kubectl(&lab, "kops-rolling-update --yes --soak 30m --min-ready 2s --validation-timeout 60s").start();
+    lab.wait_until("it soaks", Duration::from_mins(4), || soaking.so_far("stderr").contains("soaking for"));
+    let (new, launched) = (lab.instances("nodes"), lab.aws().with(|world| world.instances.len()));
+    new.iter().for_each(|id| fs::write(lab.real_nodes().logs(id).join("broken"), "").unwrap());
+    lab.wait_until("it sees the crash", Lab::TIMEOUT, || {
+        soaking.so_far("stderr").contains("fails on the new node")
+    });
+
+    kubectl(&lab, "kops-rolling-update rollback --yes --min-ready 2s").run().exits(0);
+    soaking.wait().exits(1);
+    let pods = lab.pods("fragile");
+    assert!(
+        pods.len() == 2
+            && pods.iter().all(|pod| pod.is_ready() && old.iter().any(|id| id == pod.node_name()))
+    );
+    assert_eq!(lab.recorder().nodes(EventKind::Terminated), [""; 0]);
+    assert_eq!(lab.aws().with(|world| world.instances.len()), launched);
+
+    lab.outdate("nodes");
+    lab.recorder().restart();
+    kubectl(&lab, "kops-rolling-update --yes --min-ready 2s").run().exits(0);
+    let mut replaced = [old, new].concat();
+    replaced.sort();
+    assert_replaced(&lab, &replaced);
+    assert_eq!(lab.ready_nodes("nodes").len(), 2);
+}
+
 pub fn a_node_with_a_dead_kubelet_is_replaced() {
     let lab = real_lab().workers("nodes", 2).start();
     deploy_web(&lab, 2);

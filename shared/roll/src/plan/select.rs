@@ -116,6 +116,8 @@ impl Plan {
         let groups = snapshot.groups.iter().filter(|group| steering::can_go_back(&self.record, group));
         let names: Vec<_> = groups.map(|group| group.name().clone()).collect();
         self.record.steered.rolled_back.extend(names);
+        // The roll after the revert is a new decision, and soaks only if it is asked to.
+        self.record.steered.soak_seconds = None;
         for group in &self.groups {
             self.record
                 .steered

@@ -39,7 +39,7 @@ fn about_soak(plan: &Plan, group: &GroupPlan) -> Option<Warning> {
     let warning = |message| Some(Warning { kind: "soak", name: group.name.to_string(), message });
     let Some(soak) = plan.soak() else {
         let kept = group.selected().filter(|instance| steered.kept.contains_key(&instance.id)).count();
-        return if kept > 0 {
+        return if kept > 0 && plan.steering.soak.is_some() {
             warning(format!("its {kept} kept instance(s) are terminated without a soak"))
         } else {
             None

@@ -174,6 +174,7 @@ impl<K: Cluster + Leases, F: Frontend> Run<'_, K, F> {
     pub(super) fn was_drained(&self, instance: &Instance) -> bool {
         self.state.drain(&instance.id).is_some()
             || self.state.phase(&instance.id).is_kept()
+            || self.plan.record.keeps(&instance.id)
             || instance.node.as_ref().is_some_and(|node| node.has_mark(Mark::Drain))
     }
 

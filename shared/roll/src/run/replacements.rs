@@ -28,9 +28,12 @@ impl<K: Cluster + Leases, F: Frontend> Run<'_, K, F> {
         if !state.surge.has_started() && !state.phase.is_gone() && !went_before_this_run {
             return None;
         }
+        // What replaces an instance that a rollback has turned down also takes over from that one's old instance.
+        let is_rejected = self.plan.record.rejects(&old.instance);
         let paired_with = |new: &Instance| {
-            let mut pairs = self.state.instances();
-            pairs
+            let mut peers =
+                self.state.instances().filter(|(id, _)| self.plan.record.rejects(id) == is_rejected);
+            peers
                 .find(|(_, it)| it.replacement.as_ref().is_some_and(|it| it.instance == new.id))
                 .map(|(id, _)| id)
         };

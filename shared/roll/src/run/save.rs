@@ -81,7 +81,7 @@ impl<K: Cluster + Leases, F: Frontend> Run<'_, K, F> {
             }
         }
         for group in plan.groups.iter().filter(|_| plan.soak().is_some()) {
-            let kept = group.selected().filter(|instance| state.phase(&instance.id).is_kept());
+            let kept = group.selected().filter(|instance| state.instance(&instance.id).was_kept);
             record.steered.kept.extend(kept.map(|instance| (instance.id.clone(), group.name.clone())));
             if state.soak_has_passed(&group.name) {
                 record.steered.soaked.insert(group.name.clone());

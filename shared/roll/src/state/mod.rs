@@ -153,6 +153,7 @@ impl RollState {
             registrations: BTreeMap::new(),
             has_begun: false,
             in_flight_since: None,
+            was_kept: false,
             replacement: None,
         };
         self.instances.get(id).unwrap_or(&UNTOUCHED)
@@ -260,7 +261,9 @@ impl RollState {
 
     /// Keeps a drained instance for its group's soak, which then starts afresh.
     pub(crate) fn record_kept(&mut self, subject: &Subject, plan: &Plan, now: Instant) {
-        self.instance_mut(&subject.instance).phase.keep();
+        let instance = self.instance_mut(&subject.instance);
+        instance.phase.keep();
+        instance.was_kept = true;
         self.record_landing(&subject.instance, now);
         self.end_trial(subject);
         self.expect_replacement(&subject.group, plan, now);
@@ -286,13 +289,13 @@ impl RollState {
         let before = std::mem::replace(&mut self.instance_mut(&subject.instance).phase, Phase::Terminated);
         self.refills.remove(&subject.group);
         // An instance without a drain was a warm one, and nothing takes its place in service.
-        if before.drain().is_some() {
+        if let Some(drain) = before.drain() {
             self.end_trial(subject);
             self.expect_replacement(&subject.group, plan, now);
             let group = self.group_mut(&subject.group);
             group.awaiting_replacement.push(subject.clone());
-            // A rollback has emptied such a node before, so its drain has put nothing on the new nodes.
-            group.has_drained |= !plan.record.rejects(&subject.instance);
+            // An instance that never joined, or that a rollback has emptied, has moved no pod to a new node.
+            group.has_drained |= drain.had_node && !plan.record.rejects(&subject.instance);
         }
     }
 

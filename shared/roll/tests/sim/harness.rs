@@ -36,6 +36,7 @@ pub struct Ran {
     pub end: End,
     pub events: Vec<(Ms, Event)>,
     pub detailed_events: Vec<(Ms, DetailedEvent)>,
+    pub got_ctrl_c: bool,
 }
 
 impl Ran {
@@ -88,7 +89,11 @@ impl Sim {
         let provider = client.provider();
         let clients = Clients::new(&*provider, client, client);
         let steering = self.world().steering.clone();
-        kops_roll::make_steered_plan(clients, specs, policy, steering, depth, timestamp(self.now())).await
+        let mut plan =
+            kops_roll::make_steered_plan(clients, specs, policy, steering, depth, timestamp(self.now()))
+                .await?;
+        plan.ignore_blockers(&self.world().ignored);
+        Ok(plan)
     }
 
     /// An operator on another machine sends a request.
@@ -101,6 +106,16 @@ impl Sim {
     /// One process, from its start to its end.
     pub async fn run(&self) -> Ran {
         self.run_as(&self.client()).await
+    }
+
+    /// Runs the command until a run ends by itself.
+    pub async fn run_despite_crashes(&self) -> Ran {
+        loop {
+            let ran = self.run().await;
+            if !matches!(ran.end, End::Killed) {
+                return ran;
+            }
+        }
     }
 
     pub async fn run_as(&self, client: &Client<'_>) -> Ran {
@@ -131,7 +146,12 @@ impl Sim {
             self.world().judge_unfinished(client.run, &found, summary);
         }
         self.world().judge_kept_are_known();
-        Ran { end, events: client.events.take(), detailed_events: client.detailed_events.take() }
+        Ran {
+            end,
+            events: client.events.take(),
+            detailed_events: client.detailed_events.take(),
+            got_ctrl_c: *client.stop.borrow(),
+        }
     }
 
     /// Lets the cloud come to rest, and judges the finished roll.

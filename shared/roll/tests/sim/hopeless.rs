@@ -8,7 +8,7 @@ use kops_roll::event::Outcome;
 
 use crate::{
     faults::{Mishap, Op},
-    harness::{End, Sim, pause},
+    harness::{Sim, pause},
     random::{pick, writes},
     world::{App, Defect, MINUTE, SECOND, World},
 };
@@ -41,10 +41,7 @@ pub async fn roll_bad_image(mut world: World, rng: &mut Rng) -> BTreeSet<String>
     world.policy.validation_timeout = Duration::from_mins(4);
     world.on(pick(rng, writes(world.cloud)), rng.usize(..8), Mishap::CrashAfter);
     let sim = Sim::new(world);
-    let mut ran = sim.run().await;
-    while matches!(ran.end, End::Killed) {
-        ran = sim.run().await;
-    }
+    let ran = sim.run_despite_crashes().await;
     sim.world().faults.mishaps.clear();
     if ran.outcome() == Some(Outcome::Failed) {
         sim.world().strike(format!("{defect:?}"));

@@ -124,7 +124,7 @@ impl World {
         let old = self.find(replacement.old.instance.as_str());
         self.vms[old].was_kept |= matches!(event, DetailedEvent::Kept(_));
         if let Some(new) = replacement.new_instance.as_ref().map(|id| &self.vms[self.find(id.as_str())]) {
-            assert!(new.group == self.vms[old].group && new.launched > self.vms[old].launched, "{} is no replacement", new.id);
+            assert!(new.group == self.vms[old].group && !new.due, "{} is no replacement", new.id);
         }
     }
 

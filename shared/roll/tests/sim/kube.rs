@@ -165,6 +165,14 @@ impl World {
         self.settle();
     }
 
+    /// A node that has worked so far begins to crash its applications' pods.
+    pub fn crash_pods_on(&mut self, vm: usize) {
+        self.vms[vm].defect = Some(Defect::PodsCrash);
+        let pods = self.pods.iter().filter(|pod| pod.vm == Some(vm) && pod.app.is_some());
+        let uids: Vec<_> = pods.map(|pod| pod.pod.uid.clone()).collect();
+        uids.into_iter().for_each(|uid| self.start_pod(uid, 0));
+    }
+
     /// The operator grants the right to list budgets.
     pub fn show_budgets(&mut self) {
         self.budgets_hidden = false;

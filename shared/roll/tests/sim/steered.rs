@@ -55,7 +55,11 @@ fn assert_nothing_is_half_done(sim: &Sim, ran: &Ran) {
     let is_undisturbed = world.faults.struck.iter().all(|it| {
         it.starts_with("stale") || ["Pause", "Stop", "partial", "reused name"].contains(&it.as_str())
     });
-    if !was_asked || !is_undisturbed || !matches!(ran.outcome(), Some(Outcome::Done | Outcome::Stopped)) {
+    if !was_asked
+        || ran.got_ctrl_c
+        || !is_undisturbed
+        || !matches!(ran.outcome(), Some(Outcome::Done | Outcome::Stopped))
+    {
         return;
     }
     for vm in world
@@ -91,6 +95,8 @@ async fn steered_roll(mut world: World, rng: &mut Rng) -> BTreeSet<String> {
                 End::Finished(summary) if summary.outcome == Outcome::Failed => {
                     let error = summary.error.as_deref().unwrap();
                     let is_explained = error.contains("may not be listed")
+                        // Each probe of an API server that fails begins the soak afresh.
+                        || error.contains("did not stay healthy") && error.contains("server error")
                         || began < CALM && random::has_lasting_fault(&sim.world().faults.struck);
                     assert!(is_explained, "passing faults ended the run: {summary:?}");
                     sim.world().show_budgets();
@@ -110,16 +116,6 @@ async fn steered_roll(mut world: World, rng: &mut Rng) -> BTreeSet<String> {
         sim.judge_finished().await;
     }
     std::mem::take(&mut sim.world().faults.struck)
-}
-
-/// Runs the command until a run ends by itself.
-async fn run_despite_crashes(sim: &Sim) -> Ran {
-    loop {
-        let ran = sim.run().await;
-        if !matches!(ran.end, End::Killed) {
-            return ran;
-        }
-    }
 }
 
 /// Soaks one group on an image that breaks its application, takes that back, reverts it, and rolls again.
@@ -147,7 +143,7 @@ async fn rolled_back(mut world: World, rng: &mut Rng) -> BTreeSet<String> {
     let sim = Sim::new(world);
     let old = sim.world().members(group);
 
-    let ran = run_despite_crashes(&sim).await;
+    let ran = sim.run_despite_crashes().await;
     assert!(matches!(ran.outcome(), Some(Outcome::Failed | Outcome::Refused)), "{:?}", ran.end);
     pause(pick(rng, &[0, 20 * MINUTE]) + MINUTE).await;
     let in_service = || sim.world().vms.iter().filter(|vm| vm.is_alive() && !vm.is_warm()).count();
@@ -162,7 +158,7 @@ async fn rolled_back(mut world: World, rng: &mut Rng) -> BTreeSet<String> {
             world.on(pick(rng, &ops), rng.usize(..3), crash(rng));
         }
     }
-    let ran = run_despite_crashes(&sim).await;
+    let ran = sim.run_despite_crashes().await;
     sim.world().faults.mishaps.clear();
     assert_eq!(ran.outcome(), Some(Outcome::Done), "{:?}", ran.end);
     {

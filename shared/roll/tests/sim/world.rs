@@ -17,7 +17,7 @@ use kops_model::{
     taints::SPEC_TAINTS,
 };
 use kops_provider::aws::{Ec2Instance, ScalingGroup};
-use kops_roll::{Policy, steering::Steering};
+use kops_roll::{Policy, blocker::Kind, steering::Steering};
 
 use crate::{
     cloud::{CloudKind, Listed},
@@ -283,6 +283,8 @@ pub struct World {
     /// What the operator asked for.
     pub policy: Policy,
     pub steering: Steering,
+    /// The ignored blockers that a policy cannot hold.
+    pub ignored: Vec<Kind>,
     pub groups: Vec<Group>,
     pub vms: Vec<Vm>,
     pub apps: Vec<App>,

@@ -211,8 +211,11 @@ impl Checker {
         if is_healthy(old) {
             self.check_budgets(old, None);
         }
-        if self.is_alive(node) && !self.nodes.matching(|it| it.name() == node && it.is_cordoned()).is_empty()
-        {
+        // A rollback moves unready pods off the new nodes at once, since those get no traffic.
+        let is_rolled_back =
+            !old.is_ready() && self.fleet.host(node).is_some_and(|host| !host.machine.seeded);
+        let is_cordoned = !self.nodes.matching(|it| it.name() == node && it.is_cordoned()).is_empty();
+        if self.is_alive(node) && is_cordoned && !is_rolled_back {
             self.check_traffic_has_left(node, &full_name(old));
         }
     }

@@ -6,9 +6,11 @@ mod drains;
 mod groups;
 mod new_nodes;
 mod other_clouds;
+mod pauses;
 mod recovery;
 mod released;
 mod settings;
+mod soaks;
 mod terminations;
 
 use std::time::Duration;
