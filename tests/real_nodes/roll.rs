@@ -117,7 +117,7 @@ pub fn a_soak_keeps_the_old_nodes_and_a_rollback_makes_the_app_whole() {
     let mut replaced = [old, new].concat();
     replaced.sort();
     assert_replaced(&lab, &replaced);
-    assert_eq!(lab.ready_nodes("nodes").len(), 2);
+    assert_eq!(lab.instances("nodes").len(), 2);
 }
 
 pub fn a_node_with_a_dead_kubelet_is_replaced() {

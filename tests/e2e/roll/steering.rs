@@ -1,6 +1,9 @@
 //! Soaks, rollbacks, pauses and limits.
 
-use std::{fs, time::Duration};
+use std::{
+    fs,
+    time::{Duration, SystemTime},
+};
 
 use kops_lab::{Budget, EventKind, Lab, Object};
 use serde_json::{Value, json};
@@ -41,7 +44,7 @@ fn instances_ever(lab: &Lab) -> usize {
 #[track_caller]
 fn assert_nothing_is_half_done(lab: &Lab, replaced: usize, size: usize) {
     lab.recorder().assert_no_violations();
-    assert_eq!((terminated(lab).len(), lab.ready_nodes("nodes").len()), (replaced, size));
+    assert_eq!((terminated(lab).len(), lab.instances("nodes").len()), (replaced, size));
     assert_eq!((lab.recorder().leftovers(), lock_holder(lab)), (vec![], None));
 }
 
@@ -148,13 +151,12 @@ fn a_failed_check_rolls_back_and_the_way_out_of_a_budget_works() {
 fn a_soak_that_passes_ends_the_old_instances_and_hooks_name_the_new_ones() {
     let lab = Lab::builder().workers("nodes", 2).start();
     let old = lab.instances("nodes");
-    lab.aws().with(|world| {
-        old.iter()
-            .for_each(|id| world.instances.get_mut(id).unwrap().launched -= Duration::from_hours(31 * 24));
-    });
-    kubectl(&lab, "kops-rolling-update --older-than 32d --exit-code").run().exits(0);
+    let launched = SystemTime::now() - Duration::from_hours(31 * 24);
+    lab.aws()
+        .with(|world| old.iter().for_each(|id| world.instances.get_mut(id).unwrap().launched = launched));
+    kubectl(&lab, "kops-rolling-update --ig nodes --older-than 32d --exit-code").run().exits(0);
     let pairs = lab.home().join("pairs");
-    let mut command = roll(&lab, "--older-than 30d --soak 3s --max-surge 0 -o json");
+    let mut command = roll(&lab, "--ig nodes --older-than 30d --soak 3s --max-surge 0 -o json");
     command.args([
         "--after-replace",
         &format!("echo $KOPS_INSTANCE_ID $KOPS_NEW_NODE_NAME >>{}", pairs.display()),

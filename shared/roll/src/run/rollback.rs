@@ -32,8 +32,8 @@ impl<K: Cluster + Leases, F: Frontend> Run<'_, K, F> {
             out_of_balancers
                 .retain(|(_, instance)| self.was_drained(instance) || self.may_be_detached(instance));
             // The marks go last, since they tell the next run that a node may be out of its load balancers.
-            let mut report = CleanupReport::default();
-            report.notes = self.restore_backends(&out_of_balancers, deadline).await;
+            let notes = self.restore_backends(&out_of_balancers, deadline).await;
+            let mut report = CleanupReport { notes, is_incomplete: false };
             self.unmark_nodes(&old, deadline, &mut report).await;
             for note in &report.notes {
                 self.warn(note.clone());

@@ -19,6 +19,7 @@ impl<K: Cluster + Leases, F: Frontend> Run<'_, K, F> {
     pub(super) async fn keep(&mut self, snapshot: &Snapshot, subject: &Subject) -> Result<(), ActionError> {
         let replacement = self.name_replacement(snapshot, subject);
         self.state.record_kept(subject, self.plan, Instant::now());
+        self.timers.forget_drain(&subject.instance);
         self.estimate.replaced(&subject.group, self.began.elapsed());
         self.remember(&replacement);
         let saved = self.save_record(snapshot).await;

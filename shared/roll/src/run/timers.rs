@@ -120,6 +120,13 @@ impl WaitTimers {
         self.spent.remove(&((Some(group.clone()), Some(instance.clone())), Timer::Own(WaitKind::Workload)));
     }
 
+    /// Notes that a drain is over for now, so that it gets its full time if it is taken up again.
+    pub(super) fn forget_drain(&mut self, instance: &InstanceId) {
+        let is_other = |(_, id): &Waiter| id.as_ref() != Some(instance);
+        self.running.retain(|waiter, _| is_other(waiter));
+        self.spent.retain(|(waiter, _), _| is_other(waiter));
+    }
+
     /// Notes a failed request of a group, or with `None` a failed read, and says for how long they have failed.
     pub(super) fn record_failure(&mut self, group: Option<GroupName>, now: Instant) -> Duration {
         now - *self.failing_since.entry(group).or_insert(now)
