@@ -56,7 +56,7 @@ impl<K: Cluster + Leases, F: Frontend> Run<'_, K, F> {
         if let (WaitKind::Workload, Some(failure)) = (wait.kind, self.state.new_nodes.failure()) {
             return Err(EarlyExit::Failed(format!(
                 "{failure}, so no further old node is given up.\n\
-                 To move its pods back, cordon the new nodes and delete those pods. After you revert or mend \
+                 `rollback` moves its pods back to the old nodes. After you revert or mend \
                  the change, the next roll replaces the new nodes first. If they are not to blame, pass \
                  --wait-for-workloads none."
             )));

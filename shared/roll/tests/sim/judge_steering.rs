@@ -136,7 +136,7 @@ impl World {
                 !self.faults.struck.is_disjoint(&["outage".into(), "server error".into()].into());
             assert!(
                 self.record_lists("kept", vm) || has_rejoined || could_not_save && vm.is_detached(),
-                "6: the kept instance {} is forgotten",
+                "13: the kept instance {} is forgotten",
                 vm.id
             );
         }
