@@ -11,6 +11,9 @@ pub(crate) fn lines(plan: &Plan, report: &Report) -> Vec<String> {
     let mut lines = match plan.task() {
         Task::Rollback => return of_rollback(plan, report),
         Task::Abort => return progress::closing(summary, "Abort completed"),
+        _ if report.was_interrupted => {
+            return progress::closing_with_advice(summary, "", "The rollback goes on from here.");
+        }
         _ if report.was_rolled_back => {
             progress::closing_with_advice(summary, "", &how_to_revert(&plan.cluster))
         }
@@ -23,7 +26,8 @@ pub(crate) fn lines(plan: &Plan, report: &Report) -> Vec<String> {
             summary.remaining
         ));
     }
-    let has_kept = report.replacements.iter().any(|it| report.left.contains(&it.old));
+    let has_kept =
+        report.replacements.iter().any(|it| report.left.iter().any(|left| left.instance == it.old.instance));
     let may_go_back =
         summary.outcome == Outcome::Failed && !summary.lock_lost && !plan.steering().rollback_on_failure
             || summary.outcome == Outcome::Stopped && has_kept;
@@ -45,7 +49,7 @@ fn of_rollback(plan: &Plan, report: &Report) -> Vec<String> {
             plan.restored().len(),
             plan.instances().filter(|instance| instance.selected && instance.node.is_some()).count()
         ),
-        Outcome::Refused | Outcome::Error => return vec!["Nothing was changed.".into()],
+        Outcome::Refused | Outcome::Error => return vec!["The rollback did not start.".into()],
         Outcome::Failed | Outcome::Stopped | Outcome::HandedOver => {
             format!("The rollback ended after {took}, and is not complete. What it has cordoned stays so.")
         }

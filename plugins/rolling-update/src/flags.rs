@@ -133,6 +133,7 @@ impl RollbackFlags {
             min_ready: self.min_ready,
             drain_timeout: Some(self.drain_timeout).filter(|limit| !limit.is_zero()),
             validation_timeout: self.validation_timeout,
+            own_pod: kops_cli::own_pod(),
             holder: kops_cli::name_of_this_run(),
             ..Policy::default()
         };

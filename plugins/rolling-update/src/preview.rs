@@ -44,10 +44,7 @@ pub(crate) fn render(plan: &Plan, yes: bool) -> String {
 
 /// What `--yes` would make of the plan's blockers. It follows kOps' closing line, which scripts match whole.
 fn refusal(plan: &Plan) -> &'static str {
-    // An abort goes on past the others, as far as it can.
-    let binds =
-        |kind: &Kind| !plan.policy.selection.abort || matches!(kind, Kind::LaterRelease | Kind::Running);
-    let kinds: Vec<_> = plan.blockers().iter().map(|blocker| blocker.kind).filter(binds).collect();
+    let kinds: Vec<_> = plan.binding_blockers().iter().map(|blocker| blocker.kind).collect();
     match kinds[..] {
         _ if !plan.has_work() => "",
         [] => "",

@@ -89,26 +89,35 @@ pub(crate) async fn run(job: Job<'_>, stop: Stop) -> Result<Exit, Error> {
         closing::lines(&plan, &report).iter().for_each(|line| terminal::say(line));
     }
     summary_file.into_iter().for_each(|file| file.write(&plan, Some(&report)));
-    progress::exit(report.summary)
+    let has_no_way_back = plan.task() == Task::Rollback && !plan.has_work() && plan.earlier().is_some();
+    progress::exit(report.summary).map(|exit| if has_no_way_back { Exit::No } else { exit })
 }
 
 /// Makes the plan. A rollback first ends the roll that is running, and then plans for what that has left.
 async fn prepare(job: &Job<'_>) -> Result<(Live, Plan), Error> {
     let depth = if job.yes { Depth::Complete } else { Depth::Preview };
-    let mut may_interrupt = job.yes && job.steering.rollback;
+    let mut has_interrupted = false;
     loop {
         let (live, mut plan) =
             make_plan(job.cluster, job.policy.clone(), job.steering.clone(), depth).await?;
         plan.ignore_blockers(job.ignored);
         let running = plan.blockers().into_iter().find(|blocker| blocker.kind == Kind::Running);
-        let Some(running) = running.filter(|_| std::mem::take(&mut may_interrupt) && plan.has_work()) else {
+        let Some(running) = running.filter(|_| job.yes && job.steering.rollback) else {
             return Ok((live, plan));
         };
+        if std::mem::replace(&mut has_interrupted, true) {
+            return Err(Error::new(
+                Exit::No,
+                format!("{} still holds the lock; interrupt that process", running.name),
+            ));
+        }
         terminal::say(&format!("Ending the roll of {} first.", terminal::one_line(&running.name)));
         let request = Request::new(Ask::Interrupt, job.policy.holder.clone(), Timestamp::now());
-        // Whatever else the answer is, taking the lock finds out whether that roll is still there.
-        if let Err(RequestError::Fault(fault)) = send_request(&live, &request).await {
-            return Err(fault.into());
+        match send_request(&live, &request).await {
+            Err(RequestError::Fault(fault)) => return Err(fault.into()),
+            // It may be a rollback that has just died. Taking the lock finds that out.
+            Err(RequestError::NotSteerable(_)) if plan.has_work() => return Ok((live, plan)),
+            _ => {}
         }
     }
 }

@@ -38,8 +38,8 @@ pub(crate) fn render(plan: &Plan, yes: bool) -> String {
             vec![group.name.to_string(), new.id.to_string(), node(&new.node), step.into()]
         })
     });
-    let warnings =
-        plan.warnings.iter().map(|it| vec![it.kind.to_owned(), it.name.clone(), it.message.clone()]);
+    let warnings = plan.warnings.iter().filter(|it| !it.is_about_add_on());
+    let warnings = warnings.map(|it| vec![it.kind.to_owned(), it.name.clone(), it.message.clone()]);
     let (running, binding): (Vec<_>, Vec<_>) = blockers.into_iter().partition(|it| it.kind == Kind::Running);
     let closing = match (yes, running.first(), binding.is_empty()) {
         (true, ..) => "\n".into(),

@@ -26,4 +26,4 @@ pub use exit::{Error, Exit};
 pub use parse::{command, parse};
 pub use start::start;
 pub use stop::Stop;
-pub use waits::name_of_this_run;
+pub use waits::{name_of_this_run, own_pod};

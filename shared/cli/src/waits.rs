@@ -70,7 +70,6 @@ impl WaitFlags {
     pub fn policy(&self) -> Policy {
         let defaults = Policy::default();
         let counted = self.validate_count.map(|count| VALIDATION_PERIOD * u32::from(count.saturating_sub(1)));
-        let own_pod = variable::text("KOPS_ROLL_NODE_NAME").zip(variable::text("KOPS_ROLL_POD_UID"));
         Policy {
             min_ready: self.min_ready.or(counted).unwrap_or(defaults.min_ready),
             post_drain_delay: self.post_drain_delay,
@@ -85,7 +84,7 @@ impl WaitFlags {
                 Workloads::Ready => WorkloadWait::Ready,
             },
             ignored: self.ignore_blocker.iter().filter_map(|kind| kind.name().parse().ok()).collect(),
-            own_pod: own_pod.map(|(node, uid)| OwnPod { node: node.into(), uid }),
+            own_pod: own_pod(),
             holder: name_of_this_run(),
             ..defaults
         }
@@ -101,4 +100,12 @@ pub fn name_of_this_run() -> String {
     let host = gethostname::gethostname();
     // Containers repeat host names and process ids, so those alone could name two runs.
     format!("{user}{} (pid {}, run {:08x})", host.to_string_lossy(), std::process::id(), fastrand::u32(..))
+}
+
+/// The pod that this process runs in, if its Job has said so.
+pub fn own_pod() -> Option<OwnPod> {
+    Some(OwnPod {
+        node: variable::text("KOPS_ROLL_NODE_NAME")?.into(),
+        uid: variable::text("KOPS_ROLL_POD_UID")?,
+    })
 }

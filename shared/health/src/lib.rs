@@ -51,7 +51,7 @@ pub struct Roll {
     pub description: &'static str,
     /// Who holds its lock.
     pub holder: Option<String>,
-    /// The old instances that its soak keeps.
+    /// The old instances that it keeps as a way back.
     pub kept: BTreeSet<InstanceId>,
 }
 

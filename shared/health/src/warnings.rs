@@ -42,7 +42,8 @@ pub(crate) fn check(snapshot: &Snapshot, roll: Option<&Roll>, report: &mut Repor
             if roll.is_some_and(|roll| roll.kept.contains(&instance.id))
                 && instance.standing != Standing::Leaving
             {
-                let message = format!("a soak keeps this old instance of {} running", group.name());
+                let message =
+                    format!("a roll keeps this old instance of {} running, as a way back", group.name());
                 report.warn("Kept", &instance.id, message);
             } else if instance.standing == Standing::Detached {
                 let message =

@@ -238,6 +238,8 @@ impl<'a, L: Leases, F: Frontend> Lock<'a, L, F> {
             self.lost_to.replace(Some(holder.clone()));
             return Err(LockError::Held(holder));
         }
+        // If the next write fails, the one after it must not go back to a Lease that lacks the request.
+        ours.clone_from(&found);
         Ok(self.write(ours, change(found)).await?)
     }
 

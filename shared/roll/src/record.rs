@@ -70,10 +70,13 @@ pub(crate) struct Steered {
     /// The length of the roll's soak.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) soak_seconds: Option<u64>,
+    /// Whether the roll has a `--check`. Its command is not stored, since a Lease is no place for one to run.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) has_check: bool,
     /// The groups whose soak has passed.
     #[serde(skip_serializing_if = "BTreeSet::is_empty")]
     pub(crate) soaked: BTreeSet<GroupName>,
-    /// The old instances that a soak has kept. Each is listed until it is gone, also if it serves again.
+    /// The old instances that a soak or a failed check has kept. Each is listed until it is gone, also if it serves again.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub(crate) kept: BTreeMap<InstanceId, GroupName>,
     /// The groups that a rollback took back, and that no roll has worked on since.
@@ -176,7 +179,7 @@ impl Record {
         Self { forced, chosen, chosen_ids, ..Self::new(began) }
     }
 
-    /// Whether a soak has kept the instance.
+    /// Whether a soak or a failed check has kept the instance.
     pub fn keeps(&self, id: &InstanceId) -> bool {
         self.steered.kept.contains_key(id)
     }
@@ -288,7 +291,7 @@ mod tests {
     #[test]
     fn version_2_is_read_and_written_whole_and_only_while_it_is_needed() {
         let version_2 = concat!(
-            r#"{"version":2,"began":"2026-01-02T03:04:05Z","groups":["a","b"],"steered":{"soakSeconds":60,"#,
+            r#"{"version":2,"began":"2026-01-02T03:04:05Z","groups":["a","b"],"steered":{"soakSeconds":60,"hasCheck":true,"#,
             r#""soaked":["a"],"kept":{"i-1":"b"},"rolledBack":["b"],"rejected":{"i-2":"b"},"partial":true}}"#
         );
         let mut record = Record::parse(version_2).unwrap();

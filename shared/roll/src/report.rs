@@ -88,6 +88,8 @@ pub struct Report {
     pub is_partial: bool,
     /// Whether it failed, and `--rollback-on-failure` then took it back in full.
     pub was_rolled_back: bool,
+    /// Whether a `rollback` from another process has ended it.
+    pub was_interrupted: bool,
     /// The instances that it terminated and saw replaced, or drained and kept.
     pub replacements: Vec<Replacement>,
     /// The selected instances that still run. For a rollback, those that are still in service.
@@ -100,6 +102,7 @@ impl From<Summary> for Report {
             summary,
             is_partial: false,
             was_rolled_back: false,
+            was_interrupted: false,
             replacements: Vec::new(),
             left: Vec::new(),
         }

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use kops_lab::{
-    Budget, Lab, Object, Role, annotation,
+    Budget, Lab, Object, Reply, Role, annotation,
     aws::{Target, TargetState, TemplateData},
 };
 use serde_json::{Value, json};
@@ -94,6 +94,18 @@ fn data_and_pods_that_cannot_move_are_named() {
     limited.env("KUBECONFIG", kubeconfig_with_the_rights_of_kops(&lab));
     let limited = limited.run().exits(0).json();
     assert!(column(&limited["skipped"], "check").contains(&"persistent volumes"), "{limited}");
+
+    // Neither a list that fails for a moment nor an abort gets past the blocker.
+    let busy = |path: &str, _: &Value| {
+        path.contains("persistentvolumes").then(|| Reply::Failure(503, "busy".into()))
+    };
+    lab.front().intercept(busy);
+    roll(&lab, "").run().exits(1).says("blocked by local-volume persistent volumes");
+    lab.front().intercept(|_, _| None);
+    lab.aws().with(|world| world.detach(&node));
+    lab.wait_until("an abort would drain it", Lab::TIMEOUT, || table(&lab, "abort").contains(claim));
+    abort(&lab, "").run().exits(1).says("loses it with that node");
+    assert_eq!(terminated(&lab), [""; 0]);
 }
 
 #[test]

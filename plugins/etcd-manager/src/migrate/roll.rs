@@ -114,6 +114,10 @@ impl<'a> LiveRoller<'a> {
         )
         .await?;
         plan.ignore_blockers(self.flags.waits.ignored_blockers());
+        // A revert replaces a node that the migration has just launched, and often while the API is failing.
+        if matches!(request.purpose, Purpose::Revert { .. }) {
+            plan.ignore_blockers(&[kops_roll::blocker::Kind::LocalVolume]);
+        }
         Ok((live, plan))
     }
 }

@@ -98,7 +98,7 @@ impl From<BlockerKind> for Kind {
 impl From<&super::Blocker> for Blocker {
     fn from(blocker: &super::Blocker) -> Self {
         let kind = match blocker.kind {
-            Kind::Budget | Kind::LocalVolume => BlockerKind::Budget,
+            Kind::Budget => BlockerKind::Budget,
             Kind::Cordoned | Kind::RolledBack => BlockerKind::Cordoned,
             Kind::Etcd | Kind::QueuedRestore => BlockerKind::Etcd,
             Kind::EtcdManifest => BlockerKind::EtcdManifest,
@@ -106,7 +106,7 @@ impl From<&super::Blocker> for Blocker {
             Kind::LastTarget => BlockerKind::LastTarget,
             Kind::LaterRelease => BlockerKind::LaterRelease,
             Kind::Running => BlockerKind::Running,
-            Kind::Suspended | Kind::TerminationProtection => BlockerKind::Suspended,
+            Kind::LocalVolume | Kind::Suspended | Kind::TerminationProtection => BlockerKind::Suspended,
             Kind::TwoBudgets => BlockerKind::TwoBudgets,
         };
         Self { kind, name: blocker.name.clone(), message: blocker.message.clone() }

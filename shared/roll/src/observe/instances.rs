@@ -39,7 +39,9 @@ impl RollState {
     /// Finds the instances that an earlier run has begun.
     pub(super) fn observe_beginnings(&mut self, plan: &Plan) {
         for id in &plan.selected {
-            if self.surge(id).is_reserved() || self.drain(id).is_some() {
+            // A kept instance that serves again is at rest, though it still has its surge.
+            let is_surging = self.surge(id).is_reserved() && !plan.record.keeps(id);
+            if is_surging || self.drain(id).is_some() {
                 self.instance_mut(id).has_begun = true;
             }
         }

@@ -20,7 +20,7 @@ impl RollState {
         let health = Context { snapshot, state: self, plan, now }.check_soaks_well(group, soak);
         let is_paused = self.is_paused;
         let Some(soak) = &mut self.group_mut(group.name()).soak else { return };
-        if has_gap || is_paused {
+        if is_paused || has_gap && health.is_ok() {
             soak.stop_clock();
         }
         match health {

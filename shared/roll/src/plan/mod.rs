@@ -222,6 +222,9 @@ impl Plan {
     /// What keeps `--yes` from starting. This follows any change that a program has made to the field of
     /// the same name.
     pub fn blockers(&self) -> Vec<blocker::Blocker> {
+        if self.found_blockers.iter().map(Blocker::from).eq(self.blockers.iter().cloned()) {
+            return self.found_blockers.clone();
+        }
         let with_exact_kind = |listed: &Blocker| {
             let found = self.found_blockers.iter().find(|found| Blocker::from(*found) == *listed).cloned();
             found.unwrap_or_else(|| {
@@ -229,6 +232,16 @@ impl Plan {
             })
         };
         self.blockers.iter().map(with_exact_kind).collect()
+    }
+
+    /// The blockers for which `--yes` refuses. An abort removes the marks even if it cannot drain the detached
+    /// instances, so most do not keep that from starting.
+    pub fn binding_blockers(&self) -> Vec<blocker::Blocker> {
+        let mut blockers = self.blockers();
+        if self.policy.is_abort() {
+            blockers.retain(|it| matches!(it.kind, Kind::Running | Kind::LaterRelease | Kind::RolledBack));
+        }
+        blockers
     }
 
     pub(crate) fn set_blockers(&mut self, blockers: Vec<blocker::Blocker>) {

@@ -116,8 +116,12 @@ impl Plan {
         let groups = snapshot.groups.iter().filter(|group| steering::can_go_back(&self.record, group));
         let names: Vec<_> = groups.map(|group| group.name().clone()).collect();
         self.record.steered.rolled_back.extend(names);
+        let detached = self.restored.iter().filter(|old| {
+            snapshot.instance(&old.instance).is_some_and(|(_, it)| it.standing == Standing::Detached)
+        });
+        self.record.steered.kept.extend(detached.map(|old| (old.instance.clone(), old.group.clone())));
         // The roll after the revert is a new decision, and soaks only if it is asked to.
-        self.record.steered.soak_seconds = None;
+        (self.record.steered.soak_seconds, self.record.steered.has_check) = (None, false);
         for group in &self.groups {
             self.record
                 .steered
@@ -128,6 +132,8 @@ impl Plan {
 
     fn add_selection_to_record(&mut self, snapshot: &Snapshot) {
         let soak = self.soak();
+        // The soak of instances that this run leaves alone must outlast it.
+        let leaves_kept = self.record.steered.kept.keys().any(|id| !self.selected.contains(id));
         let (record, selection) = (&mut self.record, &self.policy.selection);
         if selection.abort {
             record.steered.rolled_back.clear();
@@ -142,7 +148,9 @@ impl Plan {
             if !selection.abort {
                 record.steered.rolled_back.remove(&planned.name);
                 record.steered.soaked.remove(&planned.name);
-                record.steered.soak_seconds = soak.map(|soak| soak.as_secs().max(1));
+                let earlier = record.steered.soak_seconds.filter(|_| leaves_kept);
+                record.steered.soak_seconds = soak.map(|soak| soak.as_secs().max(1)).max(earlier);
+                record.steered.has_check = self.steering.check || record.steered.has_check && leaves_kept;
             }
             let is_added = record.groups.insert(planned.name.clone());
             if !selection.names_instances() {
@@ -295,7 +303,7 @@ impl Selector<'_> {
             });
         } else if self.record.keeps(&instance.id) {
             reasons.retain(|reason| *reason != Reason::HalfDrained.to_string());
-            reasons.push("kept by a soak".into());
+            reasons.push("kept as a way back".into());
         } else if self.record.rejects(&instance.id) {
             reasons.retain(|reason| *reason != Reason::HalfDrained.to_string());
             reasons.push("rolled back".into());

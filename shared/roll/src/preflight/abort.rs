@@ -22,8 +22,7 @@ pub(super) fn keep_needed_instances(plan: &mut Plan, snapshot: &Snapshot) -> Vec
             Some(format!("{} has the taint {taint}", other.id))
         });
         let soak = plan.record.keeps(&instance.id).then(|| {
-            "its soak has not passed; to terminate it all the same, run the roll again with --soak 0"
-                .to_owned()
+            "its soak or check has not passed; a roll with --soak 0 terminates it all the same".to_owned()
         });
         if let Some(why) = failure_on_new_nodes.clone().or(tainted_node).or(soak) {
             kept.insert(instance.id.clone(), why);

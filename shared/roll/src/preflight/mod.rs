@@ -98,7 +98,7 @@ pub async fn make_steered_plan(
     }
     skipped.extend(skipped_surge(&plan, &snapshot));
     let mut forecast = Forecast::default();
-    if plan.task() == Task::Roll {
+    if plan.task() != Task::Rollback {
         forecast = forecast::make(clients, &mut plan, &snapshot, depth).await;
     }
     found.extend(forecast.blockers);

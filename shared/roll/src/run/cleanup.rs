@@ -119,7 +119,7 @@ impl<K: Cluster + Leases, F: Frontend> Run<'_, K, F> {
         steered.rejected.contains_key(id)
             || plan.task() == Task::Roll
                 && steered.kept.contains_key(id)
-                && (!plan.is_selected(instance) || self.has_wound_down)
+                && (!plan.is_selected(instance) || self.has_wound_down && self.state.phase(id).is_kept())
     }
 
     fn note_kept(&self, survivors: &[Survivor<'_>], steered: &Steered, report: &mut CleanupReport) {
@@ -127,7 +127,11 @@ impl<K: Cluster + Leases, F: Frontend> Run<'_, K, F> {
             survivors.iter().map(|(_, instance)| &instance.id).filter(|id| steered.kept.contains_key(*id));
         let kept: Vec<_> = kept.map(InstanceId::as_str).collect();
         if !kept.is_empty() && self.plan.task() == Task::Roll {
-            report.notes.push(format!("The soak keeps {} old instance(s): {}.", kept.len(), kept.join(", ")));
+            report.notes.push(format!(
+                "{} old instance(s) are kept as a way back: {}.",
+                kept.len(),
+                kept.join(", ")
+            ));
         }
     }
 

@@ -9,6 +9,7 @@ use crate::{
     frontend::Frontend,
     report::{DetailedEvent, Report},
     state::Ending,
+    steering::Ask,
 };
 
 impl<K: Cluster + Leases, F: Frontend> Run<'_, K, F> {
@@ -22,7 +23,9 @@ impl<K: Cluster + Leases, F: Frontend> Run<'_, K, F> {
         };
         let outcome = report.summary.outcome;
         lock.set_progress(self.final_progress(&report, cause));
-        let fate = |request| steer::request_at_end(self.plan, outcome, request);
+        let is_complete = outcome == Outcome::Done && !report.is_partial;
+        let fate = |request| steer::request_at_end(self.plan, is_complete, request);
+        report.was_interrupted = lock.request().is_some_and(|request| request.ask == Ask::Interrupt);
         let failed_by_itself =
             outcome == Outcome::Failed && !report.summary.lock_lost && lock.request().is_none();
         if let Err(fault) = lock.release(self.final_record(outcome), &fate).await {

@@ -68,7 +68,14 @@ impl<K: Cluster + Leases, F: Frontend> Run<'_, K, F> {
         self.check_lock()?;
         let frontend = self.frontend;
         let result = self.while_locked(false, Box::pin(frontend.run_check(group))).await?;
-        result.map_err(|why| EarlyExit::Failed(format!("the check failed for {group}: {why}")))?;
+        if let Err(why) = result {
+            // They are the way back, so no abort may terminate them.
+            for planned in self.plan.group(group).into_iter().flat_map(|group| group.selected()) {
+                let instance = self.state.instance_mut(&planned.id);
+                instance.was_kept |= instance.surge.has_started() && !self.plan.record.rejects(&planned.id);
+            }
+            return Err(EarlyExit::Failed(format!("the check failed for {group}: {why}")).into());
+        }
         let state = self.state.group_mut(group);
         state.checked =
             state.checked.max(if after_drain { Checked::AfterDrain } else { Checked::BeforeAnyDrain });

@@ -233,14 +233,8 @@ async fn start<'a, K: Cluster + Leases, F: Frontend>(
 
 /// The blockers that keep the run from starting, as text.
 fn binding_blockers(plan: &Plan) -> Option<String> {
-    let binds = |kind| match kind {
-        // Taking the lock finds out whether that other roll is still alive.
-        Kind::Running => false,
-        Kind::LaterRelease | Kind::RolledBack => true,
-        // An abort removes the marks even if it cannot drain the detached instances.
-        _ => !plan.policy.is_abort(),
-    };
-    let blockers = plan.blockers().into_iter().filter(|blocker| binds(blocker.kind));
+    // Taking the lock finds out whether another roll is still alive.
+    let blockers = plan.binding_blockers().into_iter().filter(|blocker| blocker.kind != Kind::Running);
     let reasons: Vec<_> =
         blockers.map(|it| format!("{} {}: {}", it.kind.name(), it.name, it.message)).collect();
     if reasons.is_empty() { None } else { Some(reasons.join("\nand by ")) }

@@ -2,7 +2,10 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
-use kops_model::{Role, Standing, snapshot::Snapshot};
+use kops_model::{
+    Role, Standing,
+    snapshot::{Group, Instance, Snapshot},
+};
 use tokio::time::Instant;
 
 use super::{EarlyExit, Run, cleanup::CleanupReport, retry::retry_until};
@@ -50,6 +53,26 @@ impl<K: Cluster + Leases, F: Frontend> Run<'_, K, F> {
         Ok(())
     }
 
+    /// Nothing replaces a detached instance, so a group that loses an old node stays short.
+    fn note_on_shortage(&self, group: &Group) -> Option<String> {
+        let is_ready =
+            |it: &&Instance| it.standing != Standing::Leaving && it.node.iter().any(|node| node.is_ready());
+        let (cordoned, serving): (Vec<_>, Vec<_>) = group
+            .instances
+            .iter()
+            .filter(is_ready)
+            .partition(|it| self.state.phase(&it.id).is_being_removed());
+        let node = cordoned.first()?.node_name()?;
+        (serving.len() < self.plan.nodes_to_leave_in_service(group)).then(|| {
+            format!(
+                "{} has only {} of {} nodes in service. If a new node is better than none: kubectl uncordon {node}",
+                group.name(),
+                serving.len(),
+                group.desired()
+            )
+        })
+    }
+
     /// The roll's new workers that are still in service, and notes on what the operator has to do.
     pub(super) fn left_by_rollback(&self, snapshot: &Snapshot) -> (Vec<Subject>, Vec<String>) {
         let (plan, mut left, mut notes) = (self.plan, Vec::new(), Vec::new());
@@ -64,11 +87,12 @@ impl<K: Cluster + Leases, F: Frontend> Run<'_, K, F> {
             let list =
                 |all: &[Subject]| all.iter().map(|it| it.instance.as_str()).collect::<Vec<_>>().join(", ");
             if !joined.is_empty() {
-                let name = group.name();
-                notes.push(format!(
-                    "{name} has no old nodes to take over from {}. Only a roll replaces those.",
-                    list(&joined)
-                ));
+                let why = if self.has_wound_down {
+                    ", since no old node can take over. Only a roll replaces those"
+                } else {
+                    ""
+                };
+                notes.push(format!("{} still has {} in service{why}.", group.name(), list(&joined)));
             }
             if group.role() != Role::Bastion && !not_joined.is_empty() {
                 notes.push(format!(
@@ -76,6 +100,7 @@ impl<K: Cluster + Leases, F: Frontend> Run<'_, K, F> {
                     list(&not_joined)
                 ));
             }
+            notes.extend(self.note_on_shortage(group));
             if group.role() == Role::Node {
                 left.extend(joined);
             }

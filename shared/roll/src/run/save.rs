@@ -80,7 +80,7 @@ impl<K: Cluster + Leases, F: Frontend> Run<'_, K, F> {
                 record.draining.insert(id.clone());
             }
         }
-        for group in plan.groups.iter().filter(|_| plan.soak().is_some()) {
+        for group in &plan.groups {
             let kept = group.selected().filter(|instance| state.instance(&instance.id).was_kept);
             record.steered.kept.extend(kept.map(|instance| (instance.id.clone(), group.name.clone())));
             if state.soak_has_passed(&group.name) {

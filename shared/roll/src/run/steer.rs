@@ -8,7 +8,6 @@ use tokio::time::Instant;
 use super::Run;
 use crate::{
     clients::{Cluster, Leases},
-    event::Outcome,
     frontend::Frontend,
     lock::Lock,
     plan::Plan,
@@ -30,9 +29,9 @@ pub(super) fn request_at_start(plan: &Plan, request: Request) -> Option<Request>
     }
 }
 
-/// What becomes of a request when the run ends with `outcome`.
-pub(super) fn request_at_end(plan: &Plan, outcome: Outcome, request: Request) -> Option<Request> {
-    if plan.is_steered && outcome == Outcome::Done { None } else { request_at_start(plan, request) }
+/// What becomes of a request when the run ends. Only a roll that `is_complete` has no use for a pause.
+pub(super) fn request_at_end(plan: &Plan, is_complete: bool, request: Request) -> Option<Request> {
+    if plan.is_steered && is_complete { None } else { request_at_start(plan, request) }
 }
 
 impl<K: Cluster + Leases, F: Frontend> Run<'_, K, F> {
@@ -76,7 +75,11 @@ impl<K: Cluster + Leases, F: Frontend> Run<'_, K, F> {
         let mut instances = selected.map(|planned| state.instance(&planned.id));
         instances.find(|instance| !instance.has_begun && !instance.phase.is_gone())?;
 
-        let begun = state.instances().filter(|(_, instance)| instance.has_begun).count();
+        // What an earlier run left in flight counts only once its group's turn has come. Otherwise it could use
+        // up the limit of every run, while it waits for an earlier group.
+        let groups = self.plan.groups_to_replace().filter(|group| state.groups.contains_key(&group.name));
+        let begun =
+            groups.flat_map(|group| group.selected()).filter(|it| state.instance(&it.id).has_begun).count();
         if let Some(limit) = steering.limit.filter(|limit| begun >= *limit) {
             return Some(format!("--limit {limit} is reached"));
         }

@@ -43,7 +43,7 @@ pub(crate) struct InstanceState {
     pub(crate) has_begun: bool,
     /// When this run began it. Cleared once it is replaced or kept.
     pub(crate) in_flight_since: Option<Instant>,
-    /// This run has kept it for a soak. That stays true when its drain is taken up again.
+    /// This run has kept it for a soak, or after a failed check. That stays true when its drain is taken up again.
     pub(crate) was_kept: bool,
     /// The new instance that takes its place, once we have named one.
     pub(crate) replacement: Option<Subject>,

@@ -56,8 +56,9 @@ impl Soak {
         self.counted_until = None;
     }
 
+    /// A break while the clock stands still, as in a pause, is not held against the group.
     pub(crate) fn restart(&mut self, problem: String) {
-        if !self.healthy_for.is_zero() {
+        if self.counted_until.is_some() {
             self.restarts += 1;
             self.last_problem = problem;
         }

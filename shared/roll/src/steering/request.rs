@@ -6,7 +6,7 @@
 use std::time::Duration;
 
 use jiff::Timestamp;
-use kops_model::{Fault, duration, lease::AnnotatedLease};
+use kops_model::{Fault, FaultKind, duration, lease::AnnotatedLease};
 use serde::{Deserialize, Serialize};
 use tokio::time::{Instant, sleep};
 
@@ -14,6 +14,7 @@ use super::{Progress, Task};
 use crate::{clients::Leases, lock::TAKEOVER};
 
 const VERSION: u32 = 1;
+const MAX_SENDS: usize = 3;
 const POLL_INTERVAL: Duration = Duration::from_millis(500);
 /// How long an interrupted roll gets to clean up and release the lock.
 const CLEANUP_TIMEOUT: Duration = Duration::from_mins(2);
@@ -120,8 +121,25 @@ impl Request {
 /// instance that the request forbids. After an interrupt, it waits until the roll has released the lock.
 /// Returns the Lease as it was last read.
 pub async fn send_request(leases: &impl Leases, request: &Request) -> Result<AnnotatedLease, RequestError> {
-    let (written, began) = (write(leases, request).await?, Instant::now());
-    let Some(holder) = written.lease.holder.clone() else { return Ok(written) };
+    // A run that takes over from a dead holder drops a stop that was sent to that one.
+    for _ in 0..MAX_SENDS {
+        let written = write(leases, request).await?;
+        let found = wait_until_seen(leases, request, &written).await?;
+        if found.lease.holder.is_none() || found.request == written.request {
+            return Ok(found);
+        }
+    }
+    Err(Fault::new(FaultKind::Conflict, "send the request", "other requests keep replacing it").into())
+}
+
+/// Returns the Lease once its holder has written it again, or is no longer the holder.
+async fn wait_until_seen(
+    leases: &impl Leases,
+    request: &Request,
+    written: &AnnotatedLease,
+) -> Result<AnnotatedLease, RequestError> {
+    let Some(holder) = written.lease.holder.clone() else { return Ok(written.clone()) };
+    let began = Instant::now();
     let mut was_seen = false;
     loop {
         sleep(POLL_INTERVAL).await;

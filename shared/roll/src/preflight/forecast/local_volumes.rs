@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use kops_model::{NodeName, node::Node, pod::Pod, scheduling::BoundVolume};
+use kops_model::{NodeName, pod::Pod, scheduling::BoundVolume};
 
 use super::{Forecast, places::Places, pods::Pods};
 use crate::blocker::{Blocker, Kind};
@@ -37,7 +37,7 @@ pub(super) fn find<'a>(
             }
             Whereabouts::PerhapsOn(node) => {
                 let message = format!(
-                    "its volume {name} is a path on {node}; unless the nodes share that path, its data is lost"
+                    "its volume {name} is a path on nodes such as {node}; unless they share that path, data there is lost"
                 );
                 forecast.warn(Kind::LocalVolume.name(), &claim, message);
             }
@@ -56,25 +56,36 @@ enum Whereabouts<'a> {
 }
 
 fn whereabouts<'a>(places: &Places<'a>, volume: &BoundVolume, users: &[&'a Pod]) -> Whereabouts<'a> {
-    // A driver for a node's own disks, such as TopoLVM, names the Node in the volume's affinity.
-    let mut reaching = places.snapshot.nodes().filter(|node| volume.nodes.allows(node));
-    let only_node: Option<&Node> = match (reaching.next(), reaching.next()) {
-        (Some(node), None) if !volume.nodes.is_empty() => Some(node),
-        _ => None,
-    };
-    if let Some(node) = only_node.filter(|node| volume.is_node_path || volume.nodes.names(node)) {
-        return if places.is_drained(node) { Whereabouts::On(&node.name) } else { Whereabouts::Elsewhere };
+    // A driver for a node's own disks, such as TopoLVM, names the Nodes that have a copy in the volume's affinity.
+    let reaching = || places.snapshot.nodes().filter(|node| volume.nodes.allows(node));
+    let is_one_disk = volume.is_node_path && !volume.is_for_many_nodes;
+    if let Some(first) = reaching().next().filter(|_| !volume.nodes.is_empty()) {
+        let has_all_copies = if volume.nodes.names(first) {
+            reaching().all(|node| volume.nodes.names(node))
+        } else {
+            is_one_disk && reaching().nth(1).is_none()
+        };
+        if has_all_copies {
+            let is_lost = reaching().all(|node| places.is_drained(node));
+            return if is_lost { Whereabouts::On(&first.name) } else { Whereabouts::Elsewhere };
+        }
     }
     if !volume.is_node_path {
         return Whereabouts::Elsewhere;
     }
-    // The volume does not say which node has its data, so that is wherever its pods have run. What a
-    // DaemonSet keeps there belongs to the node.
-    let mut nodes = users.iter().filter(|pod| !pod.stays_with_node()).filter_map(|pod| pod.node.as_ref());
+    // The volume does not say which node has its data, so that is wherever its pods run, or else have run.
+    if users.is_empty() {
+        let drained = reaching().find(|node| places.is_drained(node));
+        return drained.map_or(Whereabouts::Elsewhere, |node| Whereabouts::PerhapsOn(&node.name));
+    }
+    let any_is_active = users.iter().any(|pod| pod.is_active());
+    // What a DaemonSet keeps there belongs to the node.
+    let telling = users.iter().filter(|pod| !pod.stays_with_node() && (pod.is_active() || !any_is_active));
+    let mut nodes = telling.filter_map(|pod| pod.node.as_ref());
     let Some(drained) = nodes.clone().find(|name| places.drained.contains_key(name)) else {
         return Whereabouts::Elsewhere;
     };
-    if volume.nodes.is_empty() && !volume.is_for_many_nodes && nodes.all(|name| name == drained) {
+    if is_one_disk && nodes.all(|name| name == drained) {
         Whereabouts::On(drained)
     } else {
         Whereabouts::PerhapsOn(drained)

@@ -1,7 +1,8 @@
 //! Foresees what a roll will change, and which pods and data cannot move.
 //!
-//! Every read here only adds a check, so one that fails is listed as skipped. The only blocker is for data
-//! that is sure to be lost. Where a pod can go depends on controllers that we do not see, so that is a warning.
+//! The only blocker is for data that is sure to be lost. Where a pod can go depends on controllers that we do
+//! not see, so that is a warning. A read that fails is listed as skipped, except that a run does not start
+//! while the volumes cannot be read for a passing reason.
 
 mod budgets;
 mod local_volumes;
@@ -26,7 +27,7 @@ use kops_provider::{Depth, LaunchQuery};
 use self::{places::Places, pods::Pods};
 use super::{or_skip, warnings::drained_nodes};
 use crate::{
-    blocker::Blocker,
+    blocker::{Blocker, Kind},
     clients::{Clients, Cluster},
     plan::{Plan, Warning},
 };
@@ -61,25 +62,41 @@ pub(super) async fn make(
     depth: Depth,
 ) -> Forecast {
     let details = clients.store.group_details();
-    let groups = plan.groups.iter().filter_map(|planned| snapshot.group(&planned.name));
+    // An abort launches nothing, so only its drains matter.
+    let launches_any = !plan.policy.is_abort();
+    let groups =
+        plan.groups.iter().filter(|_| launches_any).filter_map(|planned| snapshot.group(&planned.name));
     let queries: Vec<_> = groups.map(|group| LaunchQuery::new(group, details.get(group.name()))).collect();
     // There are no Nodes with `--cloudonly`, so Kubernetes is then left alone.
     let drains = !drained_nodes(plan, snapshot).is_empty();
     let (launches, edits, scheduling, volumes) = futures::join!(
-        clients.cloud.compare_launches(&queries, depth),
-        clients.store.unapplied_edits(),
+        async {
+            if launches_any { Some(clients.cloud.compare_launches(&queries, depth).await) } else { None }
+        },
+        async { if launches_any { clients.store.unapplied_edits().await } else { Ok(None) } },
         async { if drains { clients.kube.scheduling().await } else { Ok(None) } },
         async { if drains { clients.kube.bound_volumes().await } else { Ok(None) } },
     );
 
     let mut forecast = Forecast::default();
+    let faults = [scheduling.as_ref().err(), volumes.as_ref().err()];
+    if let Some(fault) =
+        faults.into_iter().flatten().find(|fault| fault.may_pass() && depth == Depth::Complete)
+    {
+        let message = format!(
+            "data may be on the nodes, and we {fault}; try again, or pass --ignore-blocker local-volume"
+        );
+        forecast.blockers.push(Blocker::new(Kind::LocalVolume, "persistent volumes", message));
+    }
     let skipped = &mut forecast.skipped;
     let edits = or_skip(edits, "unapplied edits of the cluster", skipped).flatten();
     let scheduling = or_skip(scheduling, "where pods can go", skipped).flatten().unwrap_or_default();
     let volumes = or_skip(volumes, "persistent volumes", skipped).flatten().unwrap_or_default();
-    machines::add_differences(plan, &launches);
-    machines::warn_of_unapplied_specs(plan, snapshot, edits, &launches, &mut forecast);
-    forecast.skipped.extend(launches.skipped);
+    if let Some(launches) = launches {
+        machines::add_differences(plan, &launches);
+        machines::warn_of_unapplied_specs(plan, snapshot, edits, &launches, &mut forecast);
+        forecast.skipped.extend(launches.skipped);
+    }
     if drains {
         foresee_drains(plan, snapshot, &details, &scheduling, &volumes, &mut forecast);
     }

@@ -3,7 +3,10 @@
 //! It tries each drain on the cluster as it is now, with requests, selectors and taints. Rules between pods
 //! and host ports are left out. They only take room away, so leaving them out raises no false alarm.
 
-use std::{cmp::Reverse, collections::BTreeMap};
+use std::{
+    cmp::Reverse,
+    collections::{BTreeMap, BTreeSet},
+};
 
 use kops_model::{
     NodeName, Role,
@@ -100,21 +103,27 @@ impl<'a> Room<'a> {
     /// Places the pods of `nodes` on the other Nodes, largest first, and returns those that do not fit. The
     /// room is given back afterwards, as the replacements will do.
     fn left_over<'p>(&mut self, nodes: &[&[&'p MovingPod<'p>]]) -> Vec<&'p MovingPod<'p>> {
-        let is_cordoned = |node: &Node| nodes.iter().any(|pods| pods[0].from.name == node.name);
+        let cordoned: BTreeSet<_> = nodes.iter().map(|pods| &pods[0].from.name).collect();
+        // The room only shrinks, so what did not fit once is not tried again.
+        let mut did_not_fit = BTreeSet::new();
         let mut pods = nodes.concat();
         pods.sort_by_cached_key(|pod| Reverse(size(pod)));
         let (mut placed, mut left) = (Vec::new(), Vec::new());
         for pod in pods {
             let requests = &pod.needs.requests;
             let suits = |node: &Node, free: &Resources| {
-                free.lacks(requests).is_none() && pod.may_run_on(node) && !is_cordoned(node)
+                free.lacks(requests).is_none() && pod.may_run_on(node) && !cordoned.contains(&node.name)
             };
-            match self.find(pod, &suits) {
+            let place = if did_not_fit.contains(&pod.needs_id()) { None } else { self.find(pod, &suits) };
+            match place {
                 Some(at) => {
                     self.free[at].1.subtract(requests);
                     placed.push((at, requests));
                 }
-                None => left.push(pod),
+                None => {
+                    did_not_fit.insert(pod.needs_id());
+                    left.push(pod);
+                }
             }
         }
         for (at, requests) in placed {

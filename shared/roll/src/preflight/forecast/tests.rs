@@ -155,16 +155,37 @@ fn a_driver_that_names_the_node_has_a_local_volume_and_one_that_names_a_zone_has
 fn a_path_that_the_nodes_may_share_is_only_a_warning() {
     let mut case = Case::new(2, 1);
     case.volume(true, NodeRequirement::default());
-    case.finds_nothing();
+    case.finds("local-volume", "unless they share");
     case.pod_with_claim("db", "old-0");
     case.finds("blocker", "on old-0");
     case.volumes[0].is_for_many_nodes = true;
-    case.finds("local-volume", "unless the nodes share");
+    case.finds("local-volume", "unless they share");
     case.volume(true, requires(ZONE, "a"));
-    case.finds("local-volume", "unless the nodes share");
+    case.finds("blocker", "on old-0");
     case.volume(true, NodeRequirement::default());
     case.pod_with_claim("reader", "new-0");
-    case.finds("local-volume", "unless the nodes share");
+    case.finds("local-volume", "unless they share");
+    case.cluster.pod("reader").phase = kops_model::pod::Phase::Succeeded;
+    case.finds("blocker", "on old-0");
+}
+
+#[test]
+fn a_shared_path_does_not_block_because_its_zone_has_one_node() {
+    let mut case = Case::new(1, 1);
+    case.volume(true, requires(ZONE, "a")).is_for_many_nodes = true;
+    case.finds("local-volume", "unless they share");
+}
+
+#[test]
+fn a_volume_with_a_copy_on_each_of_two_nodes_is_lost_only_with_both() {
+    let mut case = Case::new(2, 1);
+    let terms = serde_json::json!({"nodeSelectorTerms": [
+        {"matchExpressions": [{"key": HOSTNAME, "operator": "In", "values": ["old-0", "old-1"]}]},
+    ]});
+    case.volume(false, serde_json::from_value(terms).unwrap());
+    case.finds("blocker", "on old-0");
+    case.policy.selection.instances.insert("old-0".into());
+    case.finds_nothing();
 }
 
 #[test]

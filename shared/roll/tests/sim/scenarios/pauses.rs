@@ -139,6 +139,25 @@ async fn a_request_to_a_dead_run_or_to_one_that_takes_none_says_so() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_stop_reaches_the_run_that_takes_over_from_a_dead_one() {
+    let mut world = five_workers();
+    world.on(Op::Detach, 0, Mishap::CrashAfter);
+    let sim = Sim::new(world);
+    sim.run().await;
+    sim.run_and_soon(async || sim.ask(Ask::Stop).await.unwrap()).await.ended(Outcome::Stopped);
+    sim.assert_nothing_is_half_done(1);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_pause_outlasts_a_run_that_reaches_its_limit() {
+    let mut world = five_workers();
+    world.steering.limit = Some(1);
+    let sim = Sim::new(world);
+    assert!(sim.run_and_soon(async || sim.ask(Ask::Pause).await.unwrap()).await.is_partial());
+    assert!(sim.plan().await.warnings.iter().any(|it| it.kind == "paused"));
+}
+
+#[tokio::test(start_paused = true)]
 async fn runs_with_a_limit_finish_a_roll_however_it_selects() {
     for selection in ["outdated", "forced", "named"] {
         let mut world = five_workers();

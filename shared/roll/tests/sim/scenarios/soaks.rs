@@ -167,7 +167,7 @@ async fn a_stop_leaves_the_kept_instances_cordoned_and_a_soak_of_zero_ends_them(
     let stop = async || sim.ask(Ask::Stop).await.unwrap();
     assert_names(
         &sim.run_and_during_the_soak(stop).await.ended(Outcome::Stopped).notes.join("\n"),
-        &["keeps 3"],
+        &["3 old instance(s) are kept"],
     );
     let cordoned: Vec<_> =
         sim.world().marks_left().into_iter().filter(|mark| mark.ends_with(CORDON)).collect();
@@ -185,6 +185,73 @@ async fn a_stop_leaves_the_kept_instances_cordoned_and_a_soak_of_zero_ends_them(
     let began = sim.now();
     sim.finish().await;
     assert!(sim.terminations()[2].0 < began + MINUTE);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_roll_of_another_group_does_not_end_a_soak() {
+    let mut world = failing_check();
+    world.add_group("other", Role::Node, 1, 1);
+    let sim = Sim::new(world);
+    sim.run().await.ended(Outcome::Failed);
+    sim.steer(|_| {});
+    sim.world().policy.selection.groups.insert("other".into());
+    sim.run().await.ended(Outcome::Done);
+    sim.world().policy.selection.groups.clear();
+    let (began, warnings) = (sim.now(), sim.plan().await.warnings);
+    assert!(warnings.iter().any(|it| it.kind == "check"), "{warnings:?}");
+    sim.finish().await;
+    assert!(sim.terminations()[1].0 > began + SOAK);
+}
+
+#[tokio::test(start_paused = true)]
+async fn limits_hold_the_old_nodes_that_a_rollback_has_put_back_and_still_get_through() {
+    let sim = Sim::new(failing_check());
+    sim.run().await.ended(Outcome::Failed);
+    sim.roll_back().await.ended(Outcome::Done);
+    // The revert outdates the control plane too, which goes before the workers that are in flight.
+    sim.world().revert_spec(0);
+    sim.world().revert_spec(NODES);
+    sim.steer(|steering| steering.limit = Some(1));
+    // This run fails before the workers' turn, so an abort would still put the bad nodes back.
+    sim.world().policy.timeout = Some(Duration::from_secs(2));
+    sim.run().await.ended(Outcome::Failed);
+    sim.world().policy.timeout = None;
+    pause(5 * MINUTE).await;
+    sim.world().policy.selection.abort = true;
+    assert!(sim.plan().await.blockers().iter().any(|it| it.kind == Kind::RolledBack));
+    sim.world().policy.selection.abort = false;
+    for terminated in [4, 5, 6] {
+        assert!(sim.run().await.is_partial());
+        assert_eq!(sim.terminated().len(), terminated);
+    }
+    sim.finish().await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_rollback_blocks_a_group_that_had_not_begun_and_one_with_a_bad_node_of_an_earlier_try() {
+    let mut world = failing_check();
+    world.add_group("other", Role::Node, 1, 1);
+    let sim = Sim::new(world);
+    sim.run().await.ended(Outcome::Failed);
+    sim.roll_back().await.ended(Outcome::Done);
+    let earlier_try = sim.world().find("nodes-3");
+    sim.world().after(0, move |world| world.vms[earlier_try].version = 0);
+    for group in ["nodes", "other"] {
+        sim.world().policy.selection.groups = [group.into()].into();
+        sim.run().await.ended_naming(Outcome::Refused, &["rolled-back", group]);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_abort_does_not_end_the_old_node_that_a_failed_check_has_left() {
+    let mut world = workers(2);
+    (world.steering.check, world.faults.check_fails_from) = (true, Some(0));
+    let sim = Sim::new(world);
+    sim.run().await.ended(Outcome::Failed);
+    sim.steer(|_| {});
+    sim.world().policy.selection.abort = true;
+    sim.run().await.ended(Outcome::Failed);
+    assert_eq!(sim.terminated(), [""; 0]);
 }
 
 #[tokio::test(start_paused = true)]
