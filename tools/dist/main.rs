@@ -42,9 +42,11 @@ impl Plugin {
     }
 }
 
-/// Makes the binaries smaller on the target where Rust links with lld. A profile cannot set the flag. The
-/// `dist` alias in `.cargo/config.toml` passes it too, or everything would be built twice.
-const FOLD_IDENTICAL_CODE: &str = "target.x86_64-unknown-linux-gnu.rustflags=['-Clink-arg=-Wl,--icf=all']";
+/// Makes the binaries smaller on the target where Rust links with lld. It folds identical code, and leaves
+/// out the index of unwind tables, since a release aborts on a panic. A profile cannot set these flags. The
+/// `dist` alias in `.cargo/config.toml` passes them too, or everything would be built twice.
+const SMALLER_LINKING: &str =
+    "target.x86_64-unknown-linux-gnu.rustflags=['-Clink-arg=-Wl,--icf=all,--no-eh-frame-hdr']";
 
 fn main() -> Result<()> {
     let flags = Flags::parse();
@@ -54,7 +56,7 @@ fn main() -> Result<()> {
         ensure!(!cfg!(debug_assertions), "run it as `cargo dist`, which builds with the dist profile");
         let packages = ["-p", "kops-plugins", "-p", "kops-dist"];
         let binaries =
-            cargo::build(&[["--profile", "dist", "--config", FOLD_IDENTICAL_CODE], packages].concat())?;
+            cargo::build(&[["--profile", "dist", "--config", SMALLER_LINKING], packages].concat())?;
         archives::write(&plugins, &binaries, &flags.out)?;
     }
     let url = match flags.url {
