@@ -64,6 +64,19 @@ async fn a_pause_finishes_what_is_in_flight_and_spends_no_deadline() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_drain_has_its_whole_time_left_after_a_pause() {
+    let mut world = five_workers();
+    world.apps[0].webhook_delay = 40 * MINUTE;
+    let sim = Sim::new(world);
+    let pause_for_a_while = async || {
+        sim.ask(Ask::Pause).await.unwrap();
+        pause(30 * MINUTE).await;
+        sim.ask(Ask::Resume).await.unwrap();
+    };
+    sim.run_and_soon(pause_for_a_while).await.ended(Outcome::Done);
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_pause_outlasts_the_timeout_of_its_run() {
     let mut world = five_workers();
     world.policy.timeout = Some(Duration::from_mins(10));
