@@ -49,6 +49,13 @@ impl Plan {
 
         let present = || snapshot.instances().filter(|(_, instance)| instance.standing != Standing::Leaving);
         let initial_instances: BTreeSet<_> = present().map(|(_, instance)| instance.id.clone()).collect();
+        // What a partial roll left may have gone by itself since, and that must not hold up `--force` for ever.
+        let is_forced_here = |(group, instance): (&Group, &Instance)| {
+            matches_group_filters(group, &policy) && record.forces(&instance.id)
+        };
+        if !is_resumed && policy.selection.force && !present().any(is_forced_here) {
+            record.forced = None;
+        }
         if policy.selection.force && policy.selection.instances.is_empty() && record.forced.is_none() {
             record.forced = Some(Forced { began: snapshot.taken, instances: initial_instances.clone() });
         }

@@ -195,6 +195,18 @@ async fn runs_with_a_limit_finish_a_roll_however_it_selects() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn force_starts_afresh_once_what_a_limit_left_has_gone_by_itself() {
+    let mut world = workers(2);
+    world.policy.selection.groups.insert("nodes".into());
+    (world.policy.selection.force, world.steering.limit) = (true, Some(1));
+    let sim = Sim::new(world);
+    assert!(sim.run().await.is_partial());
+    sim.world().after(0, |world| world.reclaim(world.find("nodes-1")));
+    pause(10 * MINUTE).await;
+    assert_eq!(sim.plan().await.to_replace(), 2);
+}
+
+#[tokio::test(start_paused = true)]
 async fn no_instance_is_begun_that_would_end_after_the_window() {
     for (soak, replaced) in [(0, 4), (2, 2), (5, 0)] {
         let mut world = five_workers();
