@@ -3,6 +3,7 @@
 
 mod error;
 mod limits;
+mod slips;
 #[cfg(test)]
 mod tests;
 mod tree;
@@ -49,14 +50,14 @@ impl<'a> Input<'a> {
     /// Every document, empty ones as `null`. Merge keys are applied. A number with a fraction is kept as
     /// the text that was written, so that an unquoted `1.30` does not become 1.3.
     pub fn documents(&self) -> Result<Vec<Value>, YamlError> {
-        tree::read(|| self.deserializers())
+        tree::read(|| self.deserializers()).map_err(|error| error.with_slip(&self.0))
     }
 
     /// Reads the only document, empty ones aside. Fails with the line and the field at fault.
     pub(crate) fn parse<T: DeserializeOwned>(&self) -> Result<T, YamlError> {
         let mut found = Vec::new();
         for document in self.deserializers() {
-            found.extend(Option::<T>::deserialize(document)?);
+            found.extend(self.read::<Option<T>>(document)?);
         }
         if found.len() > 1 {
             return Err(YamlError::invalid(format!("it holds {} documents, not one", found.len())));
@@ -73,10 +74,14 @@ impl<'a> Input<'a> {
         let mut found = Vec::new();
         for (index, document) in self.deserializers().take(needed).enumerate() {
             if indexes.binary_search(&index).is_ok() {
-                found.push(T::deserialize(document)?);
+                found.push(self.read(document)?);
             }
         }
         Ok(found)
+    }
+
+    fn read<T: DeserializeOwned>(&self, document: serde_yaml::Deserializer<'_>) -> Result<T, YamlError> {
+        T::deserialize(document).map_err(|error| YamlError::from(error).with_slip(&self.0))
     }
 
     #[expect(clippy::disallowed_methods, reason = "the text has been checked")]

@@ -48,7 +48,7 @@ impl Store {
         let applied =
             self.config_base(cluster)?.read_first(&[APPLIED_SPEC], document).await?.ok_or_else(missing)?;
         let stored = document(&files.cluster)
-            .map_err(|error| self.invalid_file(&format!("{}/config", cluster.name), &files.cluster, error))?;
+            .map_err(|error| self.invalid_file(&format!("{}/config", cluster.name), error))?;
         Ok(UnappliedEdits::find(&stored, &applied))
     }
 }

@@ -37,8 +37,7 @@ impl Store {
         let Some(config) = config? else {
             return Err(Fault::new(FaultKind::NotFound, step, self.explain_not_found(cluster).await));
         };
-        let parsed =
-            Cluster::parse(&config, cluster).map_err(|error| self.invalid_file(&path, &config, error))?;
+        let parsed = Cluster::parse(&config, cluster).map_err(|error| self.invalid_file(&path, error))?;
         let groups = groups?;
         if groups.is_empty() {
             let cause = format!("no InstanceGroup objects found in {}/instancegroup", self.url_of(cluster));
@@ -88,7 +87,7 @@ impl Store {
                 tracing::info!("Ignoring {}, which is no instance group: {error}", self.url_of(&path));
                 Ok(None)
             }
-            Err(error) => Err(self.invalid_file(&path, &bytes, error)),
+            Err(error) => Err(self.invalid_file(&path, error)),
         }
     }
 

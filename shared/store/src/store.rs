@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use kops_cloud::Sessions;
-use kops_model::{Fault, FaultKind, spec::Cluster, yaml};
+use kops_model::{Fault, FaultKind, spec::Cluster};
 
 use crate::{
     backend::{Backend, Location},
@@ -72,7 +72,7 @@ impl Store {
     ) -> Result<Option<T>, Fault> {
         for path in paths.iter().map(AsRef::as_ref) {
             if let Some(bytes) = self.read(path).await? {
-                return parse(&bytes).map(Some).map_err(|error| self.invalid_file(path, &bytes, error));
+                return parse(&bytes).map(Some).map_err(|error| self.invalid_file(path, error));
             }
         }
         Ok(None)
@@ -131,13 +131,7 @@ impl Store {
     }
 
     /// The fault of a file that was read and cannot be used.
-    pub(crate) fn invalid_file(&self, path: &str, bytes: &[u8], cause: impl ToString) -> Fault {
-        let mut cause = cause.to_string();
-        // A tab cannot be seen in an editor. `cause` can be of any type, so the file itself is checked.
-        let is_yaml = !path.ends_with(".txt");
-        if is_yaml && yaml::documents(bytes).is_err_and(|error| error.is_stray_character()) {
-            cause += "; look for a tab in the indentation, or a stray symbol";
-        }
-        Fault::new(FaultKind::Rejected, format!("read {}", self.url_of(path)), cause)
+    pub(crate) fn invalid_file(&self, path: &str, cause: impl ToString) -> Fault {
+        Fault::new(FaultKind::Rejected, format!("read {}", self.url_of(path)), cause.to_string())
     }
 }

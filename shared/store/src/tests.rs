@@ -267,13 +267,8 @@ async fn an_etcd_manifest_past_a_yaml_limit_is_refused() {
 }
 
 #[tokio::test]
-async fn only_a_yaml_file_with_a_stray_character_gets_the_hint_about_tabs() {
-    let has_hint = |fault: kops_model::Fault| fault.cause.contains("look for a tab in the indentation");
-    for (config, expected) in [("spec:\n\ta: b\n", true), ("spec: @\n", true), ("spec: [\n", false)] {
-        let (_root, store) = store(&[("c/config", config)]);
-        assert_eq!(has_hint(store.specs("c").await.unwrap_err()), expected, "{config}");
-    }
-    let (_root, store) = store(&[("kops-version.txt", "@")]);
-    let read = store.read_first(&["kops-version.txt"], |_| Err::<(), _>("it is no version")).await;
-    assert!(!has_hint(read.unwrap_err()));
+async fn a_tab_in_a_stored_spec_is_named() {
+    let (_root, store) = store(&[("c/config", "spec:\n\ta: b\n")]);
+    let cause = store.specs("c").await.unwrap_err().cause;
+    assert!(cause.contains("line 2 is indented with a tab"), "{cause}");
 }

@@ -163,3 +163,16 @@ fn the_check_never_passes_with_the_api_down() {
     upgrade(lab, NEXT).exits(2).says("the check is incomplete").says("refused");
     finding(&upgrade(lab, "--kops 1.33 --kubernetes 1.33").exits(1), "kops-downgrade");
 }
+
+#[test]
+fn a_dump_s_folder_is_judged_with_its_groups() {
+    let lab = &Lab::builder().workers("nodes", 1).frozen(1).start();
+    lab.store().edit("instancegroup/nodes", |group| group["spec"]["sysctlParameters"] = json!(["broken"]));
+    let folder = lab.home().join("bundle");
+    let dump =
+        format!("kops-toolbox dump --dir {} --ssh-config {}", folder.display(), lab.no_ssh().display());
+    kubectl(lab, &dump).run().exits(0);
+
+    let run = upgrade(lab, &format!("{NEXT} -f {}", folder.display())).exits(1);
+    assert_eq!(finding(&run, "group-sysctl")["field"], "InstanceGroup/nodes spec.sysctlParameters[0]");
+}

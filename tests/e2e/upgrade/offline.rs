@@ -80,3 +80,28 @@ fn input_that_cannot_be_checked_exits_2_with_its_cause_and_no_report() {
         assert_eq!(upgrade(&content, args).exits(2).says(causes[0]).says(causes[1]).stdout, "");
     }
 }
+
+#[test]
+fn the_path_to_a_new_kops_takes_an_old_kubernetes_along_and_reports_what_that_breaks() {
+    let spec = cluster(22).replace("1.34.3", "1.22.17") + "  networking: {weave: {}}\n";
+    let report = upgrade(&spec, "-f cluster.yaml --kops 1.30 -o json").exits(1).json();
+    let pair = |step: &Value| format!("{} {}", step["kops"].text(), step["kubernetes"].text());
+    let pairs: Vec<_> = report["path"].each().map(pair).collect();
+    assert_eq!(pairs, ["1.23 1.23", "1.24 1.24", "1.30 1.25"]);
+    assert!(report["path"][0]["fix"].each().any(|id| id == "weave"), "{report:#}");
+    assert_eq!(with_id(&report["findings"], "weave").len(), 1);
+}
+
+#[test]
+fn a_cluster_s_name_stays_text_in_commands_and_in_markdown() {
+    let spec = cluster(34).replace("a.example.com", "'a; $(id) <img src=x>'");
+    let run = upgrade(&spec, "-f cluster.yaml --kops 1.35 -o markdown").exits(0);
+    run.prints("kops update cluster 'a; $(id) <img src=x>' --yes")
+        .prints(r"## Upgrading a; $(id) \<img src=x\>");
+}
+
+#[test]
+fn a_folder_gives_the_result_of_its_files() {
+    let run = |input: &str| upgrade(&cluster(32), &format!("-f {input} --kops 1.34 -o json")).exits(1).json();
+    assert_eq!(run("."), run("cluster.yaml"));
+}

@@ -1,6 +1,6 @@
 //! Finds one Cluster and its InstanceGroups in YAML files, which come from `-f` or from the state store.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use kops_cli::{Error, Exit};
 use kops_model::{spec::ClusterSpec, yaml};
@@ -47,6 +47,26 @@ fn is_kops(object: &Value, kind: &str) -> bool {
     matches!(api_version.split('/').next(), Some("kops" | "kops.k8s.io"))
 }
 
+fn is_encrypted(document: &Value) -> bool {
+    document["sops"]["mac"].is_string()
+}
+
+/// What a document is, if it is neither empty nor a kOps Cluster or InstanceGroup.
+fn describe_other(document: &Value) -> Option<String> {
+    let what = match (document, document["kind"].as_str()) {
+        (Value::Null, _) => return None,
+        _ if is_encrypted(document) => "a file that is encrypted with SOPS",
+        (_, Some("Config")) => "a kubeconfig",
+        (_, Some("Cluster")) => "a Cluster of another tool",
+        (_, Some(kind)) => return Some(format!("the kind {:?}", kind.chars().take(64).collect::<String>())),
+        (Value::String(text), _) if text.starts_with("version https://git-lfs") => "a Git LFS pointer",
+        (Value::String(text), _) if text.split_whitespace().any(|word| word == "NAME") => "a table",
+        (Value::Object(_), None) => "YAML without a kind",
+        _ => "plain text",
+    };
+    Some(what.to_owned())
+}
+
 /// The documents of a file. Fails if a field of a Cluster has the wrong type.
 fn read_documents(bytes: &[u8]) -> Result<Vec<Value>, yaml::YamlError> {
     #[derive(Deserialize)]
@@ -67,6 +87,9 @@ fn check_shape(object: &Value) -> Result<(), String> {
     let what = format!("{} {:?}", object["kind"].as_str().unwrap_or_default(), name_of(object));
     if object["kind"] != "Cluster" && object["kind"] != "InstanceGroup" {
         return Err(format!("the kind of {what} must be spelled Cluster or InstanceGroup"));
+    }
+    if is_encrypted(object) {
+        return Err(format!("{what} is encrypted with SOPS; decrypt it first"));
     }
     let version = object["apiVersion"].as_str().unwrap_or("unset");
     if !version.ends_with("/v1alpha2") && !version.ends_with("/v1alpha1") {
@@ -94,6 +117,8 @@ struct ObjectKey {
 struct Objects {
     clusters: BTreeMap<ObjectKey, Value>,
     groups: BTreeMap<ObjectKey, Value>,
+    /// What else the input holds, for the message when it has no Cluster.
+    others: BTreeSet<String>,
 }
 
 impl Objects {
@@ -109,6 +134,7 @@ impl Objects {
         } else if is_kops(&object, "InstanceGroup") {
             &mut self.groups
         } else {
+            self.others.extend(describe_other(&object));
             return Ok(());
         };
         check_shape(&object)?;
@@ -121,11 +147,23 @@ impl Objects {
         Ok(())
     }
 
+    fn why_no_cluster(&self) -> String {
+        const MOST_LISTED: usize = 5;
+        let groups = (!self.groups.is_empty()).then_some("instance groups");
+        let held: Vec<_> = groups.into_iter().chain(self.others.iter().map(String::as_str)).collect();
+        let problem = match held.len() {
+            0 => "the input is empty".to_owned(),
+            1..=MOST_LISTED => format!("the input has no kOps Cluster, only {}", held.join(" and ")),
+            _ => "the input has no kOps Cluster".to_owned(),
+        };
+        format!("{problem}; pass the output of `kops get -o yaml`")
+    }
+
     /// The cluster called `wanted`, or else the only one, with its groups.
     fn select(mut self, wanted: Option<&str>) -> Result<Documents, String> {
         let names: Vec<_> = self.clusters.keys().map(|key| key.name.clone()).collect();
         if names.is_empty() {
-            return Err("the input has no kOps Cluster; pass the output of `kops get -o yaml`".into());
+            return Err(self.why_no_cluster());
         }
         if let Some(wanted) = wanted {
             // A Cluster in the state store may have no name, since its path gives the name.
@@ -208,6 +246,27 @@ mod tests {
         for broken in ["  api: [unclosed\n", "  subnets: none\n", "\tapi: {}\n"] {
             let message = parse(format!("{GROUP}---\n{CLUSTER}{broken}")).unwrap_err();
             assert!(message.contains("c.yaml") && message.contains("line 11"), "{message}");
+        }
+    }
+
+    #[test]
+    fn a_file_that_is_not_yet_a_spec_is_told_what_it_is() {
+        let sops = "sops: {mac: 'ENC[AES256_GCM,data:x]'}\n";
+        for (text, what) in [
+            (CLUSTER.replace("  kub", "\tkub"), "line 5 is indented with a tab"),
+            (CLUSTER.replace("Version: \"", "Version:\u{a0}\""), "line 5 has a no-break space"),
+            (format!("```yaml\n{CLUSTER}```\n"), "line 1 is a Markdown fence"),
+            (CLUSTER.replace("\"1.30\"", "{{ .version }}"), "line 5 is part of a template"),
+            (format!("{CLUSTER}{sops}"), "encrypted with SOPS"),
+            (format!("kind: ENC[AES256_GCM,data:x]\n{sops}"), "encrypted with SOPS"),
+            ("NAME\tCLOUD\tZONES\na.io\taws\tus-east-1a\n".into(), "only a table"),
+            ("version https://git-lfs.github.com/spec/v1\noid sha256:ab\nsize 9\n".into(), "Git LFS pointer"),
+            ("apiVersion: v1\nkind: Config\n".into(), "only a kubeconfig"),
+            (format!("{GROUP}---\nkind: Pod\n"), "only instance groups and the kind \"Pod\""),
+            ("# nothing yet\n".into(), "the input is empty"),
+        ] {
+            let message = parse(text).unwrap_err();
+            assert!(message.contains(what), "{what}: {message}");
         }
     }
 

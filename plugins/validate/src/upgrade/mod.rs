@@ -2,7 +2,7 @@
 //!
 //! # How a rule is evaluated
 //!
-//! 1. The Cluster and InstanceGroup specs come from files (`input`) or from the state store (`read`).
+//! 1. The Cluster and InstanceGroup specs come from files (`files`, `input`) or from the state store (`read`).
 //!    Without `-f`, `read` also fills a [`LiveData`] from the store, the cloud and the API server.
 //! 2. The specs, the live data and the versions before and after make up an [`Upgrade`].
 //! 3. A [`Rule`](rule::Rule) is an entry in one of the tables in `rules/`. It is passed over if its `when`
@@ -26,6 +26,7 @@
 mod context;
 mod evaluate;
 mod field;
+mod files;
 mod hit;
 mod input;
 mod live;
@@ -72,7 +73,7 @@ pub(crate) struct Flags {
     /// The kOps that last updated the cluster [default: what the state store says]
     #[arg(long, value_name = "VERSION")]
     from_kops: Option<Version>,
-    /// Judge the output of `kops get -o yaml` offline; repeatable, and - is stdin
+    /// Judge the output of `kops get -o yaml` offline; also a folder or a dump, repeatable, and - is stdin
     #[arg(short, long = "filename", value_name = "FILE", add = kops_cli::Complete::Paths)]
     files: Vec<PathBuf>,
     /// The form of the result
@@ -162,8 +163,7 @@ async fn load_specs(flags: &Flags) -> Result<(Documents, Option<Connection>), Er
             .with_alternative("`-f` still checks the specs that `kops get -o yaml` prints");
         Ok((read::specs(&connection).await?, Some(connection)))
     } else {
-        let sources =
-            futures::future::try_join_all(flags.files.iter().map(|file| kops_cli::input::read(file))).await?;
+        let sources = files::read(&flags.files).await?;
         Ok((Documents::parse(&sources, flags.cluster.given_name())?, None))
     }
 }

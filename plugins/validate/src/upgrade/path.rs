@@ -1,8 +1,9 @@
 //! The upgrade path: the steps from the starting versions to the target, and the commands of each step.
 
+use kops_cli::terminal::one_line;
 use kops_model::version::Version;
 
-use super::report::Versions;
+use super::{report::Versions, support};
 
 /// The first kOps that can update the control plane without the workers.
 const FIRST_KOPS_WITH_RECONCILE: u64 = 31;
@@ -15,13 +16,21 @@ const FIRST_KOPS_WITH_PRUNE: u64 = 29;
 /// minor requires, because a newer kOps may have dropped it. Then kOps goes to its own target, with a step
 /// at each minor in `kops_stops` that is still ahead.
 ///
-/// There is no path for a downgrade, or to a Kubernetes that is newer than the target kOps.
+/// If the target kOps has dropped the target Kubernetes, the path goes on to the oldest one that it supports.
+///
+/// There is no path for a downgrade, to a Kubernetes that is newer than the target kOps, or from a
+/// Kubernetes so old that the starting kOps does not support the next one either.
 pub(crate) fn step_targets(from: &Versions, to: &Versions, kops_stops: &[u64]) -> Vec<Versions> {
     let (mut kops, mut kubernetes) = (from.kops.minor(), from.kubernetes.minor());
     let (target_kops, target_kubernetes) = (to.kops.minor(), to.kubernetes.minor());
     if target_kops < kops || target_kubernetes < kubernetes || target_kubernetes > target_kops {
         return Vec::new();
     }
+    let oldest_for = |kops| support::of_kops(kops).map_or(0, |support| support.oldest);
+    if kubernetes + 1 < oldest_for(kops) {
+        return Vec::new();
+    }
+    let target_kubernetes = target_kubernetes.max(oldest_for(target_kops));
     let mut steps = Vec::new();
     loop {
         kubernetes = target_kubernetes.min(kubernetes + 1);
@@ -45,8 +54,16 @@ fn version_at(minor: u64, from: &Version, to: &Version) -> Version {
     [to, from].into_iter().find(|end| end.minor() == minor).cloned().unwrap_or(Version::one(minor))
 }
 
+/// A cluster's name as one argument that a shell does not expand, and that a command does not take for a flag.
+fn shell_argument(cluster: &str) -> String {
+    // Only a NUL cannot be quoted, and `one_line` leaves none.
+    let quoted = shlex::try_quote(&one_line(cluster)).unwrap_or_default().into_owned();
+    if cluster.starts_with('-') { format!("--name={quoted}") } else { quoted }
+}
+
 /// The commands of one step. They do what `kops reconcile cluster` does, but roll with `roll_command`.
 pub(crate) fn commands(cluster: &str, roll_command: &str, from: &Versions, to: &Versions) -> Vec<String> {
+    let cluster = shell_argument(cluster);
     let mut commands = Vec::new();
     if from.kubernetes.precedes(&to.kubernetes) {
         let patch = if to.kubernetes.patch().is_some() { "" } else { ".PATCH" };
@@ -71,7 +88,7 @@ pub(crate) fn commands(cluster: &str, roll_command: &str, from: &Versions, to: &
 
 #[cfg(test)]
 mod tests {
-    use super::{super::support, *};
+    use super::*;
 
     fn versions((kops, kubernetes): (u64, u64)) -> Versions {
         Versions { kops: Version::one(kops), kubernetes: Version::one(kubernetes) }
@@ -97,6 +114,23 @@ mod tests {
                 }
             }
         }
+    }
+
+    #[test]
+    fn a_kubernetes_that_the_target_kops_has_dropped_is_upgraded_on_the_way() {
+        assert_eq!(path((29, 29), (37, 29), &[]), [(30, 30), (31, 31), (37, 32)]);
+        assert_eq!(path((33, 27), (33, 27), &[]), [(33, 28)]);
+        assert_eq!(path((33, 26), (34, 29), &[]), []);
+    }
+
+    #[test]
+    fn a_cluster_s_name_stays_one_literal_argument() {
+        for name in ["a.io", "a; reboot", "$(id) `id`", "it's #1 *"] {
+            assert_eq!(shlex::split(&shell_argument(name)).unwrap(), [name]);
+        }
+        assert_eq!(shell_argument("$(id)"), "'$(id)'");
+        assert_eq!(shell_argument("--yes"), "--name=--yes");
+        assert_eq!(shell_argument("a\nb"), "'a b'");
     }
 
     #[test]

@@ -6,6 +6,8 @@
 pub struct YamlError {
     message: String,
     kind: Kind,
+    /// Where the parser stopped, counted from 1.
+    line: Option<usize>,
 }
 
 #[derive(Debug, PartialEq)]
@@ -18,12 +20,12 @@ enum Kind {
 impl YamlError {
     /// The input is not well-formed, or a value has the wrong type.
     pub(super) fn invalid(message: impl Into<String>) -> Self {
-        Self { message: message.into(), kind: Kind::Invalid }
+        Self { message: message.into(), kind: Kind::Invalid, line: None }
     }
 
     /// The input is past a limit, or could not be measured against the limits.
     pub(super) fn refused(message: impl Into<String>) -> Self {
-        Self { message: message.into(), kind: Kind::Refused }
+        Self { message: message.into(), kind: Kind::Refused, line: None }
     }
 
     /// Whether the check of the limits refused the input. Such input may still be well-formed YAML.
@@ -36,8 +38,12 @@ impl YamlError {
         self.kind == Kind::StrayCharacter
     }
 
-    pub(super) fn with_hint(self, hint: &str) -> Self {
-        Self { message: format!("{}; {hint}", self.message), ..self }
+    /// Adds the likely cause, if `text` has one of the usual slips at or before the error.
+    pub(super) fn with_slip(self, text: &str) -> Self {
+        match self.line.and_then(|line| super::slips::find(text, line)) {
+            Some(slip) => Self { message: format!("{}; {slip}", self.message), ..self },
+            None => self,
+        }
     }
 }
 
@@ -46,6 +52,7 @@ impl From<serde_yaml::Error> for YamlError {
         let message = error.to_string();
         // `serde_yaml` does not expose its kinds of error, so its text is turned into a kind here, once.
         let is_stray = message.starts_with("found character that cannot start any token");
-        Self { message, kind: if is_stray { Kind::StrayCharacter } else { Kind::Invalid } }
+        let kind = if is_stray { Kind::StrayCharacter } else { Kind::Invalid };
+        Self { message, kind, line: error.location().map(|location| location.line()) }
     }
 }

@@ -138,23 +138,8 @@ fn syntax_error(text: &str, error: &Error) -> YamlError {
     if let Some(found) = documents.find_map(|document| IgnoredAny::deserialize(document).err()) {
         let is_at_the_cut = end < text.len() && found.location().is_some_and(|at| at.index() >= end);
         if !is_at_the_cut {
-            return explain(text, found);
+            return YamlError::from(found).with_slip(text);
         }
     }
     YamlError::refused(error.to_string())
-}
-
-/// Text that is copied from a web page often has no-break spaces. They look like spaces, but YAML takes
-/// them for letters, so the parser's message points at another line or at nothing visible.
-fn explain(text: &str, error: serde_yaml::Error) -> YamlError {
-    let has_misplaced_space = |line: &str| {
-        let content = line.trim_start_matches([' ', '-']);
-        content.starts_with('\u{a0}') || (!content.starts_with('#') && content.contains(":\u{a0}"))
-    };
-    let error_line = error.location().map_or(0, |location| location.line());
-    match text.lines().take(error_line).position(has_misplaced_space) {
-        Some(index) => YamlError::from(error)
-            .with_hint(&format!("line {} has a no-break space in place of a space", index + 1)),
-        None => error.into(),
-    }
 }

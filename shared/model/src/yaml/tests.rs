@@ -52,6 +52,34 @@ fn a_no_break_space_that_causes_a_syntax_error_is_named() {
 }
 
 #[test]
+fn a_slip_is_named_with_its_line() {
+    for (text, slip) in [
+        ("a:\n\tb: 1\n", "line 2 is indented with a tab"),
+        ("a:\n  b: 1\n\tc: 2\n", "line 3 is indented with a tab"),
+        ("```yaml\na: 1\n```\n", "line 1 is a Markdown fence"),
+        ("My spec\n```\na: 1\n```\n", "line 2 is a Markdown fence"),
+        ("a: 1\n<<<<<<< HEAD\nb: 1\n=======\nb: 2\n>>>>>>> new\n", "line 2 starts a merge conflict"),
+        ("a: 1\nb: {{ .name }}\n", "line 2 is part of a template"),
+        ("a: 1\n{{ range .zones }}\nb: 2\n{{ end }}\n", "line 2 is part of a template"),
+    ] {
+        assert!(problem(text).contains(slip), "{text}: {}", problem(text));
+    }
+}
+
+#[test]
+fn a_script_is_not_blamed_for_an_error_further_down() {
+    let message = problem("a: |\n  x\n  \ty: {{ z }}\n  ```\nb: 1\nc: d: e\n");
+    assert_eq!(message, "mapping values are not allowed in this context at line 6 column 5");
+}
+
+#[test]
+fn a_no_break_space_that_causes_a_type_error_is_named() {
+    type Nested = std::collections::BTreeMap<String, std::collections::BTreeMap<String, u8>>;
+    let message = parse::<Nested>("a:\n  b:\u{a0}1\n".as_bytes()).unwrap_err().to_string();
+    assert!(message.ends_with("; line 2 has a no-break space in place of a space"), "{message}");
+}
+
+#[test]
 fn bytes_that_are_not_text_are_refused() {
     let problem = |bytes| decode(bytes).unwrap_err().to_string();
     assert_eq!(problem(b"a: 1\nb: \xe9\n"), "line 2 is not valid UTF-8; save the file as UTF-8");

@@ -57,6 +57,18 @@ fn old_api_version(upgrade: &Upgrade, is_old: fn(&str) -> bool) -> Vec<Hit> {
     hits(versions.filter_map(|version| version.hit_if(is_old(&version.text()))))
 }
 
+/// The settings of the API's load balancer that only AWS has.
+const AWS_ONLY_SETTINGS: [&str; 8] = [
+    "accessLog",
+    "additionalSecurityGroups",
+    "class",
+    "crossZoneLoadBalancing",
+    "idleTimeoutSeconds",
+    "securityGroupOverride",
+    "sslCertificate",
+    "sslPolicy",
+];
+
 pub(super) const RULES: &[Rule] = &[
     Rule {
         message: "The API group of kOps' objects is now kops.k8s.io",
@@ -84,6 +96,39 @@ pub(super) const RULES: &[Rule] = &[
         remedy: "Remove spec.nodeAuthorization",
         check: |upgrade| hits(upgrade.spec("nodeAuthorization").hit_if_set()),
         ..Rule::error("node-authorization", 20)
+    },
+    Rule {
+        message: "kOps refuses an internal load balancer for the API unless a subnet is Private",
+        remedy: "Add a subnet of type Private",
+        only_if: |upgrade| {
+            !upgrade.spec("subnets").items().iter().any(|subnet| subnet.key("type").equals("Private"))
+        },
+        check: |upgrade| hits(upgrade.spec("api.loadBalancer.type").hit_if_equals("Internal")),
+        ..Rule::error("internal-load-balancer-subnet", 25)
+    },
+    Rule {
+        message: "kOps refuses a discovery store in an S3 bucket that has a dot in its name",
+        remedy: "Move to a bucket without dots. That changes the issuer of service account tokens, so plan for their renewal",
+        check: |upgrade| {
+            let store = upgrade.spec("serviceAccountIssuerDiscovery.discoveryStore");
+            let url = store.text();
+            let bucket = url.strip_prefix("s3://").and_then(|rest| rest.split('/').next());
+            hits(store.hit_if(bucket.is_some_and(|bucket| bucket.contains('.'))))
+        },
+        ..Rule::error("discovery-bucket-name", 25)
+    },
+    Rule {
+        message: "kOps refuses this load balancer setting on any cloud but AWS",
+        remedy: "Remove the field, which has no effect here",
+        only_if: |upgrade| upgrade.spec("cloudProvider").is_set() && !upgrade.runs_on("aws"),
+        check: |upgrade| {
+            hits(
+                AWS_ONLY_SETTINGS
+                    .iter()
+                    .filter_map(|key| upgrade.spec("api.loadBalancer").key(key).hit_if_set()),
+            )
+        },
+        ..Rule::error("load-balancer-aws-only", 27)
     },
     Rule {
         when: When::From,
@@ -158,6 +203,11 @@ mod tests {
         let dns = |cloud: &str, kind: &str| {
             case(&format!("{{cloudProvider: {cloud}, topology: {{dns: {{type: {kind}}}}}}}"))
         };
+        let internal = |subnet: &str| {
+            case(&format!("{{api: {{loadBalancer: {{type: Internal}}}}, subnets: [{{type: {subnet}}}]}}"))
+        };
+        let discovery =
+            |url: &str| case(&format!("serviceAccountIssuerDiscovery: {{discoveryStore: '{url}'}}"));
         let private = || {
             case("subnets: [{name: a, type: Private}, {name: b, type: Public}]")
                 .group("{role: Master, subnets: [a]}")
@@ -169,6 +219,13 @@ mod tests {
                 ("api-v1alpha1", version("kops.k8s.io/v1alpha1"), version("kops/v1alpha2")),
                 ("classic-load-balancer-certificate", certified(), certified().kubernetes(18, 18)),
                 ("node-authorization", case("nodeAuthorization: {}"), case("nodeAuthorization: null")),
+                ("internal-load-balancer-subnet", internal("Public"), internal("Private")),
+                ("discovery-bucket-name", discovery("s3://a.b/c"), discovery("s3://a/b.c")),
+                (
+                    "load-balancer-aws-only",
+                    case(&format!("{{cloudProvider: gce, {CLASSIC}}}")),
+                    case(CLASSIC),
+                ),
                 ("classic-load-balancer", case(CLASSIC), case("api: {loadBalancer: {class: Network}}")),
                 ("classic-load-balancer", case(UNSET), case("{cloudProvider: gce, api: {loadBalancer: {}}}")),
                 ("classic-load-balancer", private(), private().group("{role: APIServer, subnets: [b]}")),

@@ -2,14 +2,19 @@
 //!
 //! Each file's tests hold, for every rule, a case in which it fires and a near miss in which it does not.
 
+mod addon_conflicts;
 mod addons;
 mod api;
 mod aws;
 mod clouds;
+mod cni;
+mod component_fields;
 mod components;
+mod groups;
 mod live_objects;
 mod machines;
 mod networking;
+mod pins;
 mod runtime;
 mod skew;
 mod systems;
@@ -25,10 +30,15 @@ pub(crate) const TABLES: &[(&str, &[Rule])] = &[
     ("Versions", versions::RULES),
     ("API access and DNS", api::RULES),
     ("Networking", networking::RULES),
+    ("Calico and Cilium", cni::RULES),
     ("Kubernetes components and etcd", components::RULES),
+    ("Component settings that kOps refuses", component_fields::RULES),
+    ("Pinned versions", pins::RULES),
     ("Container runtime", runtime::RULES),
     ("Machines", machines::RULES),
+    ("Instance groups", groups::RULES),
     ("Add-ons", addons::RULES),
+    ("Add-on settings that kOps refuses", addon_conflicts::RULES),
     ("Clouds and stores", clouds::RULES),
     ("Version skew", skew::RULES),
     ("Operating systems and image volumes", systems::RULES),

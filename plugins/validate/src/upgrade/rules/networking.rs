@@ -191,6 +191,16 @@ pub(super) const RULES: &[Rule] = &[
         check: subnets_overlap,
         ..Rule::error("subnet-overlap", 28)
     },
+    Rule {
+        message: "kOps refuses a pod range outside spec.nonMasqueradeCIDR",
+        remedy: "Widen spec.nonMasqueradeCIDR so that it holds the pod range",
+        check: |upgrade| {
+            let pods = upgrade.spec("podCIDR");
+            let ranges = parse_cidr(&upgrade.spec("nonMasqueradeCIDR")).zip(parse_cidr(&pods));
+            hits(pods.hit_if(ranges.is_some_and(|(whole, pods)| !whole.contains(&pods))))
+        },
+        ..Rule::error("pod-range-outside", 28)
+    },
 ];
 
 #[cfg(test)]
@@ -235,6 +245,7 @@ mod tests {
                 ("canal", cni("canal"), cni("canal").kubernetes(27, 27)),
                 ("canal", cni("canal").kops(33, 34).kubernetes(27, 27), cni("calico")),
                 ("flannel", cni("flannel"), cni("flannel").kops(31, 32)),
+                ("pod-range-outside", usual("podCIDR: 10.0.0.0/16"), usual("podCIDR: 100.96.0.0/11")),
                 (default, ten(), usual("")),
                 (default, ten().kops(27, 30), ten().kops(28, 30)),
                 ("subnet-overlap", subnet("100.64.1.0/24", ""), subnet("100.72.0.0/24", "")),

@@ -27,9 +27,7 @@ fn kubernetes_too_old(upgrade: &Upgrade) -> Option<Hit> {
     }
     let hit = target_hit(upgrade)
         .with_detail(format!("its oldest is 1.{oldest}"))
-        .with_remedy(format!(
-            "Upgrade Kubernetes to 1.{oldest} first; --kubernetes 1.{oldest} shows the path"
-        ))
+        .with_remedy(format!("Upgrade Kubernetes to 1.{oldest} on the way, as the path shows"))
         .with_release(
             support::first_kops_without(upgrade.target_kubernetes()).unwrap_or(upgrade.target_kops()),
         );
