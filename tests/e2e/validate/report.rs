@@ -80,8 +80,11 @@ fn each_warning_is_listed_and_none_fails_the_cluster() {
 
     let report = validate(lab, "-o json").exits(0).json();
     let warnings = &report["warnings"];
-    assert_eq!(column(warnings, "type"), ["Cordoned", "Leftover", "NoInstance", "Outdated", "Pressure"]);
-    assert_eq!(column(warnings, "name"), [first, second, "ghost", "nodes", second]);
+    assert_eq!(
+        column(warnings, "type"),
+        ["Cordoned", "Leftover", "NoInstance", "Outdated", "Pressure", "Roll"]
+    );
+    assert_eq!(column(warnings, "name"), [first, second, "ghost", "nodes", second, "abandoned"]);
     validate(lab, "").exits(0).prints("\nWARNINGS\n").prints("Your cluster lab.example.test is ready\n");
     assert_nothing_changed(lab);
 }
