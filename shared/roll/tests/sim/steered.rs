@@ -223,15 +223,15 @@ const STRIKES: &str =
 #[test]
 fn steered_rolls_on_a_cloud_that_detaches_keep_every_invariant() {
     let own = "rollback,failing check,crash after Detach,crash after Unmark,crash after Register";
-    random::roll_many(|seed| roll(CloudKind::Detaches, seed), 300, &format!("{STRIKES},{own}"));
+    random::roll_many(|seed| roll(CloudKind::Detaches, seed), 500, &format!("{STRIKES},{own}"));
 }
 
 #[test]
 fn steered_rolls_on_a_cloud_that_grows_keep_every_invariant() {
-    random::roll_many(|seed| roll(CloudKind::Grows, seed), 120, &format!("{STRIKES},rollback,surge undone"));
+    random::roll_many(|seed| roll(CloudKind::Grows, seed), 200, &format!("{STRIKES},rollback,surge undone"));
 }
 
 #[test]
 fn steered_rolls_on_a_cloud_that_refills_on_request_keep_every_invariant() {
-    random::roll_many(|seed| roll(CloudKind::RefillsOnRequest, seed), 40, "Pause,Stop,partial");
+    random::roll_many(|seed| roll(CloudKind::RefillsOnRequest, seed), 100, "Pause,Stop,partial");
 }
