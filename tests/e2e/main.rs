@@ -10,6 +10,7 @@ mod golden;
 mod labs;
 mod plugin;
 mod quorum;
+mod reconcile;
 mod roll;
 mod upgrade;
 mod validate;

@@ -79,6 +79,10 @@ impl Running {
         String::from_utf8_lossy(&fs::read(self.logs.path().join(stream)).unwrap()).into_owned()
     }
 
+    pub fn has_ended(&mut self) -> bool {
+        self.child.try_wait().unwrap().is_some()
+    }
+
     pub fn wait(mut self) -> Ended {
         let began = Instant::now();
         loop {

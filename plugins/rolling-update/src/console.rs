@@ -20,12 +20,15 @@ use kops_roll::{
     report::{DetailedEvent, Replacement},
 };
 
-use crate::hook::{self, Occasion};
+use crate::{
+    hook::{self, Occasion},
+    reconcile,
+};
 
 const PROMPT: &str = "Continue? (Y)es, (N)o, (A)lwaysYes: [Y] ";
 
 /// The user's own commands.
-#[derive(Default)]
+#[derive(Default, Clone)]
 pub(crate) struct Hooks<'a> {
     pub(crate) before_drain: Option<&'a str>,
     pub(crate) after_replace: Option<&'a str>,
@@ -39,12 +42,15 @@ pub(crate) struct Console<'a> {
     hooks: &'a Hooks<'a>,
     cluster: &'a str,
     stop: Stop,
+    /// Whether more follows this roll. Its last event is then not that of the stream.
+    is_one_of_several: bool,
     progress: RefCell<Progress>,
 }
 
 impl<'a> Console<'a> {
     pub(crate) fn new(output: Format, hooks: &'a Hooks<'a>, plan: &'a Plan, stop: Stop) -> Self {
-        Self { output, hooks, cluster: &plan.cluster, stop, progress: Progress::new(plan).into() }
+        let (is_one_of_several, progress) = (plan.steering().stage.is_some(), Progress::new(plan).into());
+        Self { output, hooks, cluster: &plan.cluster, stop, is_one_of_several, progress }
     }
 }
 
@@ -59,7 +65,12 @@ impl Frontend for Console<'_> {
     }
 
     fn emit_detailed(&self, event: DetailedEvent) {
-        output::stream(self.output, &event);
+        match &event {
+            DetailedEvent::Finished(report) if self.is_one_of_several => {
+                output::stream(self.output, &reconcile::Event::RollFinished(report));
+            }
+            _ => output::stream(self.output, &event),
+        }
         self.progress.borrow_mut().show_detailed(&event);
     }
 

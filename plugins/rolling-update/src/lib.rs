@@ -5,10 +5,12 @@ mod console;
 mod flags;
 mod hook;
 mod preview;
+mod reconcile;
 mod request;
 mod roll;
 mod rollback_preview;
 mod status;
+mod subprocess;
 mod summary;
 mod until;
 
@@ -26,6 +28,16 @@ const EXAMPLES: &str = "Examples:
   kubectl kops-rolling-update --yes --until 04:30Z            Do what fits into a window
 
 Exit codes: 0 done, partial or previewed, 1 blocked or failed, 2 could not find out, 3 stopped.";
+
+const RECONCILE_EXAMPLES: &str = "Examples:
+  kubectl kops-rolling-update reconcile         Show the findings, kOps' dry run and the plan
+  kubectl kops-rolling-update reconcile --yes   Upgrade; run again to resume
+  kubectl kops-rolling-update reconcile --yes --kops-binary ./kops-1.35
+
+Edit the spec first. It checks the upgrade, updates and rolls the control plane, updates and rolls the
+rest, prunes, and validates.
+
+Exit codes: 0 done, partial or previewed, 1 refused or failed, 2 could not find out, 3 stopped.";
 
 const STATUS_EXAMPLES: &str = "Examples:
   kubectl kops-rolling-update status               How far a roll is, or what was left
@@ -74,6 +86,9 @@ enum Command {
     /// Preview or replace the outdated machines (the default)
     #[command(after_help = EXAMPLES)]
     Cluster(Box<flags::RollFlags>),
+    /// Upgrade the cluster: apply its specs with kOps, and roll it, the control plane first
+    #[command(after_help = RECONCILE_EXAMPLES)]
+    Reconcile(Box<reconcile::Flags>),
     /// Show how far a roll is, or how the last one ended
     #[command(after_help = STATUS_EXAMPLES)]
     Status(Box<status::Flags>),
@@ -99,6 +114,9 @@ pub fn main() -> ExitCode {
     let cli: Cli = kops_cli::parse();
     match cli.command.unwrap_or_else(|| Command::Cluster(cli.roll.into())) {
         Command::Cluster(flags) => run(flags.job()),
+        Command::Reconcile(flags) => {
+            kops_cli::start(flags.roll.run.cluster.verbosity, async |stop| reconcile::run(&flags, stop).await)
+        }
         Command::Abort(flags) => run(flags.abort_job()),
         Command::Rollback(flags) => run(flags.job()),
         Command::Pause(flags) => send(&flags, Ask::Pause),

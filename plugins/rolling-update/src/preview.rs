@@ -11,16 +11,6 @@ use kops_roll::{
 const WARNINGS_PER_KIND: usize = 10;
 
 pub(crate) fn render(plan: &Plan, yes: bool) -> String {
-    let columns = ["NAME", "STATUS", "NEEDUPDATE", "READY", "MIN", "TARGET", "MAX", "NODES"];
-    let columns = &columns[..columns.len() - usize::from(plan.policy.cloud_only)];
-    let instances = plan.groups.iter().flat_map(|group| {
-        group.selected().map(|instance| {
-            let node = instance.node.as_ref().map_or("-".into(), ToString::to_string);
-            vec![group.name.to_string(), instance.id.to_string(), node, instance.reasons.join("; ")]
-        })
-    });
-    let refusal = if yes { "" } else { refusal(plan) };
-    let blockers = plan.blockers().into_iter().map(|b| vec![b.kind.name().to_owned(), b.name, b.message]);
     let abort = plan.policy.selection.abort;
     let closing = match (plan.has_work(), yes) {
         (false, _) if abort => "\nNo roll to abort.\n",
@@ -29,6 +19,20 @@ pub(crate) fn render(plan: &Plan, yes: bool) -> String {
         (true, false) => "\nMust specify --yes to rolling-update.\n",
         (true, true) => "\n",
     };
+    tables(plan) + closing + if yes { "" } else { refusal(plan) }
+}
+
+/// The plan without a closing line.
+pub(crate) fn tables(plan: &Plan) -> String {
+    let columns = ["NAME", "STATUS", "NEEDUPDATE", "READY", "MIN", "TARGET", "MAX", "NODES"];
+    let columns = &columns[..columns.len() - usize::from(plan.policy.cloud_only)];
+    let instances = plan.groups.iter().flat_map(|group| {
+        group.selected().map(|instance| {
+            let node = instance.node.as_ref().map_or("-".into(), ToString::to_string);
+            vec![group.name.to_string(), instance.id.to_string(), node, instance.reasons.join("; ")]
+        })
+    });
+    let blockers = plan.blockers().into_iter().map(|b| vec![b.kind.name().to_owned(), b.name, b.message]);
     [
         table::render(columns, plan.groups.iter().map(|group| group_row(group)[..columns.len()].to_vec())),
         table::section("INSTANCES", &["GROUP", "INSTANCE", "NODE", "REASON"], instances),
@@ -36,14 +40,12 @@ pub(crate) fn render(plan: &Plan, yes: bool) -> String {
         warnings(&plan.warnings),
         table::skipped(&plan.skipped),
         table::section("BLOCKERS", &["KIND", "NAME", "MESSAGE"], blockers),
-        closing.into(),
-        refusal.into(),
     ]
     .concat()
 }
 
 /// What `--yes` would make of the plan's blockers. It follows kOps' closing line, which scripts match whole.
-fn refusal(plan: &Plan) -> &'static str {
+pub(crate) fn refusal(plan: &Plan) -> &'static str {
     let kinds: Vec<_> = plan.binding_blockers().iter().map(|blocker| blocker.kind).collect();
     match kinds[..] {
         _ if !plan.has_work() => "",

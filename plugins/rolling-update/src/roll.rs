@@ -1,13 +1,14 @@
 //! Shows the plan of a roll, an abort or a rollback, and with `--yes` carries it out.
 
-use std::path::Path;
+use std::{path::Path, sync::Arc};
 
 use jiff::Timestamp;
 use kops_cli::{Error, Exit, Stop, flags::ClusterFlags, output::Format, progress, terminal};
-use kops_cluster::{Connection, Live};
+use kops_cluster::{Connection, Live, Located};
 use kops_roll::{
     Depth, Plan, Policy,
     blocker::Kind,
+    report::Report,
     steering::{Ask, Request, RequestError, Steering, Task, send_request},
 };
 use tokio::time::Instant;
@@ -20,6 +21,7 @@ use crate::{
 };
 
 /// What the flags of a command ask for.
+#[derive(Clone)]
 pub(crate) struct Job<'a> {
     pub(crate) cluster: &'a ClusterFlags,
     pub(crate) yes: bool,
@@ -32,19 +34,22 @@ pub(crate) struct Job<'a> {
     pub(crate) steering: Steering,
 }
 
+pub(crate) fn connect(located: Arc<Located>) -> Connection {
+    Connection::new(located).with_alternative(
+        "roll it with `kops rolling-update cluster`; `kubectl kops-validate --no-cloud` still works",
+    )
+}
+
 /// Opens the cluster and makes the plan for `policy`.
 pub(crate) async fn make_plan(
-    cluster: &ClusterFlags,
+    located: Arc<Located>,
     policy: Policy,
     steering: Steering,
     depth: Depth,
 ) -> Result<(Live, Plan), Error> {
-    let located = cluster.locate(false)?;
     let spinner = terminal::bar("{spinner} {wide_msg}", 0, None);
     spinner.set_message(format!("Reading cluster {}", terminal::one_line(&located.name)));
-    let connection = Connection::new(located).with_alternative(
-        "roll it with `kops rolling-update cluster`; `kubectl kops-validate --no-cloud` still works",
-    );
+    let connection = connect(located);
     let live = connection.open_for_roll(policy.cloud_only).await?;
     let (clients, specs) = (live.clients(), live.specs.clone());
     let mut plan =
@@ -70,21 +75,13 @@ pub(crate) async fn run(job: Job<'_>, stop: Stop) -> Result<Exit, Error> {
             return Err(error);
         }
     };
-    let render = || match plan.task() {
-        Task::Rollback => rollback_preview::render(&plan, job.yes),
-        _ => preview::render(&plan, job.yes),
-    };
     if !job.yes {
-        job.output.print(&plan, render)?;
+        job.output.print(&plan, || render(&plan, false))?;
         summary_file.into_iter().for_each(|file| file.write(&plan, None));
         return Ok(if job.exit_code && plan.has_work() { Exit::No } else { Exit::Yes });
     }
-    match job.output {
-        Format::Table => kops_cli::output::print(&render())?,
-        format => progress::stream(format, &progress::Planned { plan: &plan }),
-    }
-    let console = Console::new(job.output, &job.hooks, &plan, stop);
-    let report = kops_roll::run_and_report(live.clients(), &console, &plan, Instant::now()).await;
+    announce(job.output, &plan)?;
+    let report = carry_out(&job, &live, &plan, stop, Instant::now()).await;
     if plan.has_work() {
         closing::lines(&plan, &report).iter().for_each(|line| terminal::say(line));
     }
@@ -93,16 +90,37 @@ pub(crate) async fn run(job: Job<'_>, stop: Stop) -> Result<Exit, Error> {
     progress::exit(report.summary).map(|exit| if has_no_way_back { Exit::No } else { exit })
 }
 
+fn render(plan: &Plan, yes: bool) -> String {
+    match plan.task() {
+        Task::Rollback => rollback_preview::render(plan, yes),
+        _ => preview::render(plan, yes),
+    }
+}
+
+/// Prints the plan that is about to be carried out.
+pub(crate) fn announce(output: Format, plan: &Plan) -> Result<(), Error> {
+    match output {
+        Format::Table => kops_cli::output::print(&render(plan, true))?,
+        format => progress::stream(format, &progress::Planned { plan }),
+    }
+    Ok(())
+}
+
+pub(crate) async fn carry_out(job: &Job<'_>, live: &Live, plan: &Plan, stop: Stop, began: Instant) -> Report {
+    let console = Console::new(job.output, &job.hooks, plan, stop);
+    kops_roll::run_and_report(live.clients(), &console, plan, began).await
+}
+
 /// Makes the plan. A rollback first ends the roll that is running, and then plans for what that has left.
 async fn prepare(job: &Job<'_>) -> Result<(Live, Plan), Error> {
     let depth = if job.yes { Depth::Complete } else { Depth::Preview };
     let mut has_interrupted = false;
     loop {
         let (live, mut plan) =
-            make_plan(job.cluster, job.policy.clone(), job.steering.clone(), depth).await?;
+            make_plan(job.cluster.locate(false)?, job.policy.clone(), job.steering.clone(), depth).await?;
         plan.ignore_blockers(job.ignored);
         let running = plan.blockers().into_iter().find(|blocker| blocker.kind == Kind::Running);
-        let Some(running) = running.filter(|_| job.yes && job.steering.rollback) else {
+        let (Some(running), true) = (running, job.yes && job.steering.rollback) else {
             return Ok((live, plan));
         };
         if std::mem::replace(&mut has_interrupted, true) {

@@ -52,7 +52,8 @@ pub(crate) async fn run(flags: &Flags) -> Result<Exit, Error> {
     // What an abort would clean up is exactly what a roll has left.
     let policy = Policy { selection: Selection { abort: true, ..Selection::default() }, ..Policy::default() };
     let (_, plan) =
-        crate::roll::make_plan(&flags.cluster, policy, Steering::default(), Depth::Preview).await?;
+        crate::roll::make_plan(flags.cluster.locate(false)?, policy, Steering::default(), Depth::Preview)
+            .await?;
     let status = Status::of(&plan);
     if let (State::Idle, Some(lock)) = (status.state, plan.skipped.iter().find(|it| it.check == LOCK_CHECK)) {
         return Err(Error::new(
@@ -175,6 +176,7 @@ pub(crate) fn progress_facts(progress: &Progress) -> Vec<(&'static str, String)>
     let (total, drained) = (progress.total, progress.drained);
     let count = match progress.task {
         Task::Rollback => String::new(),
+        _ if total == 0 => String::new(),
         _ if drained > 0 => {
             format!("{} of {total} replaced, and {drained} drained and kept", progress.replaced)
         }

@@ -38,6 +38,18 @@ impl SummaryFile {
         ));
     }
 
+    /// The report of a `reconcile`, and then that of each of its rolls.
+    pub(crate) fn write_series(self, title: &str, total: &Report, rolls: &[(Plan, Report)]) {
+        let summary = &total.summary;
+        let mut text = format!("## {}: {}\n\n", escape(title), total.outcome());
+        let took = show(Duration::from_secs_f64(summary.seconds));
+        text += &format!("{} instance(s) replaced in {took}.\n", summary.replaced);
+        text += &section("Error", summary.error.iter().flat_map(|error| error.lines()));
+        text += &section("Notes", &summary.notes);
+        text.extend(rolls.iter().map(|(plan, report)| format!("\n{}", render(plan, Some(report)))));
+        self.finish(&text);
+    }
+
     /// The exit code is the roll's, so a failure here is only a warning.
     fn finish(mut self, text: &str) {
         if let Err(error) = self.file.write_all(text.as_bytes()) {

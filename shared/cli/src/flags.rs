@@ -1,6 +1,10 @@
 //! The flags that say which cluster is meant and how to reach it.
 
-use std::{path::PathBuf, sync::Arc, time::Duration};
+use std::{
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::Duration,
+};
 
 use clap::Args;
 use kops_cluster::{Located, Request};
@@ -126,6 +130,16 @@ impl ClusterFlags {
     /// The name on the command line, if there is one.
     pub fn given_name(&self) -> Option<&str> {
         self.name.as_deref().or(self.argument.as_deref())
+    }
+
+    /// The value of `--kubeconfig`.
+    pub fn kubeconfig(&self) -> Option<&Path> {
+        self.kubectl.kubeconfig.as_deref().filter(|path| !path.as_os_str().is_empty())
+    }
+
+    /// The value of `--config`.
+    pub fn settings_file(&self) -> Option<&Path> {
+        self.config.as_deref()
     }
 
     /// Works out which cluster is meant. With `no_cloud`, only `--state` names a store.

@@ -21,7 +21,8 @@ pub async fn read(path: &Path) -> Result<(String, Vec<u8>), Error> {
     }
 }
 
-fn is_stdin(path: &Path) -> bool {
+/// Whether `path` stands for stdin.
+pub fn is_stdin(path: &Path) -> bool {
     path == Path::new("-")
 }
 

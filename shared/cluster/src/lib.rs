@@ -8,6 +8,7 @@ mod inspect;
 mod live;
 mod locate;
 mod rights;
+mod verdict;
 
 #[allow(deprecated, reason = "its released path")]
 pub use compat::Inspection;
@@ -15,3 +16,4 @@ pub use connection::Connection;
 pub use inspect::ClusterReading;
 pub use live::Live;
 pub use locate::{Located, Request};
+pub use verdict::{Verdict, validate_once};

@@ -43,5 +43,5 @@ pub use plan::Plan;
 pub use policy::{OwnPod, Policy, Selection, WorkloadWait};
 pub use preflight::{LOCK_CHECK, PlanError, make_plan, make_steered_plan};
 pub use record::Record;
-pub use run::{run_and_report, run_plan};
+pub use run::{Series, run_and_report, run_plan};
 pub use wait::{Wait, WaitKind};

@@ -107,7 +107,7 @@ pub async fn with_lock<T>(
     let held = HeldLock { write_deadline: &|| lock.write_deadline() };
     let value =
         tokio::select! { biased; never = lock.keep_renewing() => never, value = work(&held) => value };
-    if let Err(fault) = lock.release(lock.record().await, &Some).await {
+    if let Err(fault) = lock.release_only(&Some).await {
         let message = format!("the lock was not released, so the next run waits 30s for it: {fault}");
         frontend.emit(Event::Warning { message });
     }
@@ -281,12 +281,17 @@ impl<'a, L: Leases, F: Frontend> Lock<'a, L, F> {
         }
     }
 
+    /// Renews the lock once, and so learns of any request.
+    pub(crate) async fn renew(&self) -> Result<(), LockError> {
+        self.update(&|lease| lease).await
+    }
+
     /// Renews the lock for as long as it is polled, or until it is lost.
     pub(crate) async fn keep_renewing<T>(&self) -> T {
         let mut pause = RENEWAL_INTERVAL;
         loop {
             sleep(pause).await;
-            pause = match self.update(&|lease| lease).await {
+            pause = match self.renew().await {
                 Ok(()) => RENEWAL_INTERVAL,
                 Err(LockError::Fault(_)) => RETRY_INTERVAL,
                 Err(LockError::Held(_)) => return std::future::pending().await,
@@ -314,17 +319,40 @@ impl<'a, L: Leases, F: Frontend> Lock<'a, L, F> {
 
     /// Frees the lock and leaves `record` in it. If that fails, the next run waits for the takeover.
     pub(crate) async fn release(&self, record: Option<String>, fate: RequestFate<'_>) -> Result<(), Fault> {
-        let released = |mut found: AnnotatedLease| {
+        self.last_update(&|mut found| {
             (found.lease.holder, found.lease.record) = (None, record.clone());
             apply(fate, found)
-        };
-        let release = || async {
-            match self.update(&released).await {
+        })
+        .await
+    }
+
+    /// Like [`Self::release`], and leaves the record as it is.
+    pub(crate) async fn release_only(&self, fate: RequestFate<'_>) -> Result<(), Fault> {
+        self.last_update(&|mut found| {
+            found.lease.holder = None;
+            apply(fate, found)
+        })
+        .await
+    }
+
+    /// Leaves `record` in the Lease, and the lock to the series that holds it under the same name.
+    pub(crate) async fn hand_back(&self, record: Option<String>) -> Result<(), Fault> {
+        self.last_update(&|mut found| {
+            found.lease.record.clone_from(&record);
+            found
+        })
+        .await
+    }
+
+    /// Tries a few times. If the lock is no longer ours, there is nothing to do.
+    async fn last_update(&self, change: &dyn Fn(AnnotatedLease) -> AnnotatedLease) -> Result<(), Fault> {
+        let attempt = || async {
+            match self.update(change).await {
                 Ok(()) | Err(LockError::Held(_)) => Ok(()),
                 Err(LockError::Fault(fault)) => Err(fault),
             }
         };
         let mut pauses = [RETRY_INTERVAL; 3].into_iter();
-        retry(release, |fault: &Fault, _| if fault.may_pass() { pauses.next() } else { None }).await
+        retry(attempt, |fault: &Fault, _| if fault.may_pass() { pauses.next() } else { None }).await
     }
 }

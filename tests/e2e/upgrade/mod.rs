@@ -1,5 +1,6 @@
 //! `kubectl kops-validate upgrade`, against a real control plane and from files alone.
 
+mod feature_gates;
 mod live;
 mod offline;
 

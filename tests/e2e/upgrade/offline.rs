@@ -26,7 +26,7 @@ spec:
 }
 
 /// Runs the check with `content` both in `cluster.yaml` and on stdin.
-fn upgrade(content: &str, args: &str) -> Ended {
+pub(super) fn upgrade(content: &str, args: &str) -> Ended {
     let scratch = TempDir::new().unwrap();
     let file = scratch.path().join("cluster.yaml");
     fs::write(&file, content).unwrap();

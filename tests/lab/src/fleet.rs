@@ -44,6 +44,8 @@ struct State {
     groups_that_cannot_join: BTreeSet<String>,
     image_volume_fault: Option<EtcdFault>,
     image: Image,
+    /// The kubelet that a group's next instance gets, if it is not the lab's own version.
+    next_kubelets: BTreeMap<String, String>,
     /// What each instance loaded at boot, by instance and etcd cluster.
     manifests: BTreeMap<(String, String), String>,
 }
@@ -70,6 +72,8 @@ pub(crate) struct Host {
     pub machine: Machine,
     pub faults: Faults,
     pub joined: bool,
+    /// The version that its kubelet reports, if it is not the lab's own.
+    pub kubelet: Option<String>,
     /// Wakes the kubelet after each change that concerns it.
     pub wakeup: Arc<Notify>,
     arrival: usize,
@@ -141,6 +145,12 @@ impl Fleet {
     /// Keeps every new instance of an instance group from joining, or lets them, waiting ones too.
     pub fn block_group_from_joining(&self, group: &str, cannot_join: bool) {
         self.change(|state| set_member(&mut state.groups_that_cannot_join, group, cannot_join));
+    }
+
+    /// Makes the instances that a group launches from now on report this Kubernetes version, such as `1.35.0`.
+    pub fn set_kubelet_of_new_nodes(&self, group: &str, version: &str) {
+        self.require_simulated_kubelets();
+        self.state.locked().next_kubelets.insert(group.into(), version.into());
     }
 
     /// Makes new Nodes register with a taint that nothing lifts, as when a driver's agent fails on their
@@ -314,6 +324,7 @@ impl State {
             machine: machine.clone(),
             faults,
             joined: false,
+            kubelet: self.next_kubelets.get(&machine.group).cloned(),
             wakeup: Arc::default(),
             arrival: self.hosts.len(),
             running_since: None,

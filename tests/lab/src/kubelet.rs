@@ -111,6 +111,9 @@ impl Kubelet {
         let ready = objects::node_ready(Some(host.machine.seeded && !host.faults.unready));
         let mut node = objects::node(&host.machine, ready, kops_traits.group_labels);
         node["spec"]["taints"] = node["spec"]["taints"].each().chain(&self.taints).cloned().collect();
+        if let Some(version) = &host.kubelet {
+            node["status"]["nodeInfo"]["kubeletVersion"] = json!(format!("v{version}"));
+        }
         self.create(NODES, &node).await?;
         self.registered = Some(Instant::now());
         Ok(())

@@ -130,7 +130,8 @@ pub(crate) fn static_pod(app: &str, node: &Value) -> Value {
     let container = if app.starts_with("etcd-manager") {
         json!({"name": "etcd-manager", "image": "registry.k8s.io/etcd/etcd-manager-slim:v3.0.20250917"})
     } else {
-        json!({"name": app, "image": format!("registry.k8s.io/{app}:v{KUBERNETES_VERSION}")})
+        let version = node["status"]["nodeInfo"]["kubeletVersion"].text();
+        json!({"name": app, "image": format!("registry.k8s.io/{app}:{version}")})
     };
     let hash = node["metadata"]["uid"].text().replace('-', "");
     json!({

@@ -1,7 +1,6 @@
 //! `kops-validate cluster`: validates the cluster once, or as often as `--wait` and `--count` require.
 
 mod table;
-mod verdict;
 
 use std::{sync::Arc, time::Duration};
 
@@ -12,11 +11,9 @@ use kops_cli::{
     output::Format,
     terminal,
 };
-use kops_cluster::{Connection, Located};
+use kops_cluster::{Connection, Located, Verdict, validate_once};
 use kops_model::duration::show;
 use tokio::time::{Instant, sleep_until, timeout_at};
-
-use self::verdict::{Verdict, validate_once};
 
 /// The time allowed for an attempt near the deadline, or after it.
 const LATE_ATTEMPT_TIME: Duration = Duration::from_secs(10);
@@ -49,7 +46,7 @@ pub(crate) async fn run(flags: &Flags) -> Result<Exit, Error> {
     let located = flags.cluster.locate(flags.no_cloud)?;
     let verdict = validate_until_healthy(&located, flags).await;
     let timed_out = if flags.wait.is_zero() { "" } else { "wait time exceeded during validation: " };
-    let Verdict::Known { report, groups, errors } = &verdict else {
+    let Verdict::Known { report, groups, errors, .. } = &verdict else {
         return Err(Error::new(Exit::Unknown, format!("{timed_out}{}", verdict.summary())));
     };
     flags.output.print(report, || table::render(&located.name, groups, report))?;

@@ -2,17 +2,30 @@
 
 use std::collections::BTreeMap;
 
+use futures::future::BoxFuture;
 use kops_model::{Fault, FaultKind};
 use kops_provider::aws::TemplateVersion;
 
 use super::{
-    Clients,
+    Aws, Clients,
     client::{ec2::Query, element::Element},
     user_data,
 };
 
 /// The fields by which the members of a template's lists are told apart.
 const MEMBER_NAMES: [&str; 4] = ["deviceName", "deviceIndex", "resourceType", "key"];
+
+impl Aws {
+    /// The names of those of these images that still exist, by id. An upgrade rule for AWS asks this.
+    // Inlined into another crate, this would have that crate compile the clients again.
+    #[inline(never)]
+    pub fn image_names<'a>(
+        &'a self,
+        ids: &'a [&str],
+    ) -> BoxFuture<'a, Result<BTreeMap<String, String>, Fault>> {
+        Box::pin(self.0.image_names(ids))
+    }
+}
 
 impl Clients {
     /// These versions of the launch template `id`.
@@ -29,7 +42,6 @@ impl Clients {
         Ok(items.iter().filter_map(read_version).collect())
     }
 
-    /// The names of those of these images that still exist, by id.
     pub(crate) async fn image_names(&self, ids: &[&str]) -> Result<BTreeMap<String, String>, Fault> {
         // Asking by id would fail the whole call for one image that is gone.
         let query = Query::new("DescribeImages").with("IncludeDeprecated", "true").filter("image-id", ids);

@@ -96,6 +96,9 @@ pub struct Plan {
     /// Whether an earlier run left the record.
     #[serde(skip)]
     pub(crate) is_resumed: bool,
+    /// Whether it is the first roll of an upgrade, and the same flags select instances for the second.
+    #[serde(skip)]
+    pub(crate) next_stage_has_work: bool,
     /// What the state store has on etcd. It is read only if the control plane is rolled.
     #[serde(skip)]
     pub(crate) etcd: Option<Stored>,

@@ -17,7 +17,7 @@ use crate::{
     limits::Limits,
     policy::{Mode, Policy},
     record::{Forced, Record},
-    steering::Steering,
+    steering::{Stage, Steering},
 };
 
 impl Plan {
@@ -57,23 +57,31 @@ impl Plan {
             record.forced = None;
         }
         if policy.selection.force && policy.selection.instances.is_empty() && record.forced.is_none() {
-            record.forced = Some(Forced { began: snapshot.taken, instances: initial_instances.clone() });
+            let is_done =
+                |group: &Group| steering.stage == Some(Stage::Rest) && Stage::is_control_plane(group.role());
+            let instances = present().filter(|(group, _)| !is_done(group)).map(|(_, it)| it.id.clone());
+            record.forced = Some(Forced { began: snapshot.taken, instances: instances.collect() });
         }
         if !is_resumed {
             record.baseline.last_launch = present().filter_map(|(_, instance)| instance.launched).max();
         }
         record.steered.kept.retain(|id, _| initial_instances.contains(id));
         record.steered.rejected.retain(|id, _| initial_instances.contains(id));
-        let covered =
-            || snapshot.groups.iter().filter(|it| matches_group_filters(it, &policy) && is_in_the_cloud(it));
+        let wanted =
+            snapshot.groups.iter().filter(|it| matches_group_filters(it, &policy) && is_in_the_cloud(it));
+        let (for_later, covered): (Vec<_>, Vec<_>) = wanted.partition(|group| {
+            steering.stage == Some(Stage::ControlPlane) && !Stage::is_control_plane(group.role())
+        });
         let mode = if steering.rollback { Mode::Rollback } else { policy.selection.mode() };
         if !matches!(mode, Mode::Abort | Mode::Rollback) {
-            steering.soak = steering.soak.or_else(|| steering::unfinished_soak(&record, covered()));
+            steering.soak =
+                steering.soak.or_else(|| steering::unfinished_soak(&record, covered.iter().copied()));
         }
         let soaks = steering.soak.is_some_and(|soak| !soak.is_zero());
         let selector =
             Selector { snapshot, cloud, policy: &policy, record: &record, mode, soaks, steering: &steering };
-        let groups: Vec<_> = covered().map(|group| selector.plan_group(group)).collect();
+        let groups: Vec<_> = covered.iter().map(|group| selector.plan_group(group)).collect();
+        let next_stage_has_work = for_later.iter().any(|group| selector.plan_group(group).to_replace() > 0);
         let mut plan = Self {
             cluster: snapshot.specs.cluster.name.clone(),
             shape: Shape::of(&groups, &policy, soaks),
@@ -99,6 +107,7 @@ impl Plan {
             initial_nodes: snapshot.nodes().map(|node| node.name.clone()).collect(),
             record,
             is_resumed,
+            next_stage_has_work,
         };
         if mode == Mode::Rollback {
             plan.add_rollback_to_record(snapshot);
@@ -287,9 +296,11 @@ impl Selector<'_> {
     ) -> InstancePlan {
         let age = instance.launched.map(|at| duration::since(at, self.snapshot.taken));
         let exceeded_age = self.steering.older_than.filter(|limit| age > Some(*limit));
+        let foreseen = self.steering.foreseen.as_ref().and_then(|update| update.reason(group, instance));
+        let is_outdated = instance.needs_update() || foreseen.is_some();
         let selected = match self.mode {
-            Mode::Outdated => instance.needs_update() || exceeded_age.is_some(),
-            Mode::Forced => instance.needs_update() || self.record.forces(&instance.id),
+            Mode::Outdated => is_outdated || exceeded_age.is_some(),
+            Mode::Forced => is_outdated || self.record.forces(&instance.id),
             Mode::Rollback => {
                 steering::is_new(self.record, instance) && steering::can_go_back(self.record, group)
             }
@@ -306,7 +317,7 @@ impl Selector<'_> {
             reasons.push(match (self.mode, exceeded_age) {
                 (Mode::Named, _) => "chosen with --instance".into(),
                 (Mode::Outdated, Some(limit)) => format!("older than {}", duration::show_with_days(limit)),
-                _ => "forced".into(),
+                _ => foreseen.unwrap_or_else(|| "forced".into()),
             });
         } else if self.record.keeps(&instance.id) {
             reasons.retain(|reason| *reason != Reason::HalfDrained.to_string());
@@ -318,7 +329,7 @@ impl Selector<'_> {
         InstancePlan {
             id: instance.id.clone(),
             node: instance.node_name().cloned(),
-            needs_update: instance.needs_update(),
+            needs_update: is_outdated,
             standing: instance.standing,
             tagged: instance.is_marked_for_surge(),
             selected,

@@ -82,6 +82,7 @@ fn other_rolls(plan: &Plan, snapshot: &Snapshot) -> Vec<Blocker> {
     }
     if let (Some(holder), Some(renewed)) = (&lock.holder, lock.renewed)
         && duration::since(renewed, snapshot.taken) < TAKEOVER
+        && (plan.steering.stage.is_none() || *holder != plan.policy.holder)
     {
         let message = "it has the lock, and renewed it just now; wait for it to end".to_owned();
         found.push(Blocker::new(Kind::Running, holder, message));

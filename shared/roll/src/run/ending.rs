@@ -2,7 +2,7 @@
 
 use tokio::time::Instant;
 
-use super::{EarlyExit, Run, steer};
+use super::{EarlyExit, Run, progress, steer};
 use crate::{
     clients::{Cluster, Leases},
     event::{Event, Outcome, Summary},
@@ -22,8 +22,17 @@ impl<K: Cluster + Leases, F: Frontend> Run<'_, K, F> {
             report = self.roll_and_clean_up() => report,
         };
         let outcome = report.summary.outcome;
-        lock.set_progress(self.final_progress(&report, cause));
         let is_complete = outcome == Outcome::Done && !report.is_partial;
+        if is_complete && self.plan.steering.stage.is_some() {
+            if let Err(fault) = lock.hand_back(self.final_record(outcome)).await {
+                report
+                    .summary
+                    .notes
+                    .push(format!("The lock still shows this roll as unfinished, since we {fault}"));
+            }
+            return (report, false);
+        }
+        lock.set_progress(progress::at_end(self.plan, &report, cause, self.frontend.wall_clock()));
         let fate = |request| steer::request_at_end(self.plan, is_complete, request);
         report.was_interrupted = lock.request().is_some_and(|request| request.ask == Ask::Interrupt);
         let failed_by_itself =

@@ -17,6 +17,7 @@ mod restore_backends;
 mod retry;
 mod rollback;
 mod save;
+mod series;
 mod soak;
 mod spans;
 mod steer;
@@ -30,6 +31,7 @@ use kops_model::{Fault, duration, snapshot::Snapshot};
 use kops_provider::Depth;
 use tokio::time::Instant;
 
+pub use self::series::Series;
 use self::{read::Reader, spans::Spans, timers::WaitTimers};
 use crate::{
     blocker::Kind,
@@ -169,7 +171,7 @@ async fn roll_back<K: Cluster + Leases, F: Frontend>(
     summary.notes.extend(rollback.notes);
 }
 
-/// Checks the blockers and our rights, and takes the lock.
+/// Sets up the run of a plan that has work to do, and may start.
 async fn start<'a, K: Cluster + Leases, F: Frontend>(
     clients: Clients<'a, K>,
     frontend: &'a F,
@@ -177,39 +179,18 @@ async fn start<'a, K: Cluster + Leases, F: Frontend>(
     lock: Option<&'a Lock<'a, K, F>>,
     began: Instant,
 ) -> Result<Run<'a, K, F>, NotStarted> {
-    let not_started = |outcome, error: String| Err(NotStarted { outcome, error: Some(error) });
     if !plan.has_work() {
         return Err(NotStarted { outcome: Outcome::Done, error: None });
     }
-    if let Some(reasons) = binding_blockers(plan) {
-        return not_started(Outcome::Refused, format!("blocked by {reasons}"));
-    }
-    let take_lock = async {
-        verify_rights(clients, plan).await?;
-        match lock {
-            Some(lock) => {
-                lock.acquire(plan.policy.outage_timeout(), &|it| steer::request_at_start(plan, it)).await
-            }
-            None => Ok(()),
-        }
-    };
-    match interruptible(frontend, plan, began, take_lock).await {
-        Ok(Ok(())) => {}
-        Ok(Err(error @ LockError::Held(_))) => return not_started(Outcome::Refused, error.to_string()),
-        Ok(Err(LockError::Fault(fault))) => return not_started(Outcome::Error, fault.to_string()),
-        Err(EarlyExit::Failed(why)) => return not_started(Outcome::Failed, why),
-        Err(_) => return Err(NotStarted { outcome: Outcome::Stopped, error: None }),
-    }
+    admit(clients, frontend, plan, lock, began).await?;
     if let Some(lock) = lock
         && lock.record().await != plan.stored_record()
     {
         // The plan lacks what that run left in the record, such as a hook that is still owed.
         lock.set_progress(None);
-        _ = lock.release(lock.record().await, &Some).await;
-        return not_started(
-            Outcome::Refused,
-            "another roll has run since this plan was made; run again".into(),
-        );
+        _ = lock.release_only(&Some).await;
+        let error = Some("another roll has run since this plan was made; run again".into());
+        return Err(NotStarted { outcome: Outcome::Refused, error });
     }
     Ok(Run {
         clients,
@@ -229,6 +210,36 @@ async fn start<'a, K: Cluster + Leases, F: Frontend>(
         replacements: Vec::new(),
         has_wound_down: false,
     })
+}
+
+/// Checks the blockers and our rights, and takes the lock.
+async fn admit<K: Cluster + Leases, F: Frontend>(
+    clients: Clients<'_, K>,
+    frontend: &F,
+    plan: &Plan,
+    lock: Option<&Lock<'_, K, F>>,
+    began: Instant,
+) -> Result<(), NotStarted> {
+    let not_started = |outcome, error: String| Err(NotStarted { outcome, error: Some(error) });
+    if let Some(reasons) = binding_blockers(plan) {
+        return not_started(Outcome::Refused, format!("blocked by {reasons}"));
+    }
+    let take_lock = async {
+        verify_rights(clients, plan).await?;
+        match lock {
+            Some(lock) => {
+                lock.acquire(plan.policy.outage_timeout(), &|it| steer::request_at_start(plan, it)).await
+            }
+            None => Ok(()),
+        }
+    };
+    match interruptible(frontend, plan, began, take_lock).await {
+        Ok(Ok(())) => Ok(()),
+        Ok(Err(error @ LockError::Held(_))) => not_started(Outcome::Refused, error.to_string()),
+        Ok(Err(LockError::Fault(fault))) => not_started(Outcome::Error, fault.to_string()),
+        Err(EarlyExit::Failed(why)) => not_started(Outcome::Failed, why),
+        Err(_) => Err(NotStarted { outcome: Outcome::Stopped, error: None }),
+    }
 }
 
 /// The blockers that keep the run from starting, as text.

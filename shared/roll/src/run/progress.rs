@@ -1,5 +1,7 @@
 //! Tells other machines, through the Lease, how far the run is and how it ended.
 
+use jiff::Timestamp;
+
 use super::Run;
 use crate::{
     clients::{Cluster, Leases},
@@ -25,7 +27,23 @@ pub(super) fn at_start(plan: &Plan) -> Option<Progress> {
     })
 }
 
-fn first_line(text: &str) -> String {
+/// What the Lease tells once the run has ended. `cause` is the failure that a rollback follows.
+pub(super) fn at_end(plan: &Plan, report: &Report, cause: Option<&str>, now: Timestamp) -> Option<Progress> {
+    let summary = &report.summary;
+    let result = LastResult {
+        task: plan.task(),
+        outcome: report.outcome().into(),
+        error: summary.error.as_deref().or(cause).map(first_line),
+        replaced: summary.replaced,
+        remaining: summary.remaining,
+        seconds: summary.seconds as u64,
+        ended: now,
+        holder: plan.policy.holder.clone(),
+    };
+    at_start(plan).map(|start| Progress { replaced: summary.replaced, result: Some(result), ..start })
+}
+
+pub(super) fn first_line(text: &str) -> String {
     text.chars().take_while(|c| *c != '\n').take(MAX_MESSAGE_CHARS).collect()
 }
 
@@ -71,25 +89,5 @@ impl<K: Cluster + Leases, F: Frontend> Run<'_, K, F> {
         let time_left = self.estimate.time_left(now).filter(|_| !self.state.is_paused);
         progress.seconds_left = time_left.map(|left| left.as_secs());
         lock.set_progress(Some(progress));
-    }
-
-    /// What the Lease tells once the run has ended. `cause` is the failure that a rollback follows.
-    pub(super) fn final_progress(&self, report: &Report, cause: Option<&str>) -> Option<Progress> {
-        let summary = &report.summary;
-        let result = LastResult {
-            task: self.plan.task(),
-            outcome: report.outcome().into(),
-            error: summary.error.as_deref().or(cause).map(first_line),
-            replaced: summary.replaced,
-            remaining: summary.remaining,
-            seconds: summary.seconds as u64,
-            ended: self.frontend.wall_clock(),
-            holder: self.plan.policy.holder.clone(),
-        };
-        at_start(self.plan).map(|start| Progress {
-            replaced: summary.replaced,
-            result: Some(result),
-            ..start
-        })
     }
 }

@@ -27,7 +27,10 @@ impl<K: Cluster + Leases, F: Frontend> Run<'_, K, F> {
         } else if outcome == Outcome::Done && self.has_left_work() {
             self.partial_record(record).to_annotation()
         } else if outcome == Outcome::Done {
-            plan.record_when_done(record)?.to_annotation()
+            let rest = plan.record_when_done(record.clone())?;
+            // Were the selection forgotten here, a rerun with `--force` would replace the control plane again.
+            let keeps_selection = plan.next_stage_has_work && rest.groups.is_empty();
+            if keeps_selection { unfinished_selection(&record) } else { rest }.to_annotation()
         } else if plan.policy.is_abort() {
             // A second abort needs the baseline to judge the instances that this one has kept.
             record.without_force().to_annotation()
@@ -51,12 +54,7 @@ impl<K: Cluster + Leases, F: Frontend> Run<'_, K, F> {
                 .iter()
                 .any(|name| plan.group(name).is_none() || steered.has_set_aside_any_of(name))
             || !record.owed_hooks.is_empty();
-        if has_loose_ends {
-            return record;
-        }
-        let mut selection = record.only_selection(record.began);
-        selection.steered.partial = selection.forced.is_some() || !selection.chosen.is_empty();
-        selection
+        if has_loose_ends { record } else { unfinished_selection(&record) }
     }
 
     fn record(&self) -> Record {
@@ -95,4 +93,11 @@ impl<K: Cluster + Leases, F: Frontend> Run<'_, K, F> {
         record.steered.rejected.retain(|id, _| still_exists(id));
         record
     }
+}
+
+/// A record of only what `--force` or `--instance` selected, for a later run to finish.
+fn unfinished_selection(record: &Record) -> Record {
+    let mut selection = record.only_selection(record.began);
+    selection.steered.partial = selection.forced.is_some() || !selection.chosen.is_empty();
+    selection
 }

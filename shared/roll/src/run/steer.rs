@@ -16,11 +16,15 @@ use crate::{
     steering::{Ask, Request, Task},
 };
 
-/// What becomes of a request that a run finds when it takes the lock.
-///
+/// What becomes of a request that a run finds when it takes the lock. One that was sent to a series holds
+/// for each of its rolls.
+pub(super) fn request_at_start(plan: &Plan, request: Request) -> Option<Request> {
+    if plan.steering.stage.is_some() { Some(request) } else { request_for_next_run(plan, request) }
+}
+
 /// A pause holds until it is withdrawn. A stop was meant for the run before, so whoever runs the command
 /// again wants the roll to go on. But a Job starts its next pod by itself, so that one pauses.
-pub(super) fn request_at_start(plan: &Plan, request: Request) -> Option<Request> {
+fn request_for_next_run(plan: &Plan, request: Request) -> Option<Request> {
     match request.ask {
         _ if !plan.is_steered => Some(request),
         _ if plan.task() != Task::Roll => None,
@@ -31,7 +35,7 @@ pub(super) fn request_at_start(plan: &Plan, request: Request) -> Option<Request>
 
 /// What becomes of a request when the run ends. Only a roll that `is_complete` has no use for a pause.
 pub(super) fn request_at_end(plan: &Plan, is_complete: bool, request: Request) -> Option<Request> {
-    if plan.is_steered && is_complete { None } else { request_at_start(plan, request) }
+    if plan.is_steered && is_complete { None } else { request_for_next_run(plan, request) }
 }
 
 impl<K: Cluster + Leases, F: Frontend> Run<'_, K, F> {

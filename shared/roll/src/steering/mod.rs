@@ -3,6 +3,7 @@
 mod estimate;
 mod progress;
 mod request;
+mod stage;
 mod state;
 
 use std::time::Duration;
@@ -13,6 +14,7 @@ pub use self::{
     estimate::Estimate,
     progress::{InFlight, LastResult, Progress, Task},
     request::{Ask, Request, RequestError, send_request},
+    stage::{ForeseenUpdate, Stage},
     state::{State, Traces},
 };
 
@@ -35,4 +37,9 @@ pub struct Steering {
     pub older_than: Option<Duration>,
     /// Take an unfinished roll back, in place of rolling.
     pub rollback: bool,
+    /// Set if the roll is one of a [`Series`](crate::Series), whose lock it then takes over and hands back.
+    pub stage: Option<Stage>,
+    /// Also select what this update will make outdated. Such a plan is for showing and for its blockers, and
+    /// must not be run.
+    pub foreseen: Option<ForeseenUpdate>,
 }
