@@ -35,7 +35,7 @@ const RECONCILE_EXAMPLES: &str = "Examples:
   kubectl kops-rolling-update reconcile --yes --kops-binary ./kops-1.35
 
 Edit the spec first. It checks the upgrade, updates and rolls the control plane, updates and rolls the
-rest, prunes, and validates.
+rest, prunes, and validates. It changes the cloud directly, so it is not for a cluster that Terraform manages.
 
 Exit codes: 0 done, partial or previewed, 1 refused or failed, 2 could not find out, 3 stopped.";
 

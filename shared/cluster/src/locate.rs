@@ -58,6 +58,16 @@ impl Located {
         };
         Self { kubeconfig, ..self.clone() }
     }
+
+    /// The same cluster, reached as `kops update cluster` reaches it: only through the context of its name.
+    pub fn as_kops_sees_it(&self) -> Self {
+        let kubeconfig = self.request.kube.kubeconfig.clone();
+        let kube = Overrides { kubeconfig, context: Some(self.name.clone()), ..Overrides::default() };
+        Self {
+            request: Request { kube, admin: None, api_server: None, ..self.request.clone() },
+            ..self.clone()
+        }
+    }
 }
 
 impl Request {

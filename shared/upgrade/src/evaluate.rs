@@ -68,7 +68,7 @@ pub(super) fn evaluate(upgrade: &Upgrade, ignored_ids: &[String]) -> Report {
         path: steps,
         skipped: skipped.into_iter().collect(),
         source_error: upgrade.live.first_error().cloned(),
-        spec: upgrade.documents.cluster["spec"].clone(),
+        specs: upgrade.documents.specs(),
     }
 }
 

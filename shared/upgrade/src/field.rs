@@ -57,6 +57,11 @@ impl<'a> Field<'a> {
         keys.map(|key| (key.as_str(), self.key(key))).collect()
     }
 
+    /// Whether the field is there at all. For a few fields, kOps takes an empty string for a value.
+    pub(crate) fn is_present(&self) -> bool {
+        self.value.is_some()
+    }
+
     /// Whether the field has a value. As in kOps, an empty string is unset, while an empty mapping is set.
     pub(crate) fn is_set(&self) -> bool {
         self.value.is_some_and(|value| value.as_str() != Some(""))

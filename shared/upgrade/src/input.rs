@@ -187,6 +187,11 @@ impl Objects {
 }
 
 impl Documents {
+    /// The `spec` of the Cluster, and then of each group.
+    pub(crate) fn specs(&self) -> Vec<Value> {
+        [&self.cluster].into_iter().chain(&self.groups).map(|object| object["spec"].clone()).collect()
+    }
+
     /// Picks out the cluster called `wanted`, or the only one. Objects of other kinds are ignored.
     pub(crate) fn parse(sources: &[Source], wanted: Option<&str>) -> Result<Self, Error> {
         let mut objects = Objects::default();

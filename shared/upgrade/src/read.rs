@@ -14,7 +14,7 @@ use kops_provider::Reading;
 use serde_json::Value;
 
 use self::api::ApiData;
-pub(super) use self::store::specs;
+pub(super) use self::store::{next_versions, specs};
 use super::{
     check::Check,
     input::Documents,

@@ -4,7 +4,7 @@ use std::fmt;
 
 use kops_cli::{Error, Exit};
 use kops_cluster::Connection;
-use kops_model::{Fault, Skipped, version::Version};
+use kops_model::{Fault, GroupName, Skipped, version::Version};
 use serde::Serialize;
 use serde_json::Value;
 
@@ -102,9 +102,9 @@ pub struct Report {
     /// The first source that was down.
     #[serde(skip)]
     pub(crate) source_error: Option<Fault>,
-    /// The Cluster's `spec`, as it was checked.
+    /// The `spec` of the Cluster and then of each group, as they were checked.
     #[serde(skip)]
-    pub(crate) spec: Value,
+    pub(crate) specs: Vec<Value>,
 }
 
 impl Report {
@@ -130,9 +130,25 @@ impl Report {
         ids
     }
 
-    /// Whether the state store still holds the Cluster spec that was checked.
+    /// Whether the state store still holds the specs that were checked.
     pub async fn is_current(&self, connection: &Connection) -> Result<bool, Error> {
-        Ok(read::specs(connection).await?.cluster["spec"] == self.spec)
+        Ok(read::specs(connection).await?.specs() == self.specs)
+    }
+
+    /// A group whose next instance would get a Kubernetes before the target, and that version.
+    pub async fn group_held_back(
+        &self,
+        connection: &Connection,
+    ) -> Result<Option<(GroupName, Version)>, Error> {
+        let mut versions = read::next_versions(connection).await?.into_iter();
+        Ok(versions
+            .find(|(_, next)| next.precedes(&self.to.kubernetes))
+            .map(|(group, next)| (group.name, next)))
+    }
+
+    /// Whether kOps runs cluster-autoscaler as an add-on.
+    pub fn has_cluster_autoscaler(&self) -> bool {
+        self.specs.first().is_some_and(|cluster| cluster["clusterAutoscaler"]["enabled"] == true)
     }
 
     /// The report for a terminal.

@@ -3,7 +3,7 @@
 use kops_lab::{Budget, Lab};
 use serde_json::json;
 
-use super::{NEW, OLD, StandIn, before_upgrade, set_kubernetes_in_spec, up_to_date};
+use super::{OLD, StandIn, add_stale_node, before_upgrade, set_kubernetes_in_spec, up_to_date};
 use crate::{
     labs::small_frozen_lab,
     plugin::{Launch, kubectl},
@@ -85,15 +85,30 @@ fn a_budget_that_would_block_the_workers_stops_it_before_the_control_plane_chang
 }
 
 #[test]
-fn workers_are_not_updated_while_the_flags_leave_an_old_control_plane() {
+fn flags_that_leave_out_an_old_control_plane_are_refused() {
     let lab = &small_frozen_lab();
     let mut kops = before_upgrade(lab);
-    let (args, id) = ("--yes --role node --validation-timeout 1s", &lab.instances(CONTROL_PLANE[0])[0]);
+    let refusal = format!("leave out {}", lab.instances(CONTROL_PLANE[0])[0]);
 
-    kops.run(args).exits(1).says(&format!("the control-plane Node {id}, at {OLD}, to run {NEW}"));
-    kops.run(&format!("{args} --cloudonly")).exits(1).says(&format!("the old control-plane instance {id}"));
+    for args in ["--role node", "--yes --role node", "--yes --role node --cloudonly"] {
+        kops.run(args).exits(1).says(&refusal);
+    }
 
-    assert_eq!(kops.kinds, ["control-plane"; 2]);
+    assert_eq!(kops.kinds, ["dry-run"]);
+    assert_nothing_changed(lab);
+}
+
+#[test]
+fn workers_that_kops_holds_back_are_not_called_upgraded() {
+    let lab = &small_frozen_lab();
+    let mut kops = up_to_date(lab);
+
+    let mut running = kops.reconcile("--yes --cloudonly").start();
+    let call = kops.hold(&mut running, "all");
+    add_stale_node(lab);
+    kops.carry_out(&call);
+
+    kops.finish(running).exits(1).says(&format!("kOps has held nodes at Kubernetes {OLD}"));
     assert_no_instance_was_touched(lab);
 }
 
@@ -102,13 +117,14 @@ fn a_spec_that_is_edited_meanwhile_is_not_applied() {
     let lab = &small_frozen_lab();
     let mut kops = up_to_date(lab);
 
-    let mut running = kops.reconcile("--yes").start();
-    let call = kops.hold(&mut running, "control-plane");
-    set_kubernetes_in_spec(lab, "1.36.0");
-    call.end(0, "");
-
-    kops.finish(running).exits(1).says("the Cluster was edited after the upgrade was checked");
-    assert_eq!(kops.kinds, ["control-plane"]);
+    for (file, field) in [("config", "channel"), ("instancegroup/nodes", "machineType")] {
+        let mut running = kops.reconcile("--yes").start();
+        let call = kops.hold(&mut running, "control-plane");
+        lab.store().edit(file, |object| object["spec"][field] = json!("other"));
+        call.end(0, "");
+        kops.finish(running).exits(1).says("a spec was edited after the upgrade was checked");
+    }
+    assert_eq!(kops.kinds, ["control-plane"; 2]);
 }
 
 #[test]

@@ -5,7 +5,7 @@ use std::fs;
 use kops_lab::{ApiState, Budget, EventKind, Lab, Object};
 use serde_json::json;
 
-use super::{NEW, OLD, before_upgrade, stand_in::kubelets};
+use super::{NEW, OLD, add_stale_node, before_upgrade, stand_in::kubelets};
 use crate::{
     plugin::{Launch, Running, column},
     roll::support::{
@@ -15,16 +15,6 @@ use crate::{
 };
 
 const GROUPS: [&str; 2] = [CONTROL_PLANE[0], "nodes"];
-
-/// Adds the Node of a control-plane machine that is gone, as the cloud controller may leave it for a while.
-fn add_stale_node(lab: &Lab) {
-    let metadata = json!({"name": "stale", "labels": {"node-role.kubernetes.io/control-plane": ""}});
-    let status = json!({"nodeInfo": {"kubeletVersion": format!("v{OLD}")}});
-    lab.post(
-        "/api/v1/nodes",
-        json!({"metadata": metadata, "spec": {"unschedulable": true}, "status": status}),
-    );
-}
 
 #[test]
 fn the_control_plane_is_updated_rolled_and_gone_before_a_worker_changes() {
@@ -58,13 +48,14 @@ fn the_control_plane_is_updated_rolled_and_gone_before_a_worker_changes() {
     assert_eq!((terminated(lab), &lab.get(LEASE)["spec"]["holderIdentity"]), (old.clone(), &holder));
     kops.carry_out(&prune);
     let ended = kops.finish(running).exits(0).says("Reconcile completed");
+    assert!(!ended.stdout.contains("no-cloud-group"));
 
     let common =
         format!("update cluster --name={} --state=s3://lab-state --create-kube-config=false", Lab::CLUSTER);
     let flags = ["", "", " --instance-group-roles=control-plane,apiserver --yes", " --yes", " --prune --yes"];
     assert_eq!(kops.arguments, flags.map(|flags| format!("{common}{flags}")));
     assert_replaced(lab, &groups, &old);
-    assert_eq!(kubelets(lab, "node"), [NEW; 2]);
+    lab.wait_until("only new workers are left", Lab::TIMEOUT, || kubelets(lab, "node") == [NEW; 2]);
     let events = ended.events();
     let of_kind = |kind: &str| json!(events.iter().filter(|it| it["event"] == kind).collect::<Vec<_>>());
     assert_eq!(
@@ -143,7 +134,7 @@ fn killed_in_each_step_it_goes_on_and_replaces_each_instance_once() {
 
     kops.run(plain).exits(0);
     assert_replaced(lab, &GROUPS, &old);
-    assert_eq!(kubelets(lab, "node"), [NEW; 2]);
+    lab.wait_until("only new workers are left", Lab::TIMEOUT, || kubelets(lab, "node") == [NEW; 2]);
     assert_eq!(lab.get(LEASE)["metadata"]["annotations"].get("kops-plugins/roll"), None);
 }
 
@@ -154,7 +145,7 @@ fn with_cloudonly_it_upgrades_while_the_api_is_down() {
     let control_plane = lab.instances(GROUPS[0]);
     lab.front().set_api(ApiState::Refuse);
 
-    kops.run("--yes").exits(2).says("--cloudonly goes ahead");
+    kops.run("--yes").exits(2).says("add --cloudonly --role control-plane");
     assert_eq!(kops.kinds, [""; 0]);
     let mut running = kops.reconcile("--yes --cloudonly --force").start();
     let call = kops.hold(&mut running, "all");

@@ -96,7 +96,7 @@ fn the_path_to_a_new_kops_takes_an_old_kubernetes_along_and_reports_what_that_br
 fn a_cluster_s_name_stays_text_in_commands_and_in_markdown() {
     let spec = cluster(34).replace("a.example.com", "'a; $(id) <img src=x>'");
     let run = upgrade(&spec, "-f cluster.yaml --kops 1.35 -o markdown").exits(0);
-    run.prints("kops update cluster 'a; $(id) <img src=x>' --yes")
+    run.prints("kubectl kops-rolling-update reconcile 'a; $(id) <img src=x>' --yes")
         .prints(r"## Upgrading a; $(id) \<img src=x\>");
 }
 

@@ -56,18 +56,32 @@ pub(super) fn why_workers_must_wait(snapshot: &Snapshot, target: &Version) -> Op
         };
         let instance = control_plane().map(|(_, it)| it).find(|it| it.node_name() == Some(name));
         let api_server = skew::api_servers(std::slice::from_ref(node), &kube.pods).pop();
-        let oldest = api_server.filter(|it| it.precedes(&kubelet)).unwrap_or(kubelet.clone());
+        // The spec may pin the API server's image to another patch.
+        let oldest = api_server.filter(|it| it.minor() < kubelet.minor()).unwrap_or(kubelet.clone());
         match instance {
             None if kubelet.precedes(target) => {
                 return Some(format!("the old control-plane Node {name}, at {kubelet}, to be deleted"));
             }
-            Some(_) if oldest.minor() < target.minor() => {
+            Some(_) if oldest.precedes(target) => {
                 return Some(format!("the control-plane Node {name}, at {oldest}, to run {target}"));
             }
             _ => {}
         }
     }
     None
+}
+
+/// The control-plane instances that run a Kubernetes before `target`. Without a Node, they run `running`.
+pub(super) fn old_control_plane<'a>(
+    snapshot: &'a Snapshot,
+    running: &'a Version,
+    target: &'a Version,
+) -> impl Iterator<Item = &'a Instance> {
+    let control_plane = remaining(snapshot).filter(|(group, _)| Stage::is_control_plane(group.role()));
+    control_plane.map(|(_, instance)| instance).filter(|instance| match &instance.node {
+        Some(node) => node.info.kubelet_version.parse::<Version>().is_ok_and(|it| it.precedes(target)),
+        None => instance.standing != Standing::Warm && (running.precedes(target) || instance.is_outdated()),
+    })
 }
 
 /// The instances that need an update. The cloud may still list those in `replaced`, which are left out.
@@ -80,4 +94,29 @@ pub(super) fn outdated<'a>(
 
 fn remaining(snapshot: &Snapshot) -> impl Iterator<Item = (&Group, &Instance)> {
     snapshot.instances().filter(|(_, instance)| instance.standing != Standing::Leaving)
+}
+
+#[cfg(test)]
+mod tests {
+    use kops_model::fixture::Example;
+
+    use super::*;
+
+    fn why_wait(kubelet: &str, change: impl FnOnce(&mut Example)) -> Option<String> {
+        let mut cluster = Example::default().control_plane(1);
+        cluster.node("cp0-0").info.kubelet_version = kubelet.into();
+        change(&mut cluster);
+        why_workers_must_wait(&cluster.snapshot(), &"1.34.3".parse().unwrap())
+    }
+
+    #[test]
+    fn workers_wait_for_an_older_patch_and_for_what_cannot_be_told() {
+        assert_eq!(why_wait("v1.34.3", |_| {}), None);
+        assert_eq!(
+            why_wait("v1.34.2", |_| {}).unwrap(),
+            "the control-plane Node cp0-0, at 1.34.2, to run 1.34.3"
+        );
+        assert!(why_wait("", |_| {}).unwrap().ends_with("to tell its version"));
+        assert_eq!(why_wait("v1.34.3", |it| it.remove_node("cp0-0")).unwrap(), "a control-plane Node");
+    }
 }

@@ -5,6 +5,7 @@
 
 mod kops;
 mod machines;
+mod order;
 mod preview;
 mod steps;
 
@@ -17,19 +18,22 @@ use kops_cli::{
     output::{self, Format},
     progress, terminal,
 };
-use kops_cluster::Located;
+use kops_cluster::{Connection, Located};
 use kops_roll::{
     Depth, Plan,
     blocker::Kind,
     event::{Outcome, Summary},
     report::{DetailedEvent, Report},
-    steering::ForeseenUpdate,
+    steering::{ForeseenUpdate, Stage},
 };
 use kops_upgrade::{Check, Purpose, RuleIdParser, Severity};
 use serde::Serialize;
 use tokio::time::Instant;
 
-use self::{kops::Kops, steps::Step};
+use self::{
+    kops::Kops,
+    order::{Order, Step},
+};
 use crate::{
     flags::RollFlags,
     roll::{self, Job},
@@ -157,7 +161,9 @@ impl<'a> Upgrade<'a> {
             Err(error) if self.job.policy.cloud_only => Err(error),
             Err(Error { exit, message }) => Err(Error::new(
                 exit,
-                format!("{message}\nIf the API is down, --cloudonly goes ahead without it."),
+                format!(
+                    "{message}\nIf the API is restarting, run this again once it is back. To replace a control plane that stays down, add --cloudonly --role control-plane."
+                ),
             )),
         }
     }
@@ -177,6 +183,38 @@ impl<'a> Upgrade<'a> {
         Ok(plan)
     }
 
+    async fn order(&self, foreseen: &Plan) -> Result<Order, Error> {
+        let snapshot =
+            machines::read(&roll::connect(self.located.clone()), self.job.policy.cloud_only).await?;
+        Ok(Order::of(&self.findings, &snapshot, foreseen))
+    }
+
+    /// Fails if these steps could let a worker get ahead of the control plane, or could upgrade nothing.
+    async fn require_sound_order(&self, order: &Order, foreseen: &Plan) -> Result<(), Error> {
+        let refuse = |message| Err(Error::new(Exit::No, message));
+        let rolls_control_plane =
+            foreseen.groups.iter().any(|group| Stage::is_control_plane(group.role) && group.to_replace() > 0);
+        if let Some(instance) = &order.left_behind
+            && !rolls_control_plane
+        {
+            return refuse(format!(
+                "the control plane must be upgraded first, and the flags or drainAndTerminate leave out {instance}"
+            ));
+        }
+        if order.relies_on_kops
+            && let Err(fault) =
+                async { Connection::new(self.located.as_kops_sees_it().into()).client().await?.nodes().await }
+                    .await
+        {
+            return refuse(format!(
+                "with Karpenter groups, kOps must see the Nodes through the context {}, or it would upgrade the workers first; \
+                 run `kops export kubeconfig --admin`. We {fault}",
+                self.located.name
+            ));
+        }
+        Ok(())
+    }
+
     /// Fails only if nothing was changed.
     async fn carry_out(&self, stop: &Stop, began: Instant) -> Result<Ending, Error> {
         match self.job.output {
@@ -185,6 +223,8 @@ impl<'a> Upgrade<'a> {
         }
         self.require_no_errors()?;
         let plan = stop.or(self.foresee(Depth::Complete)).await?;
-        steps::run(self, &plan, stop, began).await
+        let order = stop.or(self.order(&plan)).await?;
+        stop.or(self.require_sound_order(&order, &plan)).await?;
+        steps::run(self, &plan, &order, stop, began).await
     }
 }

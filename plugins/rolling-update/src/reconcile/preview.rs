@@ -12,6 +12,7 @@ struct Preview<'a> {
     upgrade: &'a kops_upgrade::Report,
     kops: KopsResult,
     plan: &'a Plan,
+    warnings: Vec<String>,
 }
 
 /// The result of kOps' dry run.
@@ -34,10 +35,12 @@ pub(super) async fn run(
     let prepare = async {
         let upgrade = upgrade?;
         let plan = upgrade.foresee(Depth::Preview).await?;
+        let order = upgrade.order(&plan).await?;
+        let is_sound = upgrade.require_sound_order(&order, &plan).await;
         let kops = dry_run(&upgrade).await;
-        Ok((upgrade, plan, kops))
+        Ok((upgrade, plan, kops, order.warnings, is_sound))
     };
-    let (upgrade, plan, kops) = match stop.or(prepare).await {
+    let (upgrade, plan, kops, warnings, is_sound) = match stop.or(prepare).await {
         Ok(prepared) => prepared,
         Err(error) => {
             summary_file.into_iter().for_each(|file| file.write_failure(&error));
@@ -45,8 +48,8 @@ pub(super) async fn run(
         }
     };
     summary_file.into_iter().for_each(|file| file.write(&plan, None));
-    let preview = Preview { upgrade: &upgrade.findings, kops, plan: &plan };
-    let verdict = upgrade.require_no_errors().and_then(|()| match &preview.kops.error {
+    let preview = Preview { upgrade: &upgrade.findings, kops, plan: &plan, warnings };
+    let verdict = upgrade.require_no_errors().and(is_sound).and_then(|()| match &preview.kops.error {
         Some(error) => Err(Error::new(Exit::No, error)),
         None => Ok(()),
     });
@@ -76,6 +79,7 @@ impl Preview<'_> {
         if self.kops.has_changes == Some(true) {
             text += "\nAny other group whose launch template kOps changes is rolled too.\n";
         }
+        text.extend(self.warnings.iter().map(|warning| format!("\nWarning: {warning}.\n")));
         match (may_run, self.has_work()) {
             (false, _) => text,
             (true, false) => text + "\nNo reconcile required.\n",

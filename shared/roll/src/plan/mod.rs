@@ -27,7 +27,7 @@ use serde::Serialize;
 pub use self::shape::Shape;
 pub(crate) use self::{
     api_servers::{has_only_api_server, stops_the_api},
-    select::matches_group_filters,
+    select::{is_in_the_cloud, matches_group_filters},
     shape::{groups_at_once, max_evicting_nodes},
     steering::is_new,
 };

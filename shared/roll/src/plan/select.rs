@@ -198,7 +198,7 @@ impl Plan {
     }
 }
 
-fn is_in_the_cloud(group: &Group) -> bool {
+pub(crate) fn is_in_the_cloud(group: &Group) -> bool {
     group.pool.is_some() || group.spec.is_karpenter()
 }
 

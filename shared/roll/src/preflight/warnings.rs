@@ -14,7 +14,7 @@ use kops_model::{
     snapshot::{Group, Snapshot},
 };
 
-use crate::plan::{Plan, Warning, lacks_a_machine, matches_group_filters, stops_the_api};
+use crate::plan::{Plan, Warning, is_in_the_cloud, lacks_a_machine, matches_group_filters, stops_the_api};
 
 /// How the message of a warning ends if that is about one of kOps' add-ons. `Warning` is released, and cannot
 /// gain a field for it.
@@ -111,6 +111,8 @@ fn about_the_run(plan: &Plan, snapshot: &Snapshot, found: &mut Found) {
     }
     for group in snapshot.groups.iter().filter(|group| matches_group_filters(group, &plan.policy)) {
         match plan.group(group.name()) {
+            // The first roll of an upgrade leaves the workers out.
+            None if is_in_the_cloud(group) => {}
             None => {
                 found.add("no-cloud-group", group.name(), "it is missing from the cloud, so it is not rolled")
             }

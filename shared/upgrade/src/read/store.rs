@@ -19,8 +19,12 @@ use crate::{check::Check, input::Documents};
 /// Reads the Cluster and its InstanceGroups as untyped JSON. The connection's own typed specs lack most of
 /// the fields that the rules check.
 pub(crate) async fn specs(connection: &Connection) -> Result<Documents, Error> {
-    let no_store =
-        || Error::new(Exit::Unknown, "the specs are needed: set KOPS_STATE_STORE, or pass --state or -f");
+    let no_store = || {
+        Error::new(
+            Exit::Unknown,
+            "the specs are needed: set KOPS_STATE_STORE, or pass --state; `kops-validate upgrade` also takes -f",
+        )
+    };
     let store = connection.store().await?.ok_or_else(no_store)?;
     let specs = connection.specs().await?;
     let name = &specs.cluster.name;
@@ -68,13 +72,12 @@ pub(super) async fn backups(
 
 /// The kubelet that each group would install on an instance launched now.
 pub(super) async fn next_instances(connection: &Connection) -> Result<BTreeSet<Agent>, Fault> {
-    let specs = connection.specs().await?;
-    let reads = specs
-        .groups
-        .iter()
-        .filter(|group| group.spec.role != Role::Bastion && group.spec.max_size != Some(0))
-        .map(|group| next_instance(connection, group));
-    let kubelets: BTreeSet<_> = try_join_all(reads).await?.into_iter().flatten().collect();
+    let kubelet = |(group, version): (InstanceGroup, Version)| Agent {
+        group: group.name.to_string(),
+        minor: version.minor(),
+        serves_api: matches!(group.spec.role, Role::ControlPlane | Role::ApiServer),
+    };
+    let kubelets: BTreeSet<_> = next_versions(connection).await?.into_iter().map(kubelet).collect();
     if kubelets.is_empty() {
         return Err(Fault::new(
             FaultKind::NotFound,
@@ -85,21 +88,27 @@ pub(super) async fn next_instances(connection: &Connection) -> Result<BTreeSet<A
     Ok(kubelets)
 }
 
+/// The groups that can launch a Node, each with the Kubernetes that it would get.
+pub(crate) async fn next_versions(connection: &Connection) -> Result<Vec<(InstanceGroup, Version)>, Fault> {
+    let specs = connection.specs().await?;
+    let groups =
+        specs.groups.iter().filter(|it| it.spec.role != Role::Bastion && it.spec.max_size != Some(0));
+    let read = async |group: &InstanceGroup| {
+        Ok::<_, Fault>(next_version(connection, group).await?.map(|version| (group.clone(), version)))
+    };
+    Ok(try_join_all(groups.map(read)).await?.into_iter().flatten().collect())
+}
+
 /// Reads the configuration that nodeup, kOps' installer, fetches when an instance of `group` boots. A group
 /// without one has never been applied, and launches nothing.
-async fn next_instance(connection: &Connection, group: &InstanceGroup) -> Result<Option<Agent>, Fault> {
+async fn next_version(connection: &Connection, group: &InstanceGroup) -> Result<Option<Version>, Fault> {
     let role = group.spec.role;
     let path_in = |folder| format!("igconfig/{folder}/{}/nodeupconfig.yaml", group.name);
     let mut paths = vec![path_in(role.lower())];
     if role == Role::ControlPlane {
         paths.push(path_in("master"));
     }
-    let version = read_first(connection, &paths, parse_nodeup_version).await?.flatten();
-    Ok(version.map(|version| Agent {
-        group: group.name.to_string(),
-        minor: version.minor(),
-        serves_api: matches!(role, Role::ControlPlane | Role::ApiServer),
-    }))
+    Ok(read_first(connection, &paths, parse_nodeup_version).await?.flatten())
 }
 
 /// The Kubernetes version that a nodeup configuration installs. Older configurations have no field for it,

@@ -35,7 +35,7 @@ pub(super) const RULES: &[Rule] = &[
         remedy: "Make the subnet Private, or set spec.cloudConfig.openstack.router.externalNetwork",
         only_if: |upgrade| {
             upgrade.runs_on("openstack")
-                && !upgrade.spec("cloudConfig.openstack.router.externalNetwork").is_set()
+                && !upgrade.spec("cloudConfig.openstack.router.externalNetwork").is_present()
         },
         check: |upgrade| {
             hits(in_subnets(upgrade, "type").iter().filter_map(|kind| kind.hit_if_equals("Public")))
@@ -75,7 +75,7 @@ mod tests {
         let on = |cloud: &str, subnets: &str, more: &str| {
             case(&format!("{{cloudProvider: {cloud}, subnets: [{subnets}], {more}}}"))
         };
-        let router = "cloudConfig: {openstack: {router: {externalNetwork: public}}}";
+        let router = "cloudConfig: {openstack: {router: {externalNetwork: ''}}}";
         let balancer = "api: {loadBalancer: {type: Public}}";
         assert_rules_fire_and_miss(
             super::RULES,

@@ -1,70 +1,34 @@
 //! The steps of `reconcile --yes`, under one lock.
 
-use std::{collections::BTreeSet, sync::Arc, time::Duration};
+mod end;
+mod wait;
+
+use std::{collections::BTreeSet, sync::Arc};
 
 use jiff::Timestamp;
 use kops_cli::{Error, Stop, output, terminal};
 use kops_cluster::{Live, Located, validate_once};
-use kops_model::{InstanceId, duration::show, snapshot::Snapshot};
+use kops_model::{InstanceId, snapshot::Snapshot};
 use kops_roll::{
-    Depth, Frontend, Interrupt, Plan, Series, WaitKind,
+    Depth, Frontend, Plan, Series, WaitKind,
     event::{Event, Outcome, Summary},
     report::Report,
     steering::Stage,
-    until_interrupted,
 };
-use kops_upgrade::{FIRST_KOPS_WITH_PRUNE, FIRST_KOPS_WITH_RECONCILE};
-use serde::Serialize;
-use tokio::time::{Instant, sleep};
+use tokio::time::Instant;
 
-use super::{Ending, NOTHING_CHANGED, Upgrade, kops::Update, machines};
+use self::wait::no_answer;
+use super::{
+    Ending, Upgrade,
+    kops::Update,
+    machines,
+    order::{Order, Step},
+};
 use crate::{closing, console::Console, roll};
-
-const POLL_INTERVAL: Duration = Duration::from_secs(3);
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "kebab-case")]
-pub(crate) enum Step {
-    UpdateControlPlane,
-    RollControlPlane,
-    AwaitControlPlane,
-    Update,
-    Roll,
-    Prune,
-    Validate,
-}
-
-impl Step {
-    /// The steps with a kOps of this minor. An old one can only update all groups at once.
-    fn all(kops: u64) -> Vec<Self> {
-        use Step::*;
-        let mut steps = match kops {
-            FIRST_KOPS_WITH_RECONCILE.. => {
-                vec![UpdateControlPlane, RollControlPlane, AwaitControlPlane, Update, Roll]
-            }
-            _ => vec![Update, RollControlPlane, AwaitControlPlane, Roll],
-        };
-        steps.extend((kops >= FIRST_KOPS_WITH_PRUNE).then_some(Prune));
-        steps.push(Validate);
-        steps
-    }
-
-    fn describe(self) -> &'static str {
-        match self {
-            Self::UpdateControlPlane => "kOps updates the control plane",
-            Self::RollControlPlane => "roll the control plane",
-            Self::AwaitControlPlane => "wait until the old control plane is gone",
-            Self::Update => "kOps updates all groups",
-            Self::Roll => "roll the rest",
-            Self::Prune => "kOps prunes what is no longer used",
-            Self::Validate => "validate",
-        }
-    }
-}
 
 /// Why the steps end before the last is done.
 enum EarlyEnd {
-    /// `--limit` or `--until` is reached.
+    /// `--limit` or `--until` is reached, or the flags leave out a part of the control plane.
     Limit,
     /// With the error, if there is one.
     Other(Outcome, Option<String>),
@@ -76,6 +40,7 @@ fn failed(why: String) -> EarlyEnd {
 
 struct Steps<'a> {
     upgrade: &'a Upgrade<'a>,
+    order: &'a Order,
     series: &'a Series<'a, Live, Console<'a>>,
     console: &'a Console<'a>,
     stop: &'a Stop,
@@ -83,6 +48,9 @@ struct Steps<'a> {
     rolls: Vec<(Plan, Report)>,
     /// Whether kOps has been started with `--yes`.
     has_changed: bool,
+    /// Whether the second roll is done. The Lease has then forgotten what `--force` or `--instance` selected.
+    has_rolled_all: bool,
+    autoscaler_is_paused: bool,
     /// How many outdated instances the flags or `drainAndTerminate` have kept from being replaced.
     left_out: usize,
 }
@@ -91,6 +59,7 @@ struct Steps<'a> {
 pub(super) async fn run(
     upgrade: &Upgrade<'_>,
     foreseen: &Plan,
+    order: &Order,
     stop: &Stop,
     began: Instant,
 ) -> Result<Ending, Error> {
@@ -105,30 +74,27 @@ pub(super) async fn run(
     };
     let mut steps = Steps {
         upgrade,
+        order,
         series: &series,
         console: &console,
         stop,
         began,
         rolls: Vec::new(),
         has_changed: false,
+        has_rolled_all: false,
+        autoscaler_is_paused: false,
         left_out: 0,
     };
     let result = steps.take_all().await;
-    let ending = steps.end(result);
+    let ending = steps.end(foreseen.to_replace(), result);
     series.end(&ending.total).await;
     Ok(ending)
 }
 
 impl Steps<'_> {
     async fn take_all(&mut self) -> Result<(), EarlyEnd> {
-        let (from, to) = (&self.upgrade.findings.from, &self.upgrade.findings.to);
-        if to.kops.minor() < FIRST_KOPS_WITH_RECONCILE && from.kubernetes.minor() < to.kubernetes.minor() {
-            self.warn(format!(
-                "kOps {} updates all groups at once, so a worker that is launched before the control plane is rolled is ahead of it",
-                to.kops
-            ));
-        }
-        let steps = Step::all(to.kops.minor());
+        self.order.warnings.iter().for_each(|warning| self.warn(warning.clone()));
+        let steps = &self.order.steps;
         for (index, &step) in steps.iter().enumerate() {
             let title = format!("step {} of {}: {}", index + 1, steps.len(), step.describe());
             self.check_may_go_on(&title).await?;
@@ -147,7 +113,7 @@ impl Steps<'_> {
         Ok(())
     }
 
-    /// kOps is not stopped for a signal. Half an update can leave a group whose new instances do not boot.
+    /// kOps is not stopped for a signal, nor for `--timeout`. Half an update can leave a group whose new instances do not boot.
     async fn update(&mut self, update: Update) -> Result<(), EarlyEnd> {
         let upgrade = self.upgrade;
         if update != Update::Prune
@@ -158,7 +124,7 @@ impl Steps<'_> {
         let is_current =
             self.read(async || upgrade.findings.is_current(&roll::connect(self.located())).await).await?;
         if !is_current {
-            return Err(failed("the Cluster was edited after the upgrade was checked".into()));
+            return Err(failed("a spec was edited after the upgrade was checked".into()));
         }
         self.check_may_go_on("`kops update cluster`").await?;
         self.has_changed = true;
@@ -167,15 +133,16 @@ impl Steps<'_> {
             terminal::say("Stopping once kOps has finished. A second interrupt stops at once.");
             std::future::pending().await
         };
-        let apply = until_interrupted(
-            tell_of_stop,
-            self.began,
-            upgrade.job.policy.timeout,
-            upgrade.kops.apply(update),
-        );
-        let result =
-            self.series.hold_during(apply).await.map_err(interrupted).and_then(|it| it.map_err(failed));
-        result.inspect_err(|_| self.warn("kOps may have applied a part of its changes".into()))
+        let apply = async {
+            tokio::select! { never = tell_of_stop => never, result = upgrade.kops.apply(update) => result }
+        };
+        self.autoscaler_is_paused |= update == Update::ControlPlane && self.order.pauses_autoscaler;
+        if let Err(why) = self.series.hold_during(apply).await {
+            self.warn("kOps may have applied a part of its changes".into());
+            return Err(failed(why));
+        }
+        self.autoscaler_is_paused &= update == Update::ControlPlane;
+        Ok(())
     }
 
     async fn roll(&mut self, stage: Stage) -> Result<(), EarlyEnd> {
@@ -225,6 +192,12 @@ impl Steps<'_> {
 
     async fn await_control_plane(&self) -> Result<(), EarlyEnd> {
         let target = &self.upgrade.findings.to.kubernetes;
+        if let Some(instance) = &self.order.left_behind {
+            terminal::log(&format!(
+                "The workers are left as they are, since {instance} does not run {target}"
+            ));
+            return Err(EarlyEnd::Limit);
+        }
         let look = async || {
             let snapshot = self.read_machines().await.map_err(no_answer)?;
             machines::why_workers_must_wait(&snapshot, target).map_or(Ok(()), Err)
@@ -233,7 +206,17 @@ impl Steps<'_> {
     }
 
     async fn roll_the_rest(&mut self) -> Result<(), EarlyEnd> {
+        let findings = &self.upgrade.findings;
+        let held_back =
+            self.read(async || findings.group_held_back(&roll::connect(self.located())).await).await?;
+        if let Some((group, version)) = held_back {
+            return Err(failed(format!(
+                "kOps has held {group} at Kubernetes {version}, since it sees an old control-plane Node in the context {}",
+                self.upgrade.located.name
+            )));
+        }
         self.roll(Stage::Rest).await?;
+        self.has_rolled_all = true;
         self.count_left_out().await
     }
 
@@ -305,114 +288,9 @@ impl Steps<'_> {
         machines::read(&roll::connect(self.located()), self.upgrade.job.policy.cloud_only).await
     }
 
-    /// Tries a read until it succeeds. Giving up at the first error would leave the cluster half upgraded.
-    async fn read<T>(&self, read: impl AsyncFn() -> Result<T, Error>) -> Result<T, EarlyEnd> {
-        self.wait_for(WaitKind::Outage, async || read().await.map_err(no_answer)).await
-    }
-
-    async fn wait_for<T>(
-        &self,
-        kind: WaitKind,
-        look: impl AsyncFn() -> Result<T, String>,
-    ) -> Result<T, EarlyEnd> {
-        self.poll(kind, look).await?.map_err(failed)
-    }
-
-    /// Repeats `look`, whose error says what is awaited. The inner error is that `--validation-timeout` ran out.
-    async fn poll<T>(
-        &self,
-        kind: WaitKind,
-        look: impl AsyncFn() -> Result<T, String>,
-    ) -> Result<Result<T, String>, EarlyEnd> {
-        let limit = self.upgrade.job.policy.validation_timeout;
-        let (mut waited, mut last_message) = (Duration::ZERO, String::new());
-        loop {
-            let began = Instant::now();
-            let message = match self.interruptible(self.series.hold_during(look())).await? {
-                Ok(value) => return Ok(Ok(value)),
-                Err(message) => message,
-            };
-            waited += began.elapsed();
-            if waited >= limit {
-                return Ok(Err(format!("gave up after waiting {} for {message}", show(limit))));
-            }
-            if message != last_message {
-                self.console.emit(Event::Waiting {
-                    group: None,
-                    instance: None,
-                    kind,
-                    message: message.clone(),
-                });
-            }
-            self.interruptible(sleep(POLL_INTERVAL)).await?;
-            waited += POLL_INTERVAL;
-            self.check_may_go_on(&message).await?;
-            last_message = message;
-        }
-    }
-
-    async fn check_may_go_on(&self, next: &str) -> Result<(), EarlyEnd> {
-        let checked = self.interruptible(self.series.check_may_go_on(next)).await?;
-        checked.map_err(|(outcome, why)| EarlyEnd::Other(outcome, Some(why)))
-    }
-
-    async fn interruptible<T>(&self, work: impl Future<Output = T>) -> Result<T, EarlyEnd> {
-        let timeout = self.upgrade.job.policy.timeout;
-        until_interrupted(self.stop.requested(), self.began, timeout, work).await.map_err(interrupted)
-    }
-
     fn warn(&self, message: String) {
         self.console.emit(Event::Warning { message });
     }
-
-    /// Adds up the rolls.
-    fn end(self, result: Result<(), EarlyEnd>) -> Ending {
-        let is_at_limit = matches!(result, Err(EarlyEnd::Limit));
-        let (outcome, error) = match result {
-            Ok(()) | Err(EarlyEnd::Limit) => (Outcome::Done, None),
-            Err(EarlyEnd::Other(Outcome::Refused | Outcome::Error, error)) if self.has_changed => {
-                (Outcome::Failed, error)
-            }
-            Err(EarlyEnd::Other(outcome, error)) => (outcome, error),
-        };
-        let mut total = Report::from(Summary::untouched(outcome, error, self.left_out));
-        total.is_partial = outcome == Outcome::Done && (is_at_limit || self.left_out > 0);
-        total.summary.seconds = self.began.elapsed().as_secs_f64();
-        for (_, report) in &self.rolls {
-            total.was_rolled_back |= report.was_rolled_back;
-            total.summary.replaced += report.summary.replaced;
-            total.summary.remaining += report.summary.remaining;
-            total.summary.notes.extend(report.summary.notes.iter().cloned());
-            for (cause, seconds) in &report.summary.seconds_by_cause {
-                *total.summary.seconds_by_cause.entry(cause).or_default() += seconds;
-            }
-        }
-        let (took, replaced) = (show(self.began.elapsed()), total.summary.replaced);
-        let to = &self.upgrade.findings.to;
-        let last_line = match outcome {
-            _ if !self.has_changed => NOTHING_CHANGED.into(),
-            Outcome::Done if !total.is_partial => format!(
-                "Reconcile completed in {took}: {replaced} instance(s) replaced. The cluster has kOps {} and Kubernetes {}.",
-                to.kops, to.kubernetes
-            ),
-            _ => format!("The reconcile is unfinished after {took}. Running it again goes on from here."),
-        };
-        let rolls = self.rolls.into_iter().filter(|(plan, _)| plan.to_replace() > 0).collect();
-        Ending { total, rolls, last_line }
-    }
-}
-
-fn interrupted(interrupt: Interrupt) -> EarlyEnd {
-    match interrupt {
-        Interrupt::Stopped => EarlyEnd::Other(Outcome::Stopped, None),
-        Interrupt::TimedOut(limit) => {
-            failed(format!("the reconcile did not finish within --timeout {}", show(limit)))
-        }
-    }
-}
-
-fn no_answer(error: Error) -> String {
-    format!("a good answer: {}", error.message)
 }
 
 /// A plan refuses the name of an instance that is gone, so the second roll must not be given those of `earlier`.
