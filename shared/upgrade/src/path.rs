@@ -29,7 +29,7 @@ pub(crate) fn step_targets(from: &Versions, to: &Versions, kops_stops: &[u64]) -
     if kubernetes + 1 < oldest_for(kops) {
         return Vec::new();
     }
-    let target_kubernetes = target_kubernetes.max(oldest_for(target_kops));
+    let target_kubernetes = target_kubernetes.max(support::oldest_after(kops, target_kops).unwrap_or(0));
     let mut steps = Vec::new();
     loop {
         kubernetes = target_kubernetes.min(kubernetes + 1);
@@ -117,7 +117,8 @@ mod tests {
     #[test]
     fn a_kubernetes_that_the_target_kops_has_dropped_is_upgraded_on_the_way() {
         assert_eq!(path((29, 29), (37, 29), &[]), [(30, 30), (31, 31), (37, 32)]);
-        assert_eq!(path((33, 27), (33, 27), &[]), [(33, 28)]);
+        assert_eq!(path((32, 27), (33, 27), &[]), [(33, 28)]);
+        assert_eq!(path((33, 27), (33, 27), &[]), [(33, 27)]);
         assert_eq!(path((33, 26), (34, 29), &[]), []);
     }
 

@@ -45,6 +45,15 @@ pub(crate) fn of_kops(kops: u64) -> Option<Support> {
     SUPPORT.iter().copied().find(|support| support.kops == kops)
 }
 
+/// The oldest Kubernetes minor that a cluster may have after going from one kOps minor to another.
+///
+/// Three releases still accept the minor that their notes call removed. A cluster that already runs such a pair
+/// works, and may stay on it.
+pub(crate) fn oldest_after(from_kops: u64, to_kops: u64) -> Option<u64> {
+    let is_still_accepted = from_kops == to_kops && [31, 33, 35].contains(&to_kops);
+    Some(of_kops(to_kops)?.oldest - u64::from(is_still_accepted))
+}
+
 /// The first kOps minor that no longer supports a Kubernetes minor.
 pub(crate) fn first_kops_without(kubernetes: u64) -> Option<u64> {
     SUPPORT.iter().find(|support| support.oldest > kubernetes).map(|support| support.kops)

@@ -22,7 +22,7 @@ fn target_hit_with_start(upgrade: &Upgrade) -> Hit {
 }
 
 fn kubernetes_too_old(upgrade: &Upgrade) -> Option<Hit> {
-    let oldest = support::of_kops(upgrade.target_kops())?.oldest;
+    let oldest = support::oldest_after(upgrade.from.kops.minor(), upgrade.target_kops())?;
     if upgrade.target_kubernetes() >= oldest {
         return None;
     }
@@ -38,9 +38,9 @@ fn kubernetes_too_old(upgrade: &Upgrade) -> Option<Hit> {
 }
 
 fn kubernetes_is_deprecated(upgrade: &Upgrade) -> bool {
-    support::of_kops(upgrade.target_kops()).is_some_and(|support| {
-        (support.oldest..=support.last_deprecated).contains(&upgrade.target_kubernetes())
-    })
+    kubernetes_too_old(upgrade).is_none()
+        && support::of_kops(upgrade.target_kops())
+            .is_some_and(|support| upgrade.target_kubernetes() <= support.last_deprecated)
 }
 
 pub(super) const RULES: &[Rule] = &[
@@ -113,6 +113,8 @@ mod tests {
             [
                 ("kubernetes-too-old", upgrade((36, 31), (37, 31)), upgrade((36, 32), (37, 32))),
                 ("kubernetes-too-old", upgrade((28, 23), (29, 23)), upgrade((28, 23), (29, 24))),
+                ("kubernetes-too-old", upgrade((32, 27), (33, 27)), upgrade((33, 27), (33, 27))),
+                ("kubernetes-deprecated", upgrade((33, 27), (33, 27)), upgrade((32, 27), (33, 27))),
                 ("kubernetes-deprecated", upgrade((36, 32), (37, 32)), upgrade((36, 33), (37, 33))),
                 ("kubernetes-too-new", upgrade((33, 33), (33, 34)), upgrade((33, 33), (34, 34))),
                 ("kubernetes-skips-minor", upgrade((34, 32), (34, 34)), upgrade((34, 33), (34, 34))),
