@@ -1,9 +1,9 @@
-//! The flags that `status` and `backups` share.
+//! The flags that all commands but `migrate` share.
 
 use clap::Args;
 use kops_cli::{flags::ClusterFlags, output::Format};
 
-/// The flags of a command that only reports.
+/// The flags of a command that prints one result.
 #[derive(Debug, Args)]
 pub(crate) struct ReportFlags {
     /// The form of the result

@@ -1,13 +1,17 @@
 //! Connects to a cluster and its state store, and reads both. Every command here needs the store.
 
-use std::sync::Arc;
+use std::{collections::BTreeMap, sync::Arc};
 
 use futures::future::try_join_all;
 use kops_cli::{Error, Exit, flags::ClusterFlags};
-use kops_cluster::Connection;
+use kops_cluster::{ClusterReading, Connection};
 use kops_etcd::member_health;
-use kops_model::{Fault, FaultKind, Skipped, snapshot::Snapshot, spec::Specs};
-use kops_store::Store;
+use kops_model::{
+    Fault, FaultKind, Skipped,
+    snapshot::Snapshot,
+    spec::{EtcdCluster, Specs},
+};
+use kops_store::{NewestBackup, Store};
 
 use crate::reading::{LivePod, LivePods, Reading};
 
@@ -18,6 +22,13 @@ pub(crate) struct Sources {
     pub(crate) connection: Connection,
     pub(crate) store: Store,
     pub(crate) specs: Arc<Specs>,
+}
+
+/// A reading, with the details that only `status` shows.
+pub(crate) struct FullReading {
+    pub(crate) reading: Reading,
+    pub(crate) cluster: ClusterReading,
+    pub(crate) newest_backups: BTreeMap<String, NewestBackup>,
 }
 
 impl Sources {
@@ -40,10 +51,36 @@ impl Sources {
         Ok(Self { connection, store, specs })
     }
 
+    /// The etcd cluster that `--etcd` names, or all of them. `main` is the first.
+    pub(crate) fn etcd_clusters(&self, name: Option<&str>) -> Result<Vec<&EtcdCluster>, Error> {
+        let all = &self.specs.cluster.spec.etcd_clusters;
+        let mut chosen: Vec<_> =
+            all.iter().filter(|etcd| name.is_none_or(|name| etcd.name == name)).collect();
+        chosen.sort_by_key(|etcd| (etcd.name != "main", &etcd.name));
+        if chosen.is_empty() {
+            let names: Vec<_> = all.iter().map(|etcd| etcd.name.as_str()).collect();
+            let message =
+                format!("there is no etcd cluster {:?}, only {}", name.unwrap_or_default(), names.join(", "));
+            return Err(Error::new(Exit::Unknown, message));
+        }
+        Ok(chosen)
+    }
+
     pub(crate) async fn read(&self) -> Result<Reading, Fault> {
-        let (stored, inspection) =
-            futures::try_join!(self.store.etcd(&self.specs.cluster), self.connection.read())?;
-        let (snapshot, mut errors) = (inspection.snapshot, inspection.errors);
+        Ok(self.read_in_full().await?.reading)
+    }
+
+    pub(crate) async fn read_in_full(&self) -> Result<FullReading, Fault> {
+        let cluster = &self.specs.cluster;
+        let read_newest = cluster.spec.etcd_clusters.iter().map(async |etcd| {
+            Ok::<_, Fault>((etcd.name.clone(), self.store.newest_backup(cluster, etcd).await?))
+        });
+        let (mut stored, newest, inspection) =
+            futures::try_join!(self.store.etcd(cluster), try_join_all(read_newest), self.connection.read())?;
+        for (etcd, newest) in &newest {
+            stored.backups.entry(etcd.clone()).or_default().newest = newest.sound.clone();
+        }
+        let (snapshot, mut errors) = (inspection.snapshot.clone(), inspection.errors.clone());
         let pods = self.read_pods(&snapshot).await.unwrap_or_else(|fault| {
             errors.push(fault);
             LivePods::new()
@@ -59,7 +96,8 @@ impl Sources {
                 Err(fault) => errors.push(fault),
             }
         }
-        Ok(Reading { skipped, stored, snapshot, errors, pods })
+        let reading = Reading { skipped, stored, snapshot, errors, pods };
+        Ok(FullReading { reading, cluster: inspection, newest_backups: newest.into_iter().collect() })
     }
 
     /// Reads each etcd-manager pod in full, since a snapshot has neither init containers nor volumes.

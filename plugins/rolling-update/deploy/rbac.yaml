@@ -56,6 +56,10 @@ rules:
   - apiGroups: [coordination.k8s.io]
     resources: [leases]
     verbs: [create]
+  # Optional: shows whether etcd stores writes.
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    verbs: [list]
   # Optional: asks each API server whether its etcd member serves; without it, pod readiness decides.
   # It allows a GET to any pod in this namespace.
   - apiGroups: [""]

@@ -2,6 +2,7 @@
 
 pub mod child;
 mod completion;
+pub mod diagnosis;
 mod exit;
 mod flag_lookup;
 pub mod flags;

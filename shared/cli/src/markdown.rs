@@ -9,12 +9,22 @@ pub fn escape(text: &str) -> String {
     // A span ends at the next backtick only if none is left over, and none stands beside another.
     let has_spans = text.matches('`').count().is_multiple_of(2) && !text.contains("``");
     let (mut escaped, mut in_code) = (String::new(), false);
-    for c in text.chars() {
+    for (at, c) in text.char_indices() {
         in_code ^= c == '`' && has_spans;
-        if c == '|' || !in_code && "\\*_<>[]".contains(c) || c == '`' && !has_spans {
-            escaped.push('\\');
+        let (before, after) = (&text[..at], &text[at + c.len_utf8()..]);
+        let is_special = match c {
+            '|' => true,
+            '`' => !has_spans,
+            _ if in_code => false,
+            '_' => !(before.ends_with(char::is_alphanumeric) && after.starts_with(char::is_alphanumeric)),
+            _ => "\\*[]~".contains(c),
+        };
+        match c {
+            // Not every renderer takes a backslash before these.
+            '<' if !in_code => escaped += "&lt;",
+            '&' if !in_code => escaped += "&amp;",
+            _ => escaped.extend(is_special.then_some('\\').into_iter().chain([c])),
         }
-        escaped.push(c);
     }
     escaped
 }
@@ -25,8 +35,9 @@ mod tests {
 
     #[test]
     fn only_whole_code_spans_are_left_to_markdown() {
-        assert_eq!(escape("run `a_b | c` on\n<b>[x](y)"), r"run `a_b \| c` on \<b\>\[x\](y)");
-        assert_eq!(escape("a ` <img>"), r"a \` \<img\>");
-        assert_eq!(escape("`<b>`` <i>`"), r"\`\<b\>\`\` \<i\>\`");
+        assert_eq!(escape("run `a_b | c` on\n<b>[x](y)"), r"run `a_b \| c` on &lt;b>\[x\](y)");
+        assert_eq!(escape("a ` <img>"), r"a \` &lt;img>");
+        assert_eq!(escape("`<b>`` <i>`"), r"\`&lt;b>\`\` &lt;i>\`");
+        assert_eq!(escape("_a_b_ ~c~ &copy;"), r"\_a_b\_ \~c\~ &amp;copy;");
     }
 }

@@ -50,7 +50,7 @@ impl Connection {
             let (specs, listed) = (self.specs().await?, self.aws().await?.fleet().await);
             Ok(listed.map(|listed| aws::interpret(&specs, &fleet.get_or_init(|| listed).clone().into())))
         };
-        let ClusterReading { snapshot, errors, skipped, placeholder } =
+        let ClusterReading { snapshot, errors, skipped, placeholder, .. } =
             Box::pin(self.read_with(read_fleet)).await?;
         let mut old = Snapshot::join(snapshot.specs, fleet.get(), snapshot.kube, snapshot.taken);
         old.launch_errors = snapshot.launch_errors;

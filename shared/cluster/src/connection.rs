@@ -5,21 +5,21 @@
 
 use std::{
     net::IpAddr,
-    sync::{Arc, OnceLock},
+    sync::{Arc, Mutex, OnceLock, PoisonError},
 };
 
 use futures::future::BoxFuture;
 use kops_cloud::{Cloud, ConnectOptions, Inventory, Sessions};
 use kops_kube::Client;
 use kops_model::{
-    Fault, FaultKind, Skipped,
+    Contact, Fault, FaultKind, Skipped,
     spec::{Cluster, Specs},
 };
 use kops_provider::Provider;
 use kops_store::{SpecFiles, Store};
 use tokio::sync::OnceCell;
 
-use crate::Located;
+use crate::{EtcdAccess, Located, certificates::CaExpiries};
 
 /// A cluster's store, cloud and API. A failure to open one is remembered; to try again, make another.
 pub struct Connection {
@@ -34,6 +34,10 @@ pub struct Connection {
     client: OnceCell<Result<Client, Fault>>,
     /// Set when the API's name resolves to kOps' placeholder.
     pub(crate) placeholder: OnceLock<IpAddr>,
+    /// The latest client that was made, even if it then proved unusable.
+    pub(crate) last_tried: Mutex<Option<Client>>,
+    pub(crate) etcd_access: OnceCell<EtcdAccess>,
+    pub(crate) ca_expiries: OnceCell<CaExpiries>,
     alternative: &'static str,
 }
 
@@ -49,6 +53,7 @@ impl Connection {
     /// Prepares to reach a cluster. It makes no request.
     pub fn new(located: Arc<Located>) -> Self {
         let (sessions, store, specs, spec_files, cloud, provider, client, placeholder) = Default::default();
+        let (last_tried, etcd_access, ca_expiries) = Default::default();
         let alternative = "`kubectl kops-validate --no-cloud` still works";
         Self {
             located,
@@ -60,6 +65,9 @@ impl Connection {
             provider,
             client,
             placeholder,
+            last_tried,
+            etcd_access,
+            ca_expiries,
             alternative,
         }
     }
@@ -151,6 +159,11 @@ impl Connection {
     /// The Kubernetes API.
     pub async fn client(&self) -> Result<&Client, Fault> {
         once(&self.client, self.connect_to_api()).await
+    }
+
+    /// How the latest attempt to connect to the API ended, if one was made.
+    pub(crate) fn contact(&self) -> Option<Contact> {
+        self.last_tried.lock().unwrap_or_else(PoisonError::into_inner).as_ref()?.contact()
     }
 
     fn connect_to_api(&self) -> BoxFuture<'_, Result<Client, Fault>> {

@@ -10,7 +10,7 @@
 //!
 //! A certificate is also minted when the context of 2 or 3 has stopped working.
 
-use std::{net::IpAddr, time::Duration};
+use std::{net::IpAddr, sync::PoisonError, time::Duration};
 
 use kops_cloud::{ApiTls, Cloud};
 use kops_kube::{Client, Kubeconfig, Minting, Overrides};
@@ -194,6 +194,7 @@ impl Connection {
     /// listens, so a request would only time out. A name that does not resolve at all is let through,
     /// since a proxy may be able to resolve it.
     async fn reject_dns_placeholder(&self, client: Client) -> Result<Client, Fault> {
+        *self.last_tried.lock().unwrap_or_else(PoisonError::into_inner) = Some(client.clone());
         let Some(placeholder) = resolve_to_placeholder(client.server()).await else { return Ok(client) };
         _ = self.placeholder.set(placeholder);
         let cause = format!("its name still resolves to kOps' placeholder {placeholder}");

@@ -22,6 +22,8 @@ pub struct ClusterReading {
     pub snapshot: Snapshot,
     /// The sources that failed.
     pub errors: Vec<Fault>,
+    /// Of those, the error of the Kubernetes API.
+    pub api_error: Option<Fault>,
     /// The checks that cannot be made.
     pub skipped: Vec<Skipped>,
     /// The placeholder that the API's name resolves to, if it does.
@@ -55,6 +57,7 @@ impl Connection {
         let ((specs, fleet), kube) =
             futures::try_join!(cloud, async { Ok(self.read_api(&mut skipped).await) })?;
         let fleet = fleet.and_then(|fleet| fleet.map_err(|fault| errors.push(fault)).ok());
+        let api_error = kube.as_ref().err().cloned();
         let kube = kube.map_err(|fault| errors.push(fault)).ok();
         errors.dedup();
         let mut snapshot = Snapshot::new(specs, fleet.as_ref(), kube, Timestamp::now());
@@ -75,7 +78,7 @@ impl Connection {
             skipped.extend(explain_shortfalls(self.cloud().await?, &mut snapshot).await);
         }
         let placeholder = if snapshot.kube.is_none() { self.placeholder.get().copied() } else { None };
-        Ok(ClusterReading { snapshot, errors, skipped, placeholder })
+        Ok(ClusterReading { snapshot, errors, api_error, skipped, placeholder })
     }
 
     async fn read_api(&self, skipped: &mut Vec<Skipped>) -> Result<KubeView, Fault> {

@@ -6,7 +6,7 @@ use std::{
 };
 
 use kops_cloud::Cloud;
-use kops_etcd::{restore::QueuedRestore, stored::Stored};
+use kops_etcd::{control_files::LostControlFiles, restore::QueuedRestore, stored::Stored, survey::Survey};
 use kops_kube::{Client, WatchCache};
 use kops_model::{
     Fault, FaultKind, GroupName, KubeView, NodeName, Probe,
@@ -15,6 +15,7 @@ use kops_model::{
     node::Node,
     pod::{Eviction, Pod},
     scheduling::{BoundVolume, Scheduling},
+    snapshot::Snapshot,
     spec::{GroupDetails, Specs, UnappliedEdits},
 };
 use kops_provider::{Provider, async_trait};
@@ -23,6 +24,7 @@ use kops_store::{SpecFiles, Store};
 
 use crate::{
     connection::Connection,
+    etcd::{EtcdAccess, survey_through_api},
     rights::{KubeRequest, Rights},
 };
 
@@ -96,6 +98,11 @@ impl StateStore for Live {
         self.store.as_ref().ok_or_else(no_store)?.queued_restores(&self.specs.cluster).await
     }
 
+    async fn lost_control_files(&self) -> Result<Vec<LostControlFiles>, Fault> {
+        let Some(store) = &self.store else { return Ok(Vec::new()) };
+        store.lost_control_files(&self.specs.cluster).await
+    }
+
     fn group_details(&self) -> BTreeMap<GroupName, GroupDetails> {
         self.spec_files.as_ref().map(SpecFiles::group_details).unwrap_or_default()
     }
@@ -137,6 +144,14 @@ impl Cluster for Live {
             Ok(client) => client.probe(node, pod).await,
             Err(fault) => Probe::Failed(fault.cause),
         }
+    }
+
+    async fn survey_etcd(&self, snapshot: &Snapshot, ask_members: bool) -> Survey {
+        let Some(client) = &self.client else { return Survey::default() };
+        if !ask_members {
+            return survey_through_api(client).await;
+        }
+        EtcdAccess::open(self.store.as_ref(), &self.specs.cluster).await.survey(client, snapshot).await
     }
 
     async fn allowed(&self, right: Right) -> Result<bool, Fault> {

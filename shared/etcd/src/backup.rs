@@ -21,7 +21,7 @@ pub struct Backup {
     pub etcd_version: Option<String>,
     /// The size of its snapshot.
     pub bytes: u64,
-    /// Whether it has its meta file and a snapshot that is not empty.
+    /// Whether it has its meta file, and a snapshot in which no damage has been seen.
     pub complete: bool,
 }
 

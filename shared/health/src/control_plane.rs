@@ -1,6 +1,9 @@
 //! Checks the control plane's static pods and etcd members.
 
-use kops_etcd::member_health::{self, API_SERVER, Down, STATIC_PODS};
+use kops_etcd::{
+    member_health::{self, API_SERVER, Down, STATIC_PODS},
+    survey::Survey,
+};
 use kops_model::{
     Role,
     snapshot::{Group, Instance, Snapshot},
@@ -25,6 +28,24 @@ pub(crate) fn check(snapshot: &Snapshot, report: &mut Report) {
         let message = "no control-plane node has joined".into();
         report.failures.push(Failure::new("Node", "control-plane", message));
     }
+}
+
+/// Adds what only the members themselves can tell. The survey leaves out those that [`check`] reports.
+pub(crate) fn check_survey(snapshot: &Snapshot, survey: &Survey, report: &mut Report) {
+    for member in &survey.members {
+        if let (Some(why), Some(group)) = (member.why_down(), snapshot.group(&member.group)) {
+            let message = format!("etcd member on node \"{}\" is not serving", member.node);
+            let hint = format!("etcd {}: {why}", member.etcd);
+            report
+                .failures
+                .push(Failure::new("Etcd", &member.node, message).with_hint(Some(hint)).in_group(group));
+        }
+    }
+    report
+        .failures
+        .extend(survey.refusing_writes().into_iter().map(|it| Failure::new("Etcd", it.etcd, it.message)));
+    survey.warnings().into_iter().for_each(|it| report.warn("Etcd", it.etcd, it.message));
+    report.skipped.extend(survey.skipped.iter().cloned());
 }
 
 fn check_instance(snapshot: &Snapshot, group: &Group, instance: &Instance, report: &mut Report) {

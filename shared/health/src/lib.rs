@@ -4,9 +4,11 @@
 //! warning does not. Failures have the same types, names and messages as in kOps, because scripts match on
 //! them. Any further detail goes into the failure's hint, or into a warning.
 
+mod certificates;
 pub mod cloud_controller;
 mod compat;
 mod control_plane;
+pub mod diagnosis;
 mod machines;
 mod pods;
 mod report;
@@ -14,10 +16,15 @@ pub mod skew;
 mod usable;
 mod warnings;
 
-use std::{collections::BTreeSet, net::IpAddr};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::IpAddr,
+};
 
 #[allow(deprecated, reason = "its released path")]
 pub use compat::check;
+use jiff::Timestamp;
+use kops_etcd::survey::Survey;
 use kops_model::{InstanceId, NodeName, pod::Workload, snapshot::Snapshot, spec::Cluster};
 pub use pods::owners_of_dead_pods;
 pub use report::{Failure, NodeStatus, Report, Warning};
@@ -39,6 +46,12 @@ pub struct FollowUp {
     pub unread_nodes: BTreeSet<NodeName>,
     /// What the roll's Lease says, if it was read.
     pub roll: Option<Roll>,
+    /// What etcd's members say of themselves.
+    pub etcd: Survey,
+    /// When each CA in the state store expires, by the name of its keyset.
+    pub ca_expiries: BTreeMap<String, Timestamp>,
+    /// When the certificate expires that the API showed us.
+    pub api_certificate_expiry: Option<Timestamp>,
 }
 
 /// A roll that has left marks or detached instances.
@@ -64,6 +77,8 @@ pub fn check_with(snapshot: &Snapshot, follow_up: &FollowUp, max_unready: usize)
     machines::check(snapshot, &unusable, &tolerated, &mut report);
     pods::check(snapshot, follow_up, &tolerated, &mut report);
     control_plane::check(snapshot, &mut report);
+    control_plane::check_survey(snapshot, &follow_up.etcd, &mut report);
+    certificates::check(snapshot, follow_up, &mut report);
     warnings::check(snapshot, follow_up.roll.as_ref(), &mut report);
     let api_servers = skew::check(snapshot, &mut report);
     cloud_controller::check(snapshot, api_servers, &mut report);

@@ -4,11 +4,12 @@ use std::{fmt::Display, path::Path, sync::Arc, time::Duration};
 
 use base64::{Engine, engine::general_purpose::STANDARD};
 use futures::future::BoxFuture;
-use kops_model::{Fault, FaultKind, variable};
+use kops_model::{Contact, Fault, FaultKind, variable};
 use kube::config::{AuthInfo, Cluster};
 use tokio::sync::Mutex;
 
 use crate::{
+    connect::LastContact,
     error::RequestError,
     kubeconfig::Kubeconfig,
     mint::Minting,
@@ -34,6 +35,7 @@ struct Shared {
     idle_timeout: Duration,
     session: Mutex<Session>,
     interner: Interner,
+    contact: LastContact,
 }
 
 impl Client {
@@ -99,8 +101,8 @@ impl Client {
             session.transport().await?;
             let idle_timeout =
                 flags.request_timeout.filter(|timeout| !timeout.is_zero()).unwrap_or(DEFAULT_IDLE_TIMEOUT);
-            let shared =
-                Shared { server, idle_timeout, session: session.into(), interner: Interner::default() };
+            let (contact, interner) = (session.contact.clone(), Interner::default());
+            let shared = Shared { server, idle_timeout, session: session.into(), interner, contact };
             Ok(Self { shared: Arc::new(shared), probe_history: ProbeHistory::default() })
         })
     }
@@ -108,6 +110,11 @@ impl Client {
     /// The API's URL, without a trailing slash.
     pub fn server(&self) -> &str {
         &self.shared.server
+    }
+
+    /// How the latest attempt to connect ended. `None` before the first, and through a proxy.
+    pub fn contact(&self) -> Option<Contact> {
+        *self.shared.contact.lock()
     }
 
     /// Checks with one request that the API answers and accepts our credentials.

@@ -76,18 +76,17 @@ impl RequestError {
             408 | 429 | 500.. => FaultKind::Transient,
             _ => FaultKind::Rejected,
         };
-        let cause = format!("{} (HTTP {})", one_line(&response.message), response.code);
+        let mut cause = format!("{} (HTTP {})", one_line(&response.message), response.code);
+        // etcd's error reaches us only as text. The match adds advice, and leaves the kind of fault as it is.
+        if response.message.contains("database space exceeded") {
+            cause += "; etcd is full (alarm NOSPACE); see `kubectl kops-etcd-manager defrag`";
+        }
         Self { fault: Fault::new(kind, step, cause.trim_start()), response: Some(response.into()) }
     }
 
     /// The connection failed before the whole response had arrived.
     pub(crate) fn from_transport(step: &str, error: &(dyn Error + 'static)) -> Self {
-        // An I/O error leaves the error that it wraps out of its chain of sources.
-        let chain = std::iter::successors(Some(error), |&error| match error.downcast_ref::<io::Error>() {
-            Some(wrapper) => wrapper.get_ref().map(|inner| inner as &(dyn Error + 'static)),
-            None => error.source(),
-        });
-        let root = chain.last().unwrap_or(error);
+        let root = root_cause(error);
         // rustls reports a TLS connection that ends abruptly only as text. The match changes the
         // wording, not the kind of fault.
         if root.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::UnexpectedEof)
@@ -143,6 +142,15 @@ impl From<RequestError> for Fault {
     fn from(error: RequestError) -> Self {
         error.fault
     }
+}
+
+/// The innermost error. An I/O error leaves the error that it wraps out of its chain of sources.
+pub(crate) fn root_cause<'a>(error: &'a (dyn Error + 'static)) -> &'a (dyn Error + 'static) {
+    let chain = std::iter::successors(Some(error), |&error| match error.downcast_ref::<io::Error>() {
+        Some(wrapper) => wrapper.get_ref().map(|inner| inner as &(dyn Error + 'static)),
+        None => error.source(),
+    });
+    chain.last().unwrap_or(error)
 }
 
 /// `text` on one line of bounded length, without control characters.

@@ -8,11 +8,13 @@
 //! heavy work to private functions that return a `BoxFuture`, which are compiled once.
 
 mod access_review;
+mod certificate;
 mod client;
 mod compat;
 mod connect;
 mod download;
 mod error;
+mod etcd;
 mod evict;
 mod exec;
 mod kubeconfig;
@@ -20,6 +22,7 @@ mod lease;
 mod list;
 mod mint;
 mod overrides;
+mod port_forward;
 mod probe;
 mod probe_history;
 mod read;
@@ -36,11 +39,14 @@ mod watch_cache;
 mod wire;
 mod workloads;
 mod write;
+mod write_check;
 
+pub use certificate::expiry_of_pem;
 pub use client::Client;
 #[allow(deprecated, reason = "its released path")]
 pub use compat::Mirror;
 pub use error::RequestError;
+pub use etcd::{EtcdClient, EtcdCredentials};
 pub use kubeconfig::Kubeconfig;
 pub use mint::Minting;
 pub use overrides::Overrides;

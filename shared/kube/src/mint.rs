@@ -1,4 +1,4 @@
-//! Administrator certificates, signed in memory with the cluster's CA.
+//! Client certificates, signed in memory with one of the cluster's CAs.
 
 use std::{error::Error, time::Duration};
 
@@ -55,11 +55,17 @@ impl rcgen::SigningKey for CaKey {
     }
 }
 
-impl Minting {
+/// A CA's certificate and key, both in PEM.
+pub(crate) struct Authority<'a> {
+    pub certificate_pem: &'a str,
+    pub key_pem: &'a str,
+}
+
+impl Authority<'_> {
     fn issuer(&self) -> Result<Issuer<'static, CaKey>, Box<dyn Error>> {
-        let certificate = CertificateDer::from_pem_slice(self.ca_certificate_pem.as_bytes())
+        let certificate = CertificateDer::from_pem_slice(self.certificate_pem.as_bytes())
             .map_err(|error| format!("the CA's certificate is unreadable: {error}"))?;
-        let key = PrivateKeyDer::from_pem_slice(self.ca_key_pem.as_bytes())
+        let key = PrivateKeyDer::from_pem_slice(self.key_pem.as_bytes())
             .map_err(|_| "the CA's key is not a private key in PEM")?;
         let key = rustls::crypto::ring::sign::any_supported_type(&key)
             .map_err(|error| format!("the CA's key is unusable: {error}"))?;
@@ -84,18 +90,20 @@ impl Minting {
         Ok(Issuer::from_ca_cert_der(&certificate, CaKey { signer, algorithm, public_key })?)
     }
 
-    /// A new certificate and its key, both in PEM.
-    pub(crate) fn mint(&self) -> Result<(String, String), Box<dyn Error>> {
+    /// A new certificate and its key, both in PEM. It names the local user, for the server's audit log.
+    pub fn mint(&self, group: Option<&str>, lifetime: Duration) -> Result<(String, String), Box<dyn Error>> {
         let user = ["USER", "LOGNAME", "USERNAME"].into_iter().find_map(kops_model::variable::text);
         let now = time::OffsetDateTime::now_utc();
         let mut params = CertificateParams::default();
         params.distinguished_name = DistinguishedName::new();
-        params.distinguished_name.push(DnType::OrganizationName, "system:masters");
+        if let Some(group) = group {
+            params.distinguished_name.push(DnType::OrganizationName, group);
+        }
         params
             .distinguished_name
             .push(DnType::CommonName, user.map_or("kubecfg".into(), |user| format!("kubecfg-{user}")));
         params.not_before = now - BACKDATE;
-        params.not_after = (self.lifetime.try_into().ok())
+        params.not_after = (lifetime.try_into().ok())
             .and_then(|lifetime| now.checked_add(lifetime))
             .ok_or("the certificate's lifetime is too long")?;
         params.is_ca = IsCa::ExplicitNoCa;
@@ -103,6 +111,14 @@ impl Minting {
         params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ClientAuth];
         let key = KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)?;
         Ok((params.signed_by(&key, &self.issuer()?)?.pem(), key.serialize_pem()))
+    }
+}
+
+impl Minting {
+    /// A new administrator certificate and its key, both in PEM.
+    pub(crate) fn mint(&self) -> Result<(String, String), Box<dyn Error>> {
+        let ca = Authority { certificate_pem: &self.ca_certificate_pem, key_pem: &self.ca_key_pem };
+        ca.mint(Some("system:masters"), self.lifetime)
     }
 }
 

@@ -4,10 +4,15 @@ use base64::{Engine, engine::general_purpose::STANDARD};
 use jiff::{SignedDuration, Timestamp};
 use kops_model::{Fault, FaultKind};
 use kube::config::AuthInfo;
-use rustls::pki_types::{CertificateDer, pem::PemObject};
+use rustls::crypto::CryptoProvider;
 use secrecy::ExposeSecret;
 
-use crate::{connect, exec, mint::Minting};
+use crate::{
+    certificate::expiry_of_pem,
+    connect::{self, LastContact},
+    exec,
+    mint::Minting,
+};
 
 /// Credentials are renewed this long before they expire, or halfway there if that is later.
 const RENEWAL_MARGIN: SignedDuration = SignedDuration::from_secs(60);
@@ -22,6 +27,7 @@ pub struct Session {
     generation: u64,
     /// How many of the next requests first search for an API server that works.
     pub searches_due: u8,
+    pub contact: LastContact,
 }
 
 /// Credentials that are ready to send.
@@ -39,18 +45,27 @@ pub enum Discard {
 }
 
 /// Makes X25519 the first choice of key exchange, as it is for kubectl. rustls would offer P-384, which
-/// takes ring many times as long. A provider that the program has installed itself stays.
+/// takes ring many times as long.
 #[allow(deprecated, reason = "ring lacks post-quantum key exchange, and is our one TLS stack")]
-fn prefer_x25519() {
+pub(crate) fn tls_provider() -> CryptoProvider {
     let mut provider = rustls::crypto::ring::default_provider();
     provider.kx_groups.sort_by_key(|group| group.name() != rustls::NamedGroup::X25519);
-    _ = provider.install_default();
+    provider
 }
 
 impl Session {
     pub fn new(config: kube::Config, minting: Option<Minting>) -> Self {
-        prefer_x25519();
-        Self { config, minting, credentials: None, pool: None, generation: 0, searches_due: 0 }
+        // A provider that the program has installed itself stays.
+        _ = tls_provider().install_default();
+        Self {
+            config,
+            minting,
+            credentials: None,
+            pool: None,
+            generation: 0,
+            searches_due: 0,
+            contact: LastContact::default(),
+        }
     }
 
     /// The transport to use now, and its generation. Fails if there are no usable credentials.
@@ -62,7 +77,8 @@ impl Session {
         let mut config = self.config.clone();
         config.auth_info =
             self.credentials.as_ref().map(|credentials| credentials.user.clone()).unwrap_or_default();
-        let pool = connect::new_transport(config).map_err(|error| self.fault(error.to_string()))?;
+        let pool = connect::new_transport(config, self.contact.clone())
+            .map_err(|error| self.fault(error.to_string()))?;
         self.generation += 1;
         Ok((self.pool.insert(pool).clone(), self.generation))
     }
@@ -177,9 +193,7 @@ fn certificate_expiry(user: &AuthInfo) -> Option<Timestamp> {
         Some(data) => STANDARD.decode(data).ok()?,
         None => std::fs::read(user.client_certificate.as_ref()?).ok()?,
     };
-    let der = CertificateDer::from_pem_slice(&pem).ok()?;
-    Timestamp::from_second(x509_parser::parse_x509_certificate(&der).ok()?.1.validity().not_after.timestamp())
-        .ok()
+    expiry_of_pem(&pem)
 }
 
 #[cfg(test)]

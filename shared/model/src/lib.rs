@@ -3,6 +3,7 @@
 pub mod budget;
 pub mod cloud;
 mod compat;
+mod contact;
 pub mod duration;
 mod fault;
 pub mod fixture;
@@ -13,6 +14,8 @@ mod names;
 pub mod node;
 pub mod pod;
 pub mod scheduling;
+pub mod shell;
+pub mod size;
 mod skipped;
 pub mod snapshot;
 pub mod spec;
@@ -25,6 +28,7 @@ pub mod yaml;
 pub use cloud::Standing;
 #[allow(deprecated, reason = "their released paths")]
 pub use compat::{Group, Instance, Reason, Snapshot, example, fleet};
+pub use contact::Contact;
 pub use fault::{Fault, FaultKind};
 pub use kube_view::{KubeView, Probe};
 pub use names::{GroupName, InstanceId, NodeName, closest};

@@ -58,4 +58,9 @@ pub trait Diagnostics {
 
     /// The last lines of an instance's console output.
     async fn console_tail(&self, id: &InstanceId) -> Result<String, Fault>;
+
+    /// All that the cloud keeps of that output, without control codes.
+    async fn console(&self, id: &InstanceId) -> Result<String, Fault> {
+        self.console_tail(id).await
+    }
 }

@@ -7,7 +7,7 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use kops_etcd::{restore::QueuedRestore, stored::Stored};
+use kops_etcd::{control_files::LostControlFiles, restore::QueuedRestore, stored::Stored, survey::Survey};
 use kops_model::{
     Fault, FaultKind, GroupName, KubeView, NodeName, Probe,
     lease::{AnnotatedLease, Lease},
@@ -15,6 +15,7 @@ use kops_model::{
     node::Node,
     pod::{Eviction, Pod},
     scheduling::{BoundVolume, Scheduling},
+    snapshot::Snapshot,
     spec::{GroupDetails, UnappliedEdits},
 };
 use kops_provider::{LoadBalancers, Provider, Surges, async_trait};
@@ -56,6 +57,10 @@ pub trait StateStore {
     async fn etcd(&self) -> Result<Option<Stored>, Fault>;
     /// The restores that etcd-manager would carry out once it has elected a leader.
     async fn queued_restores(&self) -> Result<Vec<QueuedRestore>, Fault>;
+    /// The control files that etcd's backup stores have lost. By default none are looked for.
+    async fn lost_control_files(&self) -> Result<Vec<LostControlFiles>, Fault> {
+        Ok(Vec::new())
+    }
     /// Further fields of the groups' specs. Nothing is assumed of a group that is left out.
     fn group_details(&self) -> BTreeMap<GroupName, GroupDetails> {
         BTreeMap::new()
@@ -94,6 +99,11 @@ pub trait Cluster {
     async fn control_plane_pods(&self) -> Result<Vec<Arc<Pod>>, Fault>;
     /// Asks one API server whether it is ready.
     async fn probe(&self, node: &NodeName, pod: &str) -> Probe;
+    /// Finds out whether etcd stores writes, and with `ask_members` what each member says. By default
+    /// nothing is asked.
+    async fn survey_etcd(&self, _snapshot: &Snapshot, _ask_members: bool) -> Survey {
+        Survey::default()
+    }
     /// When a Node last renewed its Lease.
     async fn heartbeat(&self, name: &NodeName) -> Result<Option<String>, Fault>;
     /// Whether an access review says that we have a right.

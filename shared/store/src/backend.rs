@@ -1,6 +1,6 @@
 //! What a [`Store`](crate::Store) needs from the service that keeps its files.
 
-use std::{collections::BTreeMap, fmt::Debug};
+use std::{collections::BTreeMap, fmt::Debug, ops::Range};
 
 use futures::future::BoxFuture;
 use kops_model::Fault;
@@ -43,6 +43,9 @@ pub(crate) trait Backend: Debug + Send + Sync {
     /// `None` only if the file is known not to exist.
     fn read<'a>(&'a self, file: &'a Location) -> Call<'a, Option<Object>>;
 
+    /// These bytes of a file that exists. The range is not empty, and lies within the file.
+    fn read_range<'a>(&'a self, file: &'a Location, range: Range<u64>) -> Call<'a, Vec<u8>>;
+
     /// The size in bytes, if the file exists. It must need no right to read the file.
     fn size<'a>(&'a self, file: &'a Location) -> Call<'a, Option<u64>>;
 
@@ -57,6 +60,9 @@ pub(crate) trait Backend: Debug + Send + Sync {
     /// Creates or replaces a file, with the encryption and access rights of `reference`, which must exist.
     fn write_like<'a>(&'a self, file: &'a Location, reference: &'a Location, bytes: &'a [u8])
     -> Call<'a, ()>;
+
+    /// Deletes a file. One that is already gone is no error.
+    fn delete<'a>(&'a self, file: &'a Location) -> Call<'a, ()>;
 
     /// Whether a write would lose the file's ACL, because we may not read it.
     fn unreadable_acl<'a>(&'a self, _file: &'a Location) -> Call<'a, Option<UnreadableAcl>> {

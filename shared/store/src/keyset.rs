@@ -1,4 +1,4 @@
-//! Reads the cluster's certificate authority from its keyset.
+//! Reads the cluster's certificate authorities from their keysets.
 
 use std::fmt;
 
@@ -97,6 +97,12 @@ fn parse(bytes: &[u8]) -> Result<Ca, String> {
 }
 
 impl Store {
+    /// The CA that has this keyset, such as `etcd-clients-ca`, if the cluster's key store has it.
+    pub async fn named_ca(&self, cluster: &Cluster, keyset: &str) -> Result<Option<Ca>, Fault> {
+        let keys = self.folder(cluster, cluster.spec.key_store.as_deref(), "pki")?;
+        keys.read_first(&[format!("private/{keyset}/keyset.yaml")], parse).await
+    }
+
     /// Reads the CA from the cluster's key store, which its spec may place outside this store.
     pub async fn ca(&self, cluster: &Cluster) -> Result<Ca, Fault> {
         let keys = self.folder(cluster, cluster.spec.key_store.as_deref(), "pki")?;

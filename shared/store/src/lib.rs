@@ -1,4 +1,4 @@
-//! The kOps state store. Only the etcd migration writes to it.
+//! The kOps state store. Only the etcd migration and a restore write to it.
 
 mod backend;
 mod backends;
@@ -7,6 +7,7 @@ mod compat;
 mod etcd;
 mod keyset;
 mod restores;
+mod snapshots;
 mod spec_files;
 mod specs;
 mod store;
@@ -16,5 +17,6 @@ mod write;
 
 pub use backend::UnreadableAcl;
 pub use keyset::Ca;
+pub use snapshots::NewestBackup;
 pub use spec_files::SpecFiles;
 pub use store::Store;

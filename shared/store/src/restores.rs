@@ -1,7 +1,11 @@
-//! Reads the commands that wait for etcd-manager's next leader.
+//! Reads, adds and deletes the commands that wait for etcd-manager's next leader.
 
 use futures::future::join_all;
-use kops_etcd::restore::QueuedRestore;
+use jiff::Timestamp;
+use kops_etcd::{
+    control_files,
+    restore::{self, QueuedRestore},
+};
 use kops_model::{
     Fault,
     spec::{Cluster, EtcdCluster},
@@ -46,7 +50,34 @@ impl Store {
         }
     }
 
-    async fn restores_of(&self, cluster: &Cluster, etcd: &EtcdCluster) -> Result<Vec<QueuedRestore>, Fault> {
+    /// Has etcd-manager's next leader restore `backup`. The command gets the protection of the cluster spec.
+    pub async fn queue_restore(
+        &self,
+        cluster: &Cluster,
+        etcd: &EtcdCluster,
+        backup: &str,
+    ) -> Result<QueuedRestore, Fault> {
+        let store = self.backup_store(cluster, etcd)?;
+        let make_command = |spec: &[u8]| restore::command(backup, spec, Timestamp::now());
+        let Some((path, command)) = store.read_first(&[control_files::SPEC], make_command).await? else {
+            return Err(store.invalid_file(control_files::SPEC, "it does not exist"));
+        };
+        let url = store.url_of(&path);
+        store.write_like(&url, &store.url_of(control_files::SPEC), command.as_bytes()).await?;
+        Ok(QueuedRestore::new(&etcd.name, backup, url))
+    }
+
+    /// Deletes the command of a queued restore.
+    pub async fn cancel_restore(&self, restore: &QueuedRestore) -> Result<(), Fault> {
+        self.delete(&restore.url).await
+    }
+
+    /// The restores that are queued for one etcd cluster.
+    pub async fn restores_of(
+        &self,
+        cluster: &Cluster,
+        etcd: &EtcdCluster,
+    ) -> Result<Vec<QueuedRestore>, Fault> {
         let store = self.backup_store(cluster, etcd)?;
         let reads = store.command_paths().await?.into_iter().map(|path| store.restore_at(&etcd.name, path));
         Ok(join_all(reads).await.into_iter().flatten().collect())

@@ -35,6 +35,12 @@ impl Store {
         .await
     }
 
+    pub(crate) async fn delete(&self, url: &str) -> Result<(), Fault> {
+        let (folder, name) = self.split_url(url)?;
+        let file = folder.locate(name);
+        retry(|| folder.backend.delete(&file)).await
+    }
+
     /// Why a write to `url` would lose its ACL, if it would.
     pub async fn unreadable_acl(&self, url: &str) -> Result<Option<UnreadableAcl>, Fault> {
         let (folder, name) = self.split_url(url)?;

@@ -55,8 +55,7 @@ fn version_at(minor: u64, from: &Version, to: &Version) -> Version {
 
 /// A cluster's name as one argument that a shell does not expand, and that a command does not take for a flag.
 fn shell_argument(cluster: &str) -> String {
-    // Only a NUL cannot be quoted, and `one_line` leaves none.
-    let quoted = shlex::try_quote(&one_line(cluster)).unwrap_or_default().into_owned();
+    let quoted = kops_model::shell::quote(&one_line(cluster));
     if cluster.starts_with('-') { format!("--name={quoted}") } else { quoted }
 }
 

@@ -293,3 +293,31 @@ fn each_failure_costs_its_own_entry() {
     tried.dedup();
     assert!(tried.len() == 3 && dead.len() > 3, "{tried:?} {dead:?}");
 }
+
+#[test]
+fn helm_values_lose_their_credentials_and_the_clusters_text_stays_text() {
+    let lab = small_frozen_lab();
+    let kept = ["external-secrets:v0.9.13", "http://auth:8080", "anonymous token: unexpected status"];
+    let data = json!({
+        "values.yaml": format!("secrets:\n  stripe: {MARK}\nrepo: https://{MARK}@git.example/r.git\ndb_password_prod: {MARK}\n"),
+        "nginx.conf": format!("proxy_set_header X-Api-Key {MARK};"),
+        "init.sql": format!("CREATE USER a WITH PASSWORD '{MARK}';"),
+        "notes": kept.join("\n"),
+    });
+    lab.apply(json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "app"}, "data": data}));
+    let event = json!({
+        "metadata": {"name": "pull"}, "type": "Warning", "reason": "Failed",
+        "involvedObject": {"kind": "Pod", "namespace": "default", "name": "a"},
+        "message": format!("<img src=x> {} _db_password={MARK}", kept[2]),
+    });
+    lab.post("/api/v1/namespaces/default/events", event);
+
+    let saved = Saved::by(&lab, "dump", "");
+
+    saved.assert_valid_and_clean();
+    assert_eq!(saved.items("default/configmaps.yaml")[0]["data"]["notes"], kept.join("\n"));
+    let (summary, node) = (saved.file("summary.md"), &lab.instances("control-plane-us-east-1a")[0]);
+    assert!(summary.starts_with("# lab.example.test\n\n## Findings\n"), "{summary}");
+    assert!(summary.contains("&lt;img src=x> anonymous token: unexpected status"), "{summary}");
+    assert!(summary.contains(&format!("- `{node}/`: control-plane, {node}\n")), "{summary}");
+}

@@ -1,5 +1,7 @@
 //! `kubectl kops-etcd-manager`.
 
+mod backups;
+mod defrag;
 mod file;
 mod migrate;
 mod recovery;

@@ -1,5 +1,7 @@
 //! `kubectl kops-validate` against a real control plane.
 
+mod certificates;
+mod diagnosis;
 mod edge_cases;
 mod failures;
 mod outages;

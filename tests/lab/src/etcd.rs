@@ -1,16 +1,18 @@
 //! The etcd manifests, boot configuration and backups in the store, and how a booting machine loads them.
 
+use std::io::Write;
 use std::sync::Arc;
 use std::time::Duration;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
+use flate2::{Compression, write::GzEncoder};
 use jiff::Timestamp;
 use serde_json::{Value, json};
 
 use crate::aws::GroupSetup;
 use crate::machine::Machines;
 use crate::tools::KUBERNETES_VERSION;
-use crate::{Fleet, Object, Power, Role, Store};
+use crate::{Fleet, Object, Power, Role, Store, or_panic};
 
 const CLUSTERS: [&str; 2] = ["main", "events"];
 const ETCD_VERSION: &str = "3.5.21";
@@ -38,10 +40,25 @@ impl Store {
         values.iter().fold(template, |text, (name, value)| text.replace(name, value))
     }
 
-    /// Adds a complete backup of this age, and returns its name.
+    /// Compresses a snapshot, as etcd-manager does.
+    pub fn gzip(snapshot: &[u8]) -> Vec<u8> {
+        let mut encoder = GzEncoder::new(Vec::new(), Compression::fast());
+        or_panic(encoder.write_all(snapshot).and_then(|()| encoder.finish()).map_err(Into::into))
+    }
+
+    /// Adds a complete backup of this age, and returns its name. Its snapshot has a database's magic number
+    /// and etcd's checksum, and no data.
     pub fn back_up(&self, etcd: &str, age: Duration, version: &str) -> String {
+        let mut snapshot: Vec<_> = (0..=u8::MAX).cycle().take(4096).collect();
+        snapshot[16..20].copy_from_slice(&0xED0C_DAED_u32.to_le_bytes());
+        snapshot.extend(ring::digest::digest(&ring::digest::SHA256, &snapshot).as_ref());
+        self.back_up_file(etcd, age, version, &Self::gzip(&snapshot))
+    }
+
+    /// The same with this content as its `etcd.backup.gz`.
+    pub fn back_up_file(&self, etcd: &str, age: Duration, version: &str, file: &[u8]) -> String {
         let name = format!("{:.0}-000001", Timestamp::now() - age);
-        self.write(&format!("backups/etcd/{etcd}/{name}/etcd.backup.gz"), "snapshot");
+        self.write_bytes(&format!("backups/etcd/{etcd}/{name}/etcd.backup.gz"), file);
         let meta = json!({"etcdVersion": version}).to_string();
         self.write(&format!("backups/etcd/{etcd}/{name}/_etcd_backup.meta"), &meta);
         name
@@ -79,6 +96,7 @@ impl Store {
         for etcd in CLUSTERS {
             let spec = json!({"memberCount": groups.len(), "etcdVersion": ETCD_VERSION}).to_string();
             self.write(&format!("backups/etcd/{etcd}/control/etcd-cluster-spec"), &spec);
+            self.write(&format!("backups/etcd/{etcd}/control/etcd-cluster-created"), r#"{"timestamp":1}"#);
             self.back_up(etcd, Duration::from_mins(1), ETCD_VERSION);
         }
     }

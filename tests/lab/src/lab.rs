@@ -165,6 +165,18 @@ impl Lab {
         kubectl
     }
 
+    /// The real etcdctl, for the first etcd member.
+    pub fn etcdctl(&self) -> Command {
+        let mut etcdctl = Command::new(self.bin.join("etcdctl"));
+        etcdctl.env_clear().env("ETCDCTL_ENDPOINTS", format!("http://{}", self.servers.etcd));
+        etcdctl
+    }
+
+    /// Gives the front a certificate that expires at this time.
+    pub fn expire_api_certificate_at(&self, expiry: jiff::Timestamp) {
+        or_panic(self.front.replace_certificate(&self.ca, Self::CLUSTER, expiry));
+    }
+
     /// The Auto Scaling name of an instance group.
     pub fn asg(&self, group: &str) -> String {
         let asg = self

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use anyhow::Result;
+use jiff::Timestamp;
 use rcgen::{
     BasicConstraints, CertificateParams, CertifiedIssuer, DistinguishedName, DnType, ExtendedKeyUsagePurpose,
     IsCa, KeyPair, KeyUsagePurpose,
@@ -30,7 +31,11 @@ pub(crate) struct Identity {
 
 impl Authority {
     pub fn new(name: &str) -> Result<Self> {
-        let mut params = subject(name, &[])?;
+        Self::expiring(name, None)
+    }
+
+    pub fn expiring(name: &str, expiry: Option<Timestamp>) -> Result<Self> {
+        let mut params = subject(name, &[], expiry)?;
         params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
         params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
         Ok(Self(CertifiedIssuer::self_signed(
@@ -54,18 +59,28 @@ impl Authority {
     }
 
     pub fn server(&self, hosts: &[&str]) -> Result<Identity> {
-        self.sign(subject("kubernetes-master", hosts)?, ExtendedKeyUsagePurpose::ServerAuth)
+        self.expiring_server(hosts, None)
+    }
+
+    pub fn expiring_server(&self, hosts: &[&str], expiry: Option<Timestamp>) -> Result<Identity> {
+        self.sign(subject("kubernetes-master", hosts, expiry)?, &[ExtendedKeyUsagePurpose::ServerAuth])
+    }
+
+    /// As etcd-manager issues it. etcd's JSON gateway also uses it as a client of its own member.
+    pub fn etcd_server(&self) -> Result<Identity> {
+        let usages = [ExtendedKeyUsagePurpose::ServerAuth, ExtendedKeyUsagePurpose::ClientAuth];
+        self.sign(subject("etcd", &["127.0.0.1"], None)?, &usages)
     }
 
     pub fn client(&self, user: &str, group: &str) -> Result<Identity> {
-        let mut params = subject(user, &[])?;
+        let mut params = subject(user, &[], None)?;
         params.distinguished_name.push(DnType::OrganizationName, group);
-        self.sign(params, ExtendedKeyUsagePurpose::ClientAuth)
+        self.sign(params, &[ExtendedKeyUsagePurpose::ClientAuth])
     }
 
-    fn sign(&self, mut params: CertificateParams, usage: ExtendedKeyUsagePurpose) -> Result<Identity> {
+    fn sign(&self, mut params: CertificateParams, usages: &[ExtendedKeyUsagePurpose]) -> Result<Identity> {
         params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
-        params.extended_key_usages = vec![usage];
+        params.extended_key_usages = usages.into();
         let key = KeyPair::from_pem(LEAF_KEY)?;
         Ok(Identity { certificate: params.signed_by(&key, &self.0)?, key })
     }
@@ -81,11 +96,14 @@ impl Identity {
     }
 }
 
-fn subject(name: &str, hosts: &[&str]) -> Result<CertificateParams> {
+fn subject(name: &str, hosts: &[&str], expiry: Option<Timestamp>) -> Result<CertificateParams> {
     let mut params = CertificateParams::new(hosts.iter().map(|&host| host.into()).collect::<Vec<_>>())?;
     params.distinguished_name = DistinguishedName::new();
     params.distinguished_name.push(DnType::CommonName, name);
     // Go counts the time left in 64 bits of nanoseconds, which rcgen's default year overflows.
     params.not_after = rcgen::date_time_ymd(2150, 1, 1);
+    if let Some(expiry) = expiry {
+        params.not_after = std::time::SystemTime::from(expiry).into();
+    }
     Ok(params)
 }

@@ -53,6 +53,7 @@ impl Builder {
         let folder = self.local_store.then(|| scratch.path().join("state"));
         let store = Store { cluster: Lab::CLUSTER.into(), aws, folder };
         store.fill(&groups, &ca, front.port(), self.kops_traits.group_labels);
+        store.write_keyset("etcd-clients-ca", &servers.etcd_ca);
         if self.etcd_manifests {
             store.fill_etcd(&groups);
             machines = etcd::booting(machines, store.clone(), fleet.clone());

@@ -19,7 +19,7 @@ const KOPS_VERSION: &str = "1.34.1";
 const CREATED: &str = "2025-01-01T00:00:00Z";
 
 /// The stored files. Paths are relative to the cluster's folder: `config`, `instancegroup/<name>`,
-/// `cluster-completed.spec`, `kops-version.txt`, `pki/private/kubernetes-ca/keyset.yaml`.
+/// `cluster-completed.spec`, `kops-version.txt`, and `pki/private/<CA>/keyset.yaml` for `kubernetes-ca` and `etcd-clients-ca`.
 ///
 /// The spec's `masterPublicName` is the front's address and port, so a minted certificate finds it.
 #[derive(Clone)]
@@ -55,12 +55,17 @@ impl Store {
 
     /// Creates or overwrites a file.
     pub fn write(&self, path: &str, text: &str) {
+        self.write_bytes(path, text.as_bytes());
+    }
+
+    /// The same for a file that is not text.
+    pub fn write_bytes(&self, path: &str, bytes: &[u8]) {
         let key = format!("{}/{path}", self.cluster);
         let Some(folder) = &self.folder else {
-            return self.aws.with(|world| world.put_object(Self::BUCKET, &key, text));
+            return self.aws.with(|world| world.put_object(Self::BUCKET, &key, bytes));
         };
         let file = folder.join(key);
-        let written = file.parent().map_or(Ok(()), fs::create_dir_all).and_then(|()| fs::write(&file, text));
+        let written = file.parent().map_or(Ok(()), fs::create_dir_all).and_then(|()| fs::write(&file, bytes));
         or_panic(written.with_context(|| format!("could not write {}", file.display())));
     }
 
@@ -69,6 +74,15 @@ impl Store {
         let mut document = or_panic(self.document(path));
         edit(&mut document);
         self.write_yaml(path, &document);
+    }
+
+    /// Adds the keyset of a CA that nothing uses, and that expires at this time.
+    pub fn add_ca(&self, name: &str, expiry: jiff::Timestamp) {
+        self.write_keyset(name, &or_panic(Authority::expiring(name, Some(expiry))));
+    }
+
+    pub(crate) fn write_keyset(&self, name: &str, ca: &Authority) {
+        self.write_yaml(&format!("pki/private/{name}/keyset.yaml"), &keyset(name, ca));
     }
 
     pub(crate) fn document(&self, path: &str) -> Result<Value> {
@@ -84,7 +98,7 @@ impl Store {
         self.write_yaml("config", &config);
         self.write_yaml("cluster-completed.spec", &config);
         self.write("kops-version.txt", KOPS_VERSION);
-        self.write_yaml("pki/private/kubernetes-ca/keyset.yaml", &keyset(ca));
+        self.write_keyset("kubernetes-ca", ca);
         for group in groups {
             let mut document = instance_group(group);
             if group_labels {
@@ -137,10 +151,10 @@ fn instance_group(group: &GroupSetup) -> Value {
     })
 }
 
-fn keyset(ca: &Authority) -> Value {
+fn keyset(name: &str, ca: &Authority) -> Value {
     const ID: &str = "7456123098456123098456123098";
     json!({
-        "apiVersion": API_VERSION, "kind": "Keyset", "metadata": {"name": "kubernetes-ca"},
+        "apiVersion": API_VERSION, "kind": "Keyset", "metadata": {"name": name},
         "spec": {"type": "Keypair", "primaryId": ID, "keys": [{
             "id": ID,
             "publicMaterial": BASE64_STANDARD.encode(ca.pem()),

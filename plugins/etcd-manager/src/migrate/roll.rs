@@ -1,17 +1,13 @@
 //! What the migration uses of the roll: the replacement of control-plane nodes, and its lock.
 
-use std::{
-    cell::{Cell, RefCell},
-    collections::BTreeSet,
-    future::pending,
-};
+use std::{cell::RefCell, collections::BTreeSet};
 
 use jiff::Timestamp;
 use kops_cli::{
     Stop, output,
     progress::{self, Progress},
 };
-use kops_model::{Fault, GroupName, InstanceId, lease::Lease};
+use kops_model::{Fault, GroupName, InstanceId};
 use kops_roll::{Answer, Depth, Frontend, Hook, PlanError, Selection, event::Subject};
 pub(super) use kops_roll::{
     HeldLock, Leases, Policy,
@@ -22,6 +18,7 @@ use super::{
     flags::Flags,
     interrupt::{self, Interrupt, Interrupts},
 };
+pub(super) use crate::lock::{LockError, with_lock};
 use crate::sources::Sources;
 
 /// What one roll replaces. It replaces one node at a time, and also waits for a listed group that has
@@ -202,73 +199,6 @@ impl<H: RollHooks> Frontend for RollFrontend<'_, H> {
 
     async fn ask(&self) -> Answer {
         Answer::Yes
-    }
-}
-
-/// Passes on the events of the lock, which runs no hook and asks nothing.
-struct LockFrontend<F>(F);
-
-impl<F: Fn(Event)> Frontend for LockFrontend<F> {
-    fn wall_clock(&self) -> Timestamp {
-        Timestamp::now()
-    }
-
-    fn emit(&self, event: Event) {
-        self.0(event);
-    }
-
-    async fn stopped(&self) {
-        pending().await
-    }
-
-    async fn run_hook(&self, _: Hook, _: &Subject) -> Result<(), String> {
-        Ok(())
-    }
-
-    async fn ask(&self) -> Answer {
-        Answer::No
-    }
-}
-
-impl Leases for Sources {
-    async fn lease(&self) -> Result<Option<Lease>, Fault> {
-        self.connection.client().await?.lease().await
-    }
-
-    async fn put_lease(&self, lease: &Lease) -> Result<Lease, Fault> {
-        self.connection.client().await?.put_lease(lease).await
-    }
-}
-
-/// Why the lock was not taken.
-pub(super) enum LockError<Reason> {
-    Fault(Fault),
-    GaveUp(Reason),
-}
-
-/// Runs `work` under the roll's lock. `give_up` ends only the wait for the lock, so a lock that was taken
-/// is always released.
-pub(super) async fn with_lock<T, Reason>(
-    leases: &impl Leases,
-    policy: &Policy,
-    emit: impl Fn(Event),
-    give_up: impl Future<Output = Reason>,
-    work: impl AsyncFnOnce(&HeldLock) -> T,
-) -> Result<T, LockError<Reason>> {
-    let frontend = LockFrontend(emit);
-    let taken = Cell::new(false);
-    let run = kops_roll::with_lock(leases, &frontend, policy, async |lock: &HeldLock| {
-        taken.set(true);
-        work(lock).await
-    });
-    let give_up_unless_taken = async {
-        let reason = give_up.await;
-        if taken.get() { pending().await } else { reason }
-    };
-    tokio::select! {
-        biased;
-        reason = give_up_unless_taken => Err(LockError::GaveUp(reason)),
-        result = run => result.map_err(LockError::Fault),
     }
 }
 

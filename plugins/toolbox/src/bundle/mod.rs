@@ -233,7 +233,7 @@ mod tests {
     use super::*;
 
     fn bundle(root: &Path) -> Bundle {
-        Bundle::open(Some(root), "a.io", Redactor::new(Vec::new()).unwrap()).unwrap()
+        Bundle::open(Some(root), "a.io", Redactor::new(Vec::new())).unwrap()
     }
 
     #[test]
@@ -260,7 +260,7 @@ mod tests {
 
     #[test]
     fn finished_work_leaves_the_index_even_if_a_pattern_redacts_its_placeholder() {
-        let redactor = Redactor::new(vec![regex::bytes::Regex::new("dump").unwrap()]).unwrap();
+        let redactor = Redactor::new(vec![regex::bytes::Regex::new("dump").unwrap()]);
         let bundle = Bundle::open(None, "a.io", redactor).unwrap();
         let [finished, dropped] = ["finished", "dropped"].map(|name| BundlePath::new([name]));
         futures::FutureExt::now_or_never(bundle.track(&finished, async {}));

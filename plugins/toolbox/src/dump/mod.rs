@@ -65,7 +65,7 @@ pub(crate) async fn run(flags: &Flags, stop: Stop) -> Result<Exit, Error> {
     let (connection, store_failure) = connect(flags, &located, &stop).await?;
 
     let destination = Destination::prepare(flags)?;
-    let bundle = &Bundle::open(destination.folder(), name, Redactor::new(flags.redact.clone())?)
+    let bundle = &Bundle::open(destination.folder(), name, Redactor::new(flags.redact.clone()))
         .map_err(|error| destination.write_error(error))?;
     if let Some(failure) = &store_failure {
         bundle.fail(&BundlePath::new(["kops"]), failure);
@@ -82,7 +82,7 @@ pub(crate) async fn run(flags: &Flags, stop: Stop) -> Result<Exit, Error> {
     let is_empty = bundle.items().iter().all(|item| item.status != Status::Ok);
     // The bundle is closed and packed even if stdout cannot be written.
     let printed = dump.print_listing();
-    let summary = dump.summary.borrow().render(name, &bundle.items(), early_end);
+    let summary = dump.summary.borrow().render(name, &bundle.items(), early_end, &bundle.redactor);
     bundle.close(&summary).map_err(|error| destination.write_error(error))?;
     destination.pack(bundle, name)?;
     printed?;

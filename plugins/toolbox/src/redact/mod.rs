@@ -2,21 +2,23 @@
 //!
 //! Text is redacted one whole line at a time, so the result cannot depend on where a read ends.
 
+#[cfg(test)]
+mod corpus;
+mod names;
 mod object;
 mod patterns;
+mod settings;
 mod spans;
 #[cfg(test)]
 mod tests;
+mod values;
 
 use std::borrow::Cow;
 
 use base64::{Engine, prelude::BASE64_STANDARD_NO_PAD};
 use regex::bytes::{Captures, Regex};
 
-use self::{
-    patterns::{CREDENTIAL, HINTS, REFERENCE, VARIABLE, is_harmless},
-    spans::{OpenSpans, Spans},
-};
+use self::spans::OpenSpans;
 
 pub(crate) const HIDDEN: &str = "REDACTED";
 /// A line is held whole so that no pattern is split. Of a longer one, only the start is kept.
@@ -26,30 +28,29 @@ const MAX_LINE_BYTES: usize = 1 << 20;
 pub(crate) struct Redactor {
     built_in: Vec<Regex>,
     custom: Vec<Regex>,
-    spans: Spans,
-    /// Matches any text that a built-in rule might change.
+    /// Matches where one of `built_in` does. It spares most lines a pass for each.
+    any_built_in: Regex,
+    /// Matches any text that a name or a built-in rule might change.
     hints: Regex,
     /// A run of base64 that is long enough to hold a secret.
     encoded: Regex,
-    credential_name: Regex,
-    reference_name: Regex,
 }
 
-fn ascii(pattern: &str) -> Result<Regex, regex::Error> {
-    Regex::new(&format!("(?-u){pattern}"))
+fn ascii(pattern: &str) -> Regex {
+    Regex::new(&format!("(?-u){pattern}")).expect("a built-in pattern is valid")
 }
 
 impl Redactor {
-    pub(crate) fn new(custom: Vec<Regex>) -> Result<Self, regex::Error> {
-        Ok(Self {
-            built_in: patterns::rules().iter().map(|pattern| ascii(pattern)).collect::<Result<_, _>>()?,
+    pub(crate) fn new(custom: Vec<Regex>) -> Self {
+        Self {
+            built_in: patterns::rules().iter().map(|pattern| ascii(pattern)).collect(),
+            any_built_in: ascii(
+                &patterns::rules().iter().map(|rule| format!("(?:{rule})")).collect::<Vec<_>>().join("|"),
+            ),
             custom,
-            spans: Spans::new()?,
-            hints: ascii(HINTS)?,
-            encoded: ascii("([A-Za-z0-9+/]{32,})=*")?,
-            credential_name: ascii(&format!(r"(?i)(?:{CREDENTIAL}|{VARIABLE}|[_.]key)(?:\.txt)?$"))?,
-            reference_name: ascii(REFERENCE)?,
-        })
+            hints: ascii(&format!("(?i:{})|{}", names::HINTS, patterns::HINTS)),
+            encoded: ascii("([A-Za-z0-9+/]{32,})=*"),
+        }
     }
 
     /// Redacts a whole text.
@@ -69,12 +70,15 @@ impl Redactor {
         let (body, end) = line.split_at(line.trim_ascii_end().len());
         let (mut body, has_hint) = (Cow::Borrowed(body), self.hints.is_match(body));
         if has_hint || open.is_any_open() {
-            body = self.spans.line(&body, open).into();
+            body = open.line(&body).into();
         }
         // The user's patterns come early, so that they match the text before the built-in rules change it.
         self.custom.iter().for_each(|pattern| replace(&mut body, pattern, |_| HIDDEN.into()));
+        if has_hint && self.any_built_in.is_match(&body) {
+            self.built_in.iter().for_each(|rule| replace(&mut body, rule, hide_match));
+        }
         if has_hint {
-            self.built_in.iter().for_each(|rule| replace(&mut body, rule, |found| self.hide_value(found)));
+            body = settings::hide_values(&body).into();
         }
         replace(&mut body, &self.encoded, |found| {
             if self.encodes_secret(&found[1]) { HIDDEN.into() } else { found[0].to_vec() }
@@ -90,19 +94,17 @@ impl Redactor {
         let text = bytes.utf8_chunks().next().map_or("", |chunk| chunk.valid());
         bytes.starts_with(b"\x1f\x8b\x08") || text.len() >= 16 && self.text(text) != text
     }
+}
 
-    /// Keeps what surrounds the secret and its opening quote, so that the line still reads as it did.
-    fn hide_value(&self, found: &Captures) -> Vec<u8> {
-        let [lead, end] = [1, 2].map(|group| found.get(group).map_or(&[][..], |part| part.as_bytes()));
-        let value = &found[0][lead.len()..found[0].len() - end.len()];
-        let quote = value.iter().take_while(|byte| b"\\\"'".contains(byte)).count();
-        // What looks like one value may run on into further settings.
-        let is_single = !value.iter().any(|byte| b"=:".contains(byte));
-        if is_harmless(&value[quote..]) || is_single && self.reference_name.is_match(lead) {
-            return found[0].to_vec();
-        }
-        [lead, &value[..quote], HIDDEN.as_bytes(), end].concat()
+/// Keeps what surrounds the secret and its opening quote, so that the line still reads as it did.
+fn hide_match(found: &Captures) -> Vec<u8> {
+    let [lead, end] = [1, 2].map(|group| found.get(group).map_or(&[][..], |part| part.as_bytes()));
+    let value = &found[0][lead.len()..found[0].len() - end.len()];
+    let quote = settings::opening_quote(value);
+    if values::is_harmless(&value[quote..]) || end == b"@sha256:" {
+        return found[0].to_vec();
     }
+    [lead, &value[..quote], HIDDEN.as_bytes(), end].concat()
 }
 
 fn replace(text: &mut Cow<[u8]>, pattern: &Regex, with: impl Fn(&Captures) -> Vec<u8>) {

@@ -4,7 +4,10 @@ use base64::{Engine, prelude::BASE64_STANDARD};
 use kops_model::yaml;
 use serde_json::{Map, Value};
 
-use super::{HIDDEN, Redactor, patterns::is_harmless};
+use super::{
+    HIDDEN, Redactor,
+    names::{self, Hide},
+};
 
 /// Shorter values, such as `1` or `dev`, would be found in strings that have nothing to do with them.
 const MIN_REPEAT_LENGTH: usize = 6;
@@ -18,11 +21,20 @@ struct Position {
     in_schema: bool,
     /// How many strings it is inside.
     depth: u8,
+    /// How values are hidden here, because of a credential's name further up.
+    group: Hide,
 }
 
-/// Hides the value of a field that is named like a credential, unless it is plainly no secret.
-fn hide_credential(value: &mut Value) {
-    if !value.as_str().is_some_and(|text| is_harmless(text.as_bytes())) {
+/// Hides a string or a number, or those of a list, as `how` says.
+fn hide_plain_values(value: &mut Value, how: Hide) {
+    let is_secret = match value {
+        _ if how == Hide::Never => false,
+        Value::Array(items) => return items.iter_mut().for_each(|item| hide_plain_values(item, how)),
+        Value::String(text) => how.applies_to(text.as_bytes()),
+        Value::Number(number) => how.applies_to(number.to_string().as_bytes()),
+        Value::Null | Value::Bool(_) | Value::Object(_) => false,
+    };
+    if is_secret {
         hide(value);
     }
 }
@@ -103,6 +115,17 @@ fn yaml_documents(redacted: &str, original: &str) -> Option<Vec<Value>> {
     }
 }
 
+/// A field's value ends where the field does, so a name such as `server.key` can be taken at its word.
+fn judge_field(group: Hide, name: &str) -> Hide {
+    let name = name.strip_suffix(".txt").unwrap_or(name);
+    let is_key = name
+        .len()
+        .checked_sub(4)
+        .and_then(|at| name.get(at..))
+        .is_some_and(|end| end.eq_ignore_ascii_case("_key") || end == ".key");
+    if is_key { Hide::Always } else { names::judge_within(group, name) }
+}
+
 impl Redactor {
     /// Redacts an object in place. An item of a Kubernetes list must have its `kind`.
     pub(crate) fn object(&self, value: &mut Value) {
@@ -124,22 +147,17 @@ impl Redactor {
         for item in items {
             let word = item.as_str().unwrap_or_default();
             let is_value = follows_flag && !word.starts_with("--");
-            follows_flag = word.starts_with('-') && !word.contains('=') && self.is_credential(word);
+            follows_flag = word.starts_with('-') && !word.contains('=') && names::judge(word) == Hide::Always;
             let setting = word.split_once('=').filter(|(name, value)| {
                 !name.contains(char::is_whitespace)
-                    && !is_harmless(value.as_bytes())
-                    && self.is_credential(name)
+                    && judge_field(Hide::Never, name).applies_to(value.as_bytes())
             });
             match setting {
-                _ if is_value => hide_credential(item),
+                _ if is_value => hide_plain_values(item, Hide::Always),
                 Some((name, _)) => *item = self.text(&format!("{name}={HIDDEN}")).into(),
                 None => self.value(item, position),
             }
         }
-    }
-
-    fn is_credential(&self, name: &str) -> bool {
-        self.credential_name.is_match(name.as_bytes()) && !self.reference_name.is_match(name.as_bytes())
     }
 
     fn fields(&self, fields: &mut Map<String, Value>, position: Position) {
@@ -147,41 +165,33 @@ impl Redactor {
             hide_secret(fields);
         }
         // A taint or a toleration has a key and a value too.
-        let names_a_credential = !fields.contains_key("effect")
-            && !fields.contains_key("operator")
-            && ["name", "Name", "key", "Key"]
-                .iter()
-                .filter_map(|key| fields.get(*key)?.as_str())
-                .any(|name| self.is_credential(name));
+        let is_taint = fields.contains_key("effect") || fields.contains_key("operator");
+        let names = ["name", "Name", "key", "Key"].iter().filter_map(|key| fields.get(*key)?.as_str());
+        let of_value =
+            names.map(|name| judge_field(Hide::Never, name)).max().filter(|_| !is_taint).unwrap_or_default();
         for (key, value) in fields {
-            match key.as_str() {
-                "value" | "Value" if names_a_credential => hide_credential(value),
+            let how = match key.as_str() {
                 // Scripts and files for machines, and bytes in which no pattern could find a secret.
                 "additionalUserData" | "fileAssets" => {
                     let parts = value.as_array_mut().into_iter().flatten();
                     parts.filter_map(|part| part.get_mut("content")).for_each(hide);
+                    Hide::Never
                 }
-                "binaryData" | "userData" | "UserData" if !position.in_schema => hide(value),
-                _ if self.is_credential(key) => match value {
-                    // `secrets` and `imagePullSecrets` list only names.
-                    Value::Array(_) if key.ends_with("ecrets") => {}
-                    Value::Array(items) => {
-                        items.iter_mut().filter(|it| !it.is_object()).for_each(hide_credential)
-                    }
-                    Value::Object(inner) => inner
-                        .iter_mut()
-                        .filter(|(key, it)| {
-                            ["value", "default", "inline", "data"].contains(&key.as_str()) && it.is_string()
-                        })
-                        .for_each(|(_, it)| hide_credential(it)),
-                    _ => hide_credential(value),
-                },
-                _ => {}
-            }
-            self.value(
-                value,
-                Position { in_schema: position.in_schema || key == "openAPIV3Schema", ..position },
-            );
+                "binaryData" | "userData" | "UserData" if !position.in_schema => {
+                    hide(value);
+                    Hide::Never
+                }
+                "value" | "Value" => of_value.max(position.group),
+                // A list of secrets is mostly one of their names.
+                _ if value.is_array() && key.ends_with("ecrets") => Hide::IfRandom,
+                _ => judge_field(position.group, key),
+            };
+            hide_plain_values(value, how);
+            let in_schema = position.in_schema || key == "openAPIV3Schema";
+            let is_group =
+                (value.is_object() || value.is_array()) && !in_schema && key != "additionalUserData";
+            let group = if is_group { names::judge_group_within(position.group, key) } else { Hide::Never };
+            self.value(value, Position { in_schema, group, ..position });
         }
     }
 

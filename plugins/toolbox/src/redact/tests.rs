@@ -6,7 +6,7 @@ use super::*;
 const MARK: &str = "zq7Marker0Zq7Marker0";
 
 fn redactor() -> Redactor {
-    Redactor::new(vec![Regex::new(r"^employee \d+$").unwrap()]).unwrap()
+    Redactor::new(vec![Regex::new(r"^employee \d+$").unwrap()])
 }
 
 /// The markers are put together here, so that no scanner takes this file for a leak.
@@ -58,6 +58,14 @@ fn secret_lines() -> Vec<String> {
         format!("amqp://app:a/{MARK}@mq app:{MARK}@tcp(db:3306)/x"),
         format!(r#"{{"kind":"Secret","data":{{"a":"{MARK}"}}}}"#),
         format!(r#"{{"data":{{"a":"{MARK}"}},"kind":"Secret"}}"#),
+        format!("secrets:\n  stripe: {MARK}\n  database:\n    main: \"{MARK}\""),
+        format!("clone https://{MARK}@git.example/r.git and https://{MARK}:x-oauth-basic@git.example/r.git"),
+        format!("proxy_set_header X-Api-Key {MARK};"),
+        format!("CREATE ROLE a WITH PASSWORD '{MARK}';"),
+        format!("get(url, auth=(\"a\", \"{MARK}\"))"),
+        format!("db_password_prod: {MARK}"),
+        format!("curl -H 'Authorization: GenieKey {MARK}'"),
+        format!("config: {{User:a Password:{MARK} Token:{MARK}}}"),
         format!("release H4sIAAAAAAAA{MARK}"),
     ]
 }
@@ -66,6 +74,15 @@ fn secret_lines() -> Vec<String> {
 fn no_secret_survives_wherever_a_read_splits_it() {
     let redactor = redactor();
     for line in secret_lines() {
+        // A secret that looks like a word is found by its name or its place alone.
+        let plain = redactor.text(&line.replace(MARK, "marker-marker-marker"));
+        assert!(
+            !plain.contains("marker")
+                || line.contains("-----")
+                || line.contains("H4s")
+                || line.starts_with("data"),
+            "{plain}"
+        );
         let text = format!("before\n{line}\nthe next line is an ordinary one and stays\n");
         let whole = redactor.text(&text);
         assert!(
@@ -84,7 +101,11 @@ fn no_secret_survives_wherever_a_read_splits_it() {
 #[test]
 fn ordinary_text_stays() {
     let text = "secretName: web-tls\n--token-file=/run/token\nautomountServiceAccountToken: false\nimage: a/b:1@sha256:00\n";
-    assert_eq!(redactor().text(text), text);
+    let near_misses = "image: external-secrets:v0.9.13\nurl: http://auth:8080\nanonymous token: unexpected status\n\
+                       imageID: docker-pullable://nginx@sha256:00\n";
+    for text in [text, near_misses] {
+        assert_eq!(redactor().text(text), text);
+    }
     assert_eq!(redactor().text("a\nemployee 7\n"), "a\nREDACTED\n");
 }
 

@@ -58,10 +58,10 @@ fn holders(volumes: &[Volume]) -> BTreeSet<InstanceId> {
 }
 
 /// The last lines that are not blank, without the control codes that a terminal would act on.
-fn tail(output: &str) -> String {
+fn tail(output: &str, count: usize) -> String {
     let printable = |line| console::strip_ansi_codes(line).replace('\t', " ").replace(char::is_control, "");
     let lines = output.lines().rev().map(printable).filter(|line| !line.trim().is_empty());
-    let mut lines: Vec<_> = lines.take(CONSOLE_LINES).collect();
+    let mut lines: Vec<_> = lines.take(count).collect();
     lines.reverse();
     lines.join("\n")
 }
@@ -87,7 +87,11 @@ impl Clients {
 
     /// The last lines on an instance's console. Empty until EC2 has captured some.
     pub(crate) async fn console_tail(&self, id: &InstanceId) -> Result<String, Fault> {
-        Ok(tail(&self.console(id).await?))
+        Ok(tail(&self.console(id).await?, CONSOLE_LINES))
+    }
+
+    pub(crate) async fn printable_console(&self, id: &InstanceId) -> Result<String, Fault> {
+        Ok(tail(&self.console(id).await?, usize::MAX))
     }
 
     /// All that EC2 keeps of an instance's console, as it was written.
@@ -186,7 +190,8 @@ mod tests {
 
     #[test]
     fn a_console_tail_is_short_and_plain() {
-        let text = tail(&format!("{}\r\n\x1b[0;31mFAILED\x1b[0m boot\x07\r\n\n", "old\n".repeat(30)));
+        let text =
+            tail(&format!("{}\r\n\x1b[0;31mFAILED\x1b[0m boot\x07\r\n\n", "old\n".repeat(30)), CONSOLE_LINES);
         assert_eq!(text, format!("{}FAILED boot", "old\n".repeat(14)));
     }
 }

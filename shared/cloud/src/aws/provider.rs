@@ -64,6 +64,10 @@ impl Api for Calls {
         self.0.console_tail(id).await
     }
 
+    async fn console(&self, id: &InstanceId) -> Result<String, Fault> {
+        self.0.printable_console(id).await
+    }
+
     async fn is_protected_from_termination(&self, id: &InstanceId) -> Result<bool, Fault> {
         self.0.is_protected_from_termination(id).await
     }

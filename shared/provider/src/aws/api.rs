@@ -45,6 +45,10 @@ pub trait Api {
     async fn active_refresh(&self, group: &str) -> Result<Option<String>, Fault>;
     /// The end of an instance's console output.
     async fn console_tail(&self, id: &InstanceId) -> Result<String, Fault>;
+    /// All that EC2 keeps of that output.
+    async fn console(&self, id: &InstanceId) -> Result<String, Fault> {
+        self.console_tail(id).await
+    }
     /// Whether EC2 would refuse to terminate the instance. Auto Scaling would not.
     async fn is_protected_from_termination(&self, id: &InstanceId) -> Result<bool, Fault>;
     /// Fails if [`Api::terminate`] would be denied.

@@ -144,4 +144,8 @@ impl<A: Api> Diagnostics for AwsProvider<A> {
     async fn console_tail(&self, id: &InstanceId) -> Result<String, Fault> {
         self.api.console_tail(id).await
     }
+
+    async fn console(&self, id: &InstanceId) -> Result<String, Fault> {
+        self.api.console(id).await
+    }
 }

@@ -16,7 +16,7 @@ pub enum Kind {
     Budget,
     /// Nodes that stay are cordoned or tainted, so their group cannot spare another.
     Cordoned,
-    /// An etcd member does not serve.
+    /// An etcd member does not serve, or etcd refuses writes.
     Etcd,
     /// A stored etcd manifest could not start on the next instance.
     EtcdManifest,
@@ -40,6 +40,8 @@ pub enum Kind {
     TerminationProtection,
     /// A pod is under two budgets.
     TwoBudgets,
+    /// A backup store has lost the file by which etcd-manager knows that its cluster is not new.
+    EtcdControlFiles,
 }
 
 impl Kind {
@@ -48,6 +50,7 @@ impl Kind {
         Self::Budget,
         Self::Cordoned,
         Self::Etcd,
+        Self::EtcdControlFiles,
         Self::EtcdManifest,
         Self::InstanceRefresh,
         Self::LastTarget,
@@ -64,6 +67,7 @@ impl Kind {
             Self::Budget => "budget",
             Self::Cordoned => "cordoned",
             Self::Etcd => "etcd",
+            Self::EtcdControlFiles => "etcd-control-files",
             Self::EtcdManifest => "etcd-manifest",
             Self::InstanceRefresh => "instance-refresh",
             Self::LastTarget => "last-target",

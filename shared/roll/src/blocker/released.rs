@@ -100,7 +100,7 @@ impl From<&super::Blocker> for Blocker {
         let kind = match blocker.kind {
             Kind::Budget => BlockerKind::Budget,
             Kind::Cordoned | Kind::RolledBack => BlockerKind::Cordoned,
-            Kind::Etcd | Kind::QueuedRestore => BlockerKind::Etcd,
+            Kind::Etcd | Kind::EtcdControlFiles | Kind::QueuedRestore => BlockerKind::Etcd,
             Kind::EtcdManifest => BlockerKind::EtcdManifest,
             Kind::InstanceRefresh => BlockerKind::InstanceRefresh,
             Kind::LastTarget => BlockerKind::LastTarget,

@@ -2,9 +2,9 @@
 
 use std::{collections::BTreeMap, fmt::Display};
 
-use kops_etcd::{member_health, needs, restore::QueuedRestore};
+use kops_etcd::{member_health, needs};
 use kops_model::{
-    Fault, Role, Standing,
+    Role, Standing,
     cloud::{BackendState, Balancer},
     duration, lease,
     marks::{self, Mark},
@@ -47,22 +47,6 @@ impl From<Obstacle> for Blocker {
         };
         Self::new(kind, obstacle.name, obstacle.message)
     }
-}
-
-pub(super) fn queued_restore(restore: &QueuedRestore) -> Blocker {
-    let message = format!(
-        "a restore of backup {} is queued, and the next etcd leader would rewind the cluster to it; \
-         to cancel it delete {}, or to carry it out pass --ignore-blocker queued-restore",
-        restore.backup, restore.url
-    );
-    Blocker::new(Kind::QueuedRestore, format!("etcd {}", restore.etcd), message)
-}
-
-pub(super) fn unreadable_restores(fault: &Fault) -> Blocker {
-    let message = format!(
-        "a restore may be queued, since we {fault}; try again, or pass --ignore-blocker queued-restore"
-    );
-    Blocker::new(Kind::QueuedRestore, "etcd", message)
 }
 
 fn other_rolls(plan: &Plan, snapshot: &Snapshot) -> Vec<Blocker> {
@@ -156,7 +140,7 @@ fn last_backend(plan: &Plan, snapshot: &Snapshot, group: &Group, balancer: &Bala
     Some(Blocker::new(Kind::LastTarget, id, message))
 }
 
-fn is_booting(plan: &Plan, snapshot: &Snapshot, instance: &Instance) -> bool {
+pub(super) fn is_booting(plan: &Plan, snapshot: &Snapshot, instance: &Instance) -> bool {
     instance.launched.is_some_and(|at| duration::since(at, snapshot.taken) < plan.policy.validation_timeout)
 }
 

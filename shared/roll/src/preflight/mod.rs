@@ -3,6 +3,7 @@
 mod abort;
 mod blockers;
 mod error;
+mod etcd;
 mod forecast;
 mod rights;
 mod rollback;
@@ -15,7 +16,7 @@ use futures::future::join_all;
 use jiff::Timestamp;
 use kops_etcd::member_health;
 use kops_model::{
-    Fault, FaultKind, KubeView, Role, Skipped,
+    Fault, FaultKind, KubeView, Skipped,
     cloud::Surge,
     lease::AnnotatedLease,
     snapshot::Snapshot,
@@ -95,6 +96,12 @@ pub async fn make_steered_plan(
             let checked = check_cloud_and_store(clients, &mut plan, &mut snapshot, depth, &mut skipped).await;
             found = checked.map_err(PlanError::Cloud)?;
         }
+    }
+    if plan.task() != Task::Rollback {
+        let etcd = etcd::check(clients, &plan, &snapshot, depth).await;
+        etcd.order_members(&mut plan);
+        found.extend(etcd.blockers);
+        skipped.extend(etcd.skipped);
     }
     skipped.extend(skipped_surge(&plan, &snapshot));
     let mut forecast = Forecast::default();
@@ -200,14 +207,12 @@ async fn check_cloud_and_store(
         balancers.sort();
         balancers.dedup();
     }
-    let replaces_etcd_member = plan.groups_to_replace().any(|group| group.role == Role::ControlPlane);
-    let (backends, competing_updates, etcd, restores, obstacles) = futures::join!(
+    let (backends, competing_updates, etcd, obstacles) = futures::join!(
         join_all(
             balancers.iter().map(|balancer| async { clients.load_balancers()?.backends(balancer).await })
         ),
         clients.cloud.competing_updates(&work, depth),
         async { if plan.rolls_control_plane() { clients.store.etcd().await } else { Ok(None) } },
-        async { if replaces_etcd_member { clients.store.queued_restores().await } else { Ok(Vec::new()) } },
         clients.cloud.obstacles(&work, depth),
     );
 
@@ -220,14 +225,6 @@ async fn check_cloud_and_store(
         }
     }
     let mut found = Vec::new();
-    match restores {
-        Ok(restores) => found.extend(restores.iter().map(blockers::queued_restore)),
-        // The replacement would need the store too, so a store that is failing for now blocks the run.
-        Err(fault) if fault.may_pass() && will_run && !policy.cloud_only => {
-            found.push(blockers::unreadable_restores(&fault));
-        }
-        Err(fault) => skipped.push(Skipped::new("queued etcd restores", fault)),
-    }
     for findings in [competing_updates, obstacles] {
         found.extend(findings.obstacles.into_iter().map(Blocker::from));
         skipped.extend(findings.skipped);

@@ -3,12 +3,14 @@
 use std::{
     fs,
     io::{self, Write},
+    ops::Range,
     path::{Path, PathBuf},
     sync::Arc,
 };
 
 use kops_cloud::Sessions;
 use kops_model::{Fault, FaultKind};
+use tokio::io::{AsyncReadExt, AsyncSeekExt};
 
 use crate::backend::{Backend, Call, Location, Object};
 
@@ -36,6 +38,26 @@ impl Backend for Local {
         Box::pin(async {
             let bytes = unless_absent(tokio::fs::read(&file.path), format!("read {}", file.url)).await?;
             Ok(bytes.map(|bytes| Object { bytes, version: None, metadata: Default::default() }))
+        })
+    }
+
+    fn read_range<'a>(&'a self, file: &'a Location, range: Range<u64>) -> Call<'a, Vec<u8>> {
+        Box::pin(async move {
+            let read = async {
+                let (mut open, mut bytes) = (tokio::fs::File::open(&file.path).await?, Vec::new());
+                open.seek(io::SeekFrom::Start(range.start)).await?;
+                open.take(range.end - range.start).read_to_end(&mut bytes).await.map(|_| bytes)
+            };
+            let step = format!("read {}", file.url);
+            unless_absent(read, step.clone())
+                .await?
+                .ok_or_else(|| Fault::new(FaultKind::NotFound, step, "it is gone"))
+        })
+    }
+
+    fn delete<'a>(&'a self, file: &'a Location) -> Call<'a, ()> {
+        Box::pin(async {
+            unless_absent(tokio::fs::remove_file(&file.path), format!("delete {}", file.url)).await.map(drop)
         })
     }
 

@@ -10,7 +10,7 @@ const KMS_KEY: &str = "x-amz-server-side-encryption-aws-kms-key-id";
 const PAGING: Paging =
     Paging { token: "continuation-token", size: "max-keys", default: 1000, least: 1, most: 1000 };
 
-/// Names the action, and adds `Bucket`, `Key` and any `If-Match` to the parameters.
+/// Names the action, and adds `Bucket`, `Key`, and any `If-Match` and `Range` to the parameters.
 pub fn identify(request: &Request, params: &mut BTreeMap<String, String>) -> &'static str {
     let path = percent_encoding::percent_decode_str(request.head.uri.path()).decode_utf8_lossy();
     let path = path.trim_start_matches('/');
@@ -23,12 +23,14 @@ pub fn identify(request: &Request, params: &mut BTreeMap<String, String>) -> &'s
         ("HEAD", _) => "HeadObject",
         ("GET", key) if is_plain && !key.is_empty() => "GetObject",
         ("PUT", key) if is_plain && !key.is_empty() => "PutObject",
+        ("DELETE", key) if is_plain && !key.is_empty() => "DeleteObject",
         ("GET", key) if params.contains_key("acl") && !key.is_empty() => "GetObjectAcl",
         ("GET", _) => "GetUnknown",
         _ => "Unknown",
     };
     params.extend([("Bucket".into(), bucket.into()), ("Key".into(), key.into())]);
     params.extend(request.header("if-match").map(|etag| ("If-Match".into(), etag.into())));
+    params.extend(request.header("range").map(|range| ("Range".into(), range.into())));
     action
 }
 
@@ -55,6 +57,10 @@ pub fn answer(world: &mut World, call: &Call, request: &Request) -> Answer {
         "GetObjectAcl" => bucket.objects.get(call.param("Key")).map(acl).ok_or_else(no_such_key),
         "ListObjectsV2" => list(world, bucket, call),
         "PutObject" => put(world, call, request),
+        "DeleteObject" => {
+            world.bucket(call.param("Bucket")).objects.remove(call.param("Key"));
+            Ok(Reply::new(204, "application/xml", ""))
+        }
         _ => Err(Failure::invalid_action(call)),
     }
 }
@@ -77,9 +83,23 @@ fn get(world: &World, bucket: &Bucket, call: &Call) -> Answer {
         }
         None => return Err(no_such_key()),
     };
-    let mut reply = object_reply(object, object.body.clone());
+    let range = call.param("Range").strip_prefix("bytes=").and_then(|range| range.split_once('-'));
+    let range = range.and_then(|(first, last)| {
+        Some(first.parse().ok()?..object.body.len().min(last.parse::<usize>().ok()? + 1))
+    });
+    let body = object.body.get(range.clone().unwrap_or(0..object.body.len()));
+    let body =
+        body.ok_or_else(|| Failure::new(416, "InvalidRange", "The requested range is not satisfiable"))?;
+    let mut reply = object_reply(object, body.into());
+    if let Some(range) = range {
+        reply.status = 206;
+        reply.headers.push((
+            "content-range",
+            format!("bytes {}-{}/{}", range.start, range.end - 1, object.body.len()),
+        ));
+    }
     reply.headers.push(("last-modified", world.http_date(object.modified)));
-    reply.headers.push(("content-length", object.body.len().to_string()));
+    reply.headers.push(("content-length", body.len().to_string()));
     Ok(reply)
 }
 

@@ -4,17 +4,20 @@ use std::convert::Infallible;
 use std::io;
 use std::net::Ipv4Addr;
 use std::pin::pin;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use anyhow::Result;
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper_util::rt::TokioIo;
+use tokio::io::AsyncWriteExt;
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::sync::watch;
 
+use super::port_forward::Tunnel;
 use super::upstream::Upstream;
 use super::{ApiState, Conditions, Relay, Switch};
+use crate::Locked;
 
 pub(super) const OTHER_ADDRESS: Ipv4Addr = Ipv4Addr::new(127, 0, 0, 2);
 
@@ -89,11 +92,25 @@ async fn supervise(
 
 async fn serve(tcp: &mut TcpStream, relay: Arc<Relay>, upstream: Arc<Upstream>) -> Result<()> {
     tcp.set_nodelay(true)?;
-    let tls = relay.tls.accept(tcp).await?;
+    let acceptor = relay.tls.locked().clone();
+    let tls = acceptor.accept(tcp).await?;
     let chain: Arc<[_]> = tls.get_ref().1.peer_certificates().unwrap_or_default().into();
-    let service = service_fn(move |request| {
-        let (relay, chain, upstream) = (relay.clone(), chain.clone(), upstream.clone());
-        async move { Ok::<_, Infallible>(relay.answer(request, &chain, &upstream).await) }
+    let tunnel = Arc::new(OnceLock::<Tunnel>::new());
+    let service = service_fn(|request| {
+        let (relay, chain, upstream, tunnel) =
+            (relay.clone(), chain.clone(), upstream.clone(), tunnel.clone());
+        async move {
+            let mut answer = relay.answer(request, &chain, &upstream).await;
+            if let Some(asked) = answer.extensions_mut().remove() {
+                _ = tunnel.set(asked);
+            }
+            Ok::<_, Infallible>(answer)
+        }
     });
-    Ok(http1::Builder::new().serve_connection(TokioIo::new(tls), service).await?)
+    let connection = http1::Builder::new().serve_connection(TokioIo::new(tls), service);
+    let mut tls = connection.without_shutdown().await?.io.into_inner();
+    match tunnel.get() {
+        Some(tunnel) => tunnel.run(tls).await,
+        None => Ok(tls.shutdown().await?),
+    }
 }

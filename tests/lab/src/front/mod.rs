@@ -1,6 +1,7 @@
 //! The front proxy, which clients take for the API server. It simulates outages and logs each request.
 
 mod listener;
+mod port_forward;
 mod relay;
 mod tls;
 mod upstream;
@@ -18,7 +19,7 @@ use tokio::sync::watch;
 use crate::builder::Shape;
 use crate::pki::Authority;
 use crate::servers::Servers;
-use crate::{Fleet, Locked, Quorum};
+use crate::{Fleet, Locked};
 use relay::Relay;
 use upstream::Upstreams;
 
@@ -150,11 +151,9 @@ impl Front {
         switch: Switch,
         shape: Shape,
     ) -> Result<Self> {
-        let internal = format!("api.internal.{cluster}");
-        let tls = tls::Tls::new(ca, &["127.0.0.1", "127.0.0.2", "localhost", &internal])?;
+        let tls = tls::Tls::new(ca, cluster, None)?;
         let upstreams = Upstreams::new(servers, ca)?;
-        let sidecar = servers.quorum.as_ref().map(Quorum::sidecar);
-        let relay = Arc::new(Relay::new(tls, upstreams, sidecar, fleet, switch.clone(), shape));
+        let relay = Arc::new(Relay::new(tls, upstreams, servers, fleet, switch.clone(), shape));
         let (port, applied) = listener::start(&switch, relay.clone())?;
         Ok(Self { port, ca_bundle: BASE64_STANDARD.encode(ca.pem()), switch, applied, relay })
     }
@@ -205,6 +204,22 @@ impl Front {
         self.relay.answers_readyz.store(open, Ordering::SeqCst);
     }
 
+    /// Has a port-forward to this port of a node find nothing that listens. Any other to an etcd-manager pod
+    /// reaches that node's member of a real quorum, or else the lab's one etcd.
+    pub fn close_port(&self, node: &str, port: u16) {
+        self.relay.closed_ports.locked().insert((node.into(), port));
+    }
+
+    pub(crate) fn replace_certificate(
+        &self,
+        ca: &Authority,
+        cluster: &str,
+        expiry: jiff::Timestamp,
+    ) -> Result<()> {
+        *self.relay.tls.locked() = Arc::new(tls::Tls::new(ca, cluster, Some(expiry))?);
+        Ok(())
+    }
+
     /// Lets a caller without credentials through as `system:anonymous`, as `--anonymous-auth` does.
     pub fn allow_anonymous(&self, allowed: bool) {
         self.relay.allows_anonymous.store(allowed, Ordering::SeqCst);
@@ -239,7 +254,7 @@ impl Front {
 
     /// Calls back after each request has taken effect, and before its client hears of it.
     /// The callback may block, and may use the lab. One that owns an `Arc<Lab>` keeps the lab and its slot
-    /// alive until [`Front::clear_callbacks`]; a `Weak` does not.
+    /// alive for good; a `Weak` does not.
     pub fn after_request(&self, callback: impl Fn(&ApiRequest) + Send + Sync + 'static) {
         self.relay.callbacks.locked().push(Arc::new(callback));
     }

@@ -1,6 +1,7 @@
 //! Passes one request on to the API server under the caller's identity, and logs it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::SocketAddr;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
@@ -14,15 +15,17 @@ use http_body_util::{BodyExt, Full};
 use hyper::body::Incoming;
 use rustls::pki_types::CertificateDer;
 use serde_json::{Value, json};
+use tokio_tungstenite::tungstenite::handshake::derive_accept_key;
 
+use super::port_forward::{self, Tunnel};
 use super::tls::Tls;
 use super::upstream::{Upstream, Upstreams};
 use super::{ApiRequest, ApiState, Reply, Switch};
 use crate::builder::Shape;
 use crate::client::JSON;
 use crate::objects::SYSTEM_PODS;
-use crate::servers::Sidecar;
-use crate::{Fleet, Locked};
+use crate::servers::{Servers, Sidecar};
+use crate::{Fleet, Locked, Quorum};
 
 type Answer = Response<BoxBody<Bytes, hyper::Error>>;
 type Kubelets = Arc<dyn Fn(&str) -> (u16, String) + Send + Sync>;
@@ -30,7 +33,8 @@ type Interceptor = Arc<dyn Fn(&str, &Value) -> Option<Reply> + Send + Sync>;
 type Callback = Arc<dyn Fn(&ApiRequest) + Send + Sync>;
 
 pub(super) struct Relay {
-    pub tls: Tls,
+    pub tls: Mutex<Arc<Tls>>,
+    pub closed_ports: Mutex<BTreeSet<(String, u16)>>,
     pub answers_readyz: AtomicBool,
     pub allows_anonymous: AtomicBool,
     pub interceptor: Mutex<Option<Interceptor>>,
@@ -40,6 +44,7 @@ pub(super) struct Relay {
     pub kubelets: Mutex<Option<Kubelets>>,
     pub upstreams: Upstreams,
     sidecar: Option<Sidecar>,
+    lone_etcd: SocketAddr,
     fleet: Fleet,
     switch: Switch,
     shape: Shape,
@@ -49,14 +54,15 @@ impl Relay {
     pub fn new(
         tls: Tls,
         upstreams: Upstreams,
-        sidecar: Option<Sidecar>,
+        servers: &Servers,
         fleet: Fleet,
         switch: Switch,
         shape: Shape,
     ) -> Self {
         let (log, kubelets, callbacks) = Default::default();
         Self {
-            tls,
+            tls: Mutex::new(tls.into()),
+            closed_ports: Mutex::default(),
             answers_readyz: true.into(),
             allows_anonymous: false.into(),
             interceptor: Mutex::default(),
@@ -65,7 +71,8 @@ impl Relay {
             log,
             callbacks,
             upstreams,
-            sidecar,
+            sidecar: servers.quorum.as_ref().map(Quorum::sidecar),
+            lone_etcd: servers.etcd_tls,
             fleet,
             switch,
             shape,
@@ -78,7 +85,7 @@ impl Relay {
         chain: &[CertificateDer<'_>],
         upstream: &Upstream,
     ) -> Answer {
-        let mut identity = self.tls.identify(chain);
+        let mut identity = self.tls.locked().identify(chain);
         let has_credentials = !chain.is_empty() || request.headers().contains_key(header::AUTHORIZATION);
         if !has_credentials && self.allows_anonymous.load(Ordering::SeqCst) {
             identity = Some(("system:anonymous".into(), vec!["system:unauthenticated".into()]));
@@ -146,7 +153,9 @@ impl Relay {
         }
         let probed =
             if self.answers_readyz.load(Ordering::SeqCst) { readyz_node(parts.uri.path()) } else { None };
-        for name in ["x-remote-user", "x-remote-group", "connection", "transfer-encoding"] {
+        let forwarded =
+            port_forward::target(&parts.uri).zip(parts.headers.get(header::SEC_WEBSOCKET_KEY).cloned());
+        for name in ["x-remote-user", "x-remote-group", "connection", "upgrade", "transfer-encoding"] {
             parts.headers.remove(name);
         }
         if let Some((user, groups)) = &identity {
@@ -157,6 +166,12 @@ impl Relay {
         }
         let client = if identity.is_some() { &upstream.trusted } else { &upstream.plain };
         let response = client.send(Request::from_parts(parts, Full::new(body))).await?;
+        // Without the request for an upgrade, the API server checks the caller and the pod, and dials nothing.
+        if let Some(((node, port), key)) = forwarded
+            && response.status() == StatusCode::BAD_REQUEST
+        {
+            return self.open_tunnel(node, port, &key);
+        }
         // No simulated pod has an address, so 400 means that the caller is allowed and the pod exists.
         match probed {
             Some(node) if response.status() == StatusCode::BAD_REQUEST && self.shape != Shape::RealNodes => {
@@ -180,6 +195,22 @@ impl Relay {
             }
             None => no_route(),
         }))
+    }
+
+    fn open_tunnel(&self, node: String, port: u16, key: &HeaderValue) -> Result<Answer> {
+        let Some(host) = self.fleet.host(&node).filter(|host| !host.is_gone()) else { return Ok(no_route()) };
+        let to = match &self.sidecar {
+            _ if self.closed_ports.locked().contains(&(node.clone(), port)) => None,
+            Some(quorum) => quorum.etcd_of(&node),
+            None => host.runs_etcd().then_some(self.lone_etcd),
+        };
+        let response = Response::builder()
+            .status(StatusCode::SWITCHING_PROTOCOLS)
+            .header(header::CONNECTION, "Upgrade")
+            .header(header::UPGRADE, "websocket")
+            .header(header::SEC_WEBSOCKET_ACCEPT, derive_accept_key(key.as_bytes()))
+            .header(header::SEC_WEBSOCKET_PROTOCOL, port_forward::PROTOCOL);
+        Ok(response.extension(Tunnel { port, to }).body(BoxBody::default())?)
     }
 
     async fn answer_for_sidecar(&self, node: &str) -> Result<Answer> {

@@ -23,9 +23,10 @@ pub(super) struct Tls {
 }
 
 impl Tls {
-    pub fn new(ca: &Authority, hosts: &[&str]) -> Result<Self> {
+    pub fn new(ca: &Authority, cluster: &str, expiry: Option<jiff::Timestamp>) -> Result<Self> {
         let verifier = WebPkiClientVerifier::builder_with_provider(ca.roots()?, pki::provider()).build()?;
-        let serving = ca.server(hosts)?;
+        let hosts = ["127.0.0.1", "127.0.0.2", "localhost", &format!("api.internal.{cluster}")];
+        let serving = ca.expiring_server(&hosts, expiry)?;
         let config = |provider| -> Result<_> {
             let config = ServerConfig::builder_with_provider(provider)
                 .with_safe_default_protocol_versions()?

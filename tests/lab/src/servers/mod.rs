@@ -28,6 +28,9 @@ pub(crate) struct Servers {
     pub address: SocketAddr,
     /// The first member. Its keys start with `/lab-` and the port of the API servers.
     pub etcd: SocketAddr,
+    /// Where the first member serves with TLS.
+    pub etcd_tls: SocketAddr,
+    pub etcd_ca: Authority,
     pub api_servers: Vec<ApiServer>,
     pub quorum: Option<Quorum>,
     /// The front-proxy client certificate, with which the front may act as any user.
@@ -82,7 +85,8 @@ impl Servers {
         let (api_servers, members) = addresses(programs.shape)?;
         let (admin, front_ca) = (ca.client("lab", "system:masters")?, Authority::new("front-ca")?);
         let hosts = api_servers.iter().map(|server| server.address.ip().to_string());
-        programs.prepare(ca, &front_ca, &hosts.chain(["127.0.0.1".into()]).collect::<Vec<_>>())?;
+        let etcd_ca = Authority::new("etcd-clients-ca")?;
+        programs.prepare(ca, &front_ca, &etcd_ca, &hosts.chain(["127.0.0.1".into()]).collect::<Vec<_>>())?;
 
         let (client, address, quorum) = if programs.shape == Shape::RealQuorum {
             let quorum = Quorum::start(&programs, &api_servers, &members, ca, &admin)?;
@@ -100,6 +104,8 @@ impl Servers {
             admin: client,
             address,
             etcd: members[0].client,
+            etcd_tls: members[0].tls,
+            etcd_ca,
             api_servers,
             quorum,
             front_identity: front_ca.client("front", "lab")?,
@@ -156,7 +162,7 @@ impl Servers {
 
 /// Chooses where each API server and its etcd member listen.
 fn addresses(shape: Shape) -> Result<(Vec<ApiServer>, Vec<EtcdAddresses>)> {
-    let (api, client, peer) = (free_port()?, free_port()?, free_port()?);
+    let (api, client, tls, peer) = (free_port()?, free_port()?, free_port()?, free_port()?);
     // A quorum has loopback addresses of its own, so that nothing takes a member's port while it is down.
     let (second, third) = (fastrand::u8(100..200), fastrand::u8(..));
     let hosts: Vec<(Ipv4Addr, Ipv4Addr)> = match shape {
@@ -168,7 +174,8 @@ fn addresses(shape: Shape) -> Result<(Vec<ApiServer>, Vec<EtcdAddresses>)> {
     };
     let of_host = |(api_ip, etcd_ip)| {
         let server = ApiServer { address: (api_ip, api).into(), health: watch::Sender::new(Health::Down) };
-        (server, EtcdAddresses { client: (etcd_ip, client).into(), peer: (etcd_ip, peer).into() })
+        let [client, tls, peer] = [client, tls, peer].map(|port| (etcd_ip, port).into());
+        (server, EtcdAddresses { client, tls, peer })
     };
     Ok(hosts.into_iter().map(of_host).unzip())
 }

@@ -29,14 +29,23 @@ pub(super) struct Programs {
 #[derive(Clone, Copy)]
 pub(super) struct EtcdAddresses {
     pub client: SocketAddr,
+    /// For clients with a certificate from `etcd-clients-ca`, as under etcd-manager.
+    pub tls: SocketAddr,
     pub peer: SocketAddr,
 }
 
 impl Programs {
     /// Creates `dir`. The API servers' certificate is valid for `hosts`.
-    pub fn prepare(&self, ca: &Authority, front_ca: &Authority, hosts: &[String]) -> Result<()> {
+    pub fn prepare(
+        &self,
+        ca: &Authority,
+        front_ca: &Authority,
+        etcd_ca: &Authority,
+        hosts: &[String],
+    ) -> Result<()> {
         let serving = ca.server(&hosts.iter().map(String::as_str).collect::<Vec<_>>())?;
         let to_kubelets = ca.client("kubelet-api", "system:masters")?;
+        let etcd = etcd_ca.etcd_server()?;
         let tokens = rcgen::KeyPair::generate()?;
         fs::create_dir(&self.dir)?;
         for (name, pem) in [
@@ -46,6 +55,9 @@ impl Programs {
             ("serving.key", serving.key.serialize_pem()),
             ("kubelet-api.crt", to_kubelets.certificate.pem()),
             ("kubelet-api.key", to_kubelets.key.serialize_pem()),
+            ("etcd-ca.crt", etcd_ca.pem()),
+            ("etcd.crt", etcd.certificate.pem()),
+            ("etcd.key", etcd.key.serialize_pem()),
             ("tokens.key", tokens.serialize_pem()),
             ("tokens.pub", tokens.public_key_pem()),
         ] {
@@ -60,20 +72,23 @@ impl Programs {
 
     /// Starts the member `index` of `members`. It takes up the data that it left, if any.
     pub fn etcd(&self, members: &[EtcdAddresses], index: usize) -> Result<Server> {
-        let EtcdAddresses { client, peer } = members[index];
+        let EtcdAddresses { client, tls, peer } = members[index];
         let peers: Vec<_> = members
             .iter()
             .enumerate()
             .map(|(n, member)| format!("etcd-{n}=http://{}", member.peer))
             .collect();
-        // A lone member is never restarted, and elects itself. The others keep etcd's defaults.
+        // A lone member is never restarted, and elects itself. A quorum has a quota that a test can fill.
         let tuning = match members {
-            [_] => "--unsafe-no-fsync --heartbeat-interval=50 --election-timeout=250",
-            _ => "",
+            [_] => {
+                "--unsafe-no-fsync --heartbeat-interval=50 --election-timeout=250 --quota-backend-bytes=4294967296"
+            }
+            _ => "--quota-backend-bytes=33554432",
         };
         let flags = format!(
             "--name=etcd-{index} --data-dir=etcd-{index} --logger=zap --log-level=error {tuning} \
-             --quota-backend-bytes=4294967296 --listen-client-urls=http://{client} \
+             --listen-client-urls=http://{client},https://{tls} --cert-file=etcd.crt --key-file=etcd.key \
+             --client-cert-auth --trusted-ca-file=etcd-ca.crt \
              --advertise-client-urls=http://{client} --listen-peer-urls=http://{peer} \
              --initial-advertise-peer-urls=http://{peer} --initial-cluster={}",
             peers.join(",")

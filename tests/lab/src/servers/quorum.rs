@@ -1,5 +1,6 @@
 //! Three etcd members, each with its own API server, that live and die with the control-plane instances.
 
+use std::net::SocketAddr;
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
@@ -72,6 +73,11 @@ impl Quorum {
         all.any(|processes| processes.instance.as_deref() == Some(instance) && processes.fails_readyz)
     }
 
+    /// Where each member serves clients without TLS, in the order of the control-plane groups.
+    pub fn endpoints(&self) -> Vec<SocketAddr> {
+        self.0.addresses.iter().map(|addresses| addresses.client).collect()
+    }
+
     pub(super) fn start(
         programs: &Programs,
         api_servers: &[ApiServer],
@@ -119,6 +125,14 @@ impl Quorum {
 pub(crate) struct Sidecar(Weak<Members>);
 
 impl Sidecar {
+    /// Where the member on `instance` serves with TLS.
+    pub fn etcd_of(&self, instance: &str) -> Option<SocketAddr> {
+        let members = self.0.upgrade()?;
+        let index =
+            members.all.iter().position(|it| it.processes.locked().instance.as_deref() == Some(instance))?;
+        Some(members.addresses[index].tls)
+    }
+
     /// The status and body of the answer.
     pub async fn readyz(&self, instance: &str) -> (u16, Bytes) {
         let client = self.0.upgrade().and_then(|members| {

@@ -30,6 +30,8 @@ pub(super) async fn collect(dump: &Dump<'_>) {
         terminal::say(&format!("Note: {note}."));
         bundle.skip(&BundlePath::new(["nodes", "left-out"]), note);
     }
+    dump.summary.borrow_mut().nodes =
+        Some(targets.iter().map(|it| (it.folder.clone(), it.description.clone())).collect());
     if targets.is_empty() {
         return;
     }

@@ -179,6 +179,7 @@ mod tests {
         let matches = Flags::augment_args(clap::Command::new("dump").no_binary_name(true))
             .get_matches_from(words.split_whitespace());
         let target = Target {
+            description: String::new(),
             folder: BundlePath::new(["n"]),
             priority: Priority::Other,
             node: None,

@@ -27,6 +27,8 @@ pub(super) enum Priority {
 pub(super) struct Target {
     pub(super) folder: BundlePath,
     pub(super) priority: Priority,
+    /// Its role, its instance, and what is wrong with it.
+    pub(super) description: String,
     pub(super) node: Option<String>,
     pub(super) instance: Option<InstanceId>,
     pub(super) running: bool,
@@ -100,6 +102,7 @@ fn target(listed: Option<&NodeWithAddresses>, host: Option<&Host>, nodes_known: 
             name.as_deref().or(host.map(|host| host.id.as_str())).unwrap_or_default(),
         ),
         priority,
+        description: describe(node.map(|node| &**node), host, nodes_known),
         node: node.map(|node| node.name.to_string()),
         instance: host.map(|host| host.id.clone()),
         running,
@@ -107,6 +110,18 @@ fn target(listed: Option<&NodeWithAddresses>, host: Option<&Host>, nodes_known: 
         public: public.is_some(),
         image_user: host.and_then(|host| host.ssh_user.clone()),
     }
+}
+
+fn describe(node: Option<&Node>, host: Option<&Host>, nodes_known: bool) -> String {
+    let role = node.map(|node| node.role().lower()).or_else(|| Some(host?.roles.first()?.as_str()));
+    let trouble = match node {
+        _ if host.is_some_and(|host| !host.running) => Some("not running"),
+        None if nodes_known && role != Some("bastion") => Some("never joined"),
+        Some(node) if !node.is_ready() => Some("not ready"),
+        _ => None,
+    };
+    let parts = [role.or(Some("role unknown")), host.map(|host| host.id.as_str()), trouble];
+    parts.into_iter().flatten().collect::<Vec<_>>().join(", ")
 }
 
 /// The bastions' load balancer, else a bastion with a public address, else a control-plane node with one.

@@ -164,7 +164,7 @@ mod tests {
             [Syntax::Yaml, Syntax::Json].into_iter().flat_map(|it| [(it, true), (it, false)])
         {
             let root = tempfile::tempdir().unwrap();
-            let bundle = Bundle::open(Some(root.path()), "a.io", Redactor::new(Vec::new()).unwrap()).unwrap();
+            let bundle = Bundle::open(Some(root.path()), "a.io", Redactor::new(Vec::new())).unwrap();
             let mut lists = Lists::start(&bundle, &resource, syntax);
             for (namespace, name) in [("a", "1"), ("b", "1"), ("a", "1"), ("a", "2"), ("b", "2"), ("b", "2")]
             {

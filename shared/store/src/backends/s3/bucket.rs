@@ -1,6 +1,9 @@
 //! Reads from one bucket, and finds its region.
 
-use std::sync::{Mutex, OnceLock, PoisonError};
+use std::{
+    ops::Range,
+    sync::{Mutex, OnceLock, PoisonError},
+};
 
 use aws_sdk_s3::{
     Client,
@@ -89,6 +92,21 @@ impl Bucket {
             },
             result => Ok(Some(result?)),
         }
+    }
+
+    pub(super) async fn range(&self, key: &str, url: &str, range: Range<u64>) -> Result<Vec<u8>, Fault> {
+        let (step, header) =
+            (&format!("read {url} (s3:GetObject)"), &format!("bytes={}-{}", range.start, range.end - 1));
+        let call = |client: Client| async move {
+            let get = || async {
+                let object = client.get_object().bucket(&self.name).key(key).range(header).send().await?;
+                Ok::<_, Failure>(
+                    object.body.collect().await.map_err(|error| Failure::broken(&error))?.to_vec(),
+                )
+            };
+            self.session.read(step, get).await
+        };
+        Ok(self.in_its_region(call).await?)
     }
 
     pub(super) async fn size(&self, key: &str, url: &str) -> Result<Option<u64>, Fault> {

@@ -6,7 +6,7 @@ mod put;
 #[cfg(test)]
 mod tests;
 
-use std::{fmt, sync::Arc};
+use std::{fmt, ops::Range, sync::Arc};
 
 use kops_cloud::{Session, Sessions};
 use kops_model::{Fault, FaultKind, variable};
@@ -97,6 +97,14 @@ impl Backend for S3 {
 
     fn read<'a>(&'a self, file: &'a Location) -> Call<'a, Option<Object>> {
         Box::pin(async { self.bucket().await?.object(&key(file), &file.url).await })
+    }
+
+    fn read_range<'a>(&'a self, file: &'a Location, range: Range<u64>) -> Call<'a, Vec<u8>> {
+        Box::pin(async { self.bucket().await?.range(&key(file), &file.url, range).await })
+    }
+
+    fn delete<'a>(&'a self, file: &'a Location) -> Call<'a, ()> {
+        Box::pin(async { self.bucket().await?.delete(&key(file), &file.url).await })
     }
 
     fn size<'a>(&'a self, file: &'a Location) -> Call<'a, Option<u64>> {

@@ -1,4 +1,4 @@
-//! Writes an object with another's encryption and ACL.
+//! Writes an object with another's encryption and ACL, or deletes one.
 
 use kops_model::{Fault, FaultKind};
 
@@ -9,6 +9,16 @@ use super::{
 use crate::backend::Object;
 
 impl Bucket {
+    pub(super) async fn delete(&self, key: &str, url: &str) -> Result<(), Fault> {
+        // A listing finds the bucket's region, and shows that there is something to delete.
+        if self.size(key, url).await?.is_some() {
+            let request = self.regional().client.delete_object().bucket(&self.name).key(key);
+            let step = format!("delete {url} (s3:DeleteObject)");
+            self.session.write_despite_throttling(&step, || request.clone().send()).await?;
+        }
+        Ok(())
+    }
+
     /// Writes at most once. With an `etag`, it succeeds only if the object still has that.
     pub(super) async fn put(
         &self,

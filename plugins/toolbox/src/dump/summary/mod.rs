@@ -1,4 +1,6 @@
-//! `summary.md`: the page to read first.
+//! Reads what goes into `summary.md`, the page to read first.
+
+mod render;
 
 use std::{
     cell::RefCell,
@@ -6,16 +8,13 @@ use std::{
     collections::{BTreeMap, BTreeSet},
 };
 
-use jiff::Timestamp;
-use kops_cli::terminal::one_line;
+use kops_cluster::Validation;
+use kops_health::diagnosis::Diagnosis;
 use kops_model::{Fault, snapshot::Snapshot, version::Version};
 use serde_json::Value;
 
-use super::{Dump, EarlyEnd};
-use crate::{
-    bundle::{Item, Status},
-    json::text,
-};
+use super::Dump;
+use crate::{bundle::BundlePath, json::text};
 
 const MAX_SECTION_LINES: usize = 30;
 
@@ -23,7 +22,12 @@ const MAX_SECTION_LINES: usize = 30;
 #[derive(Default)]
 pub(super) struct Summary {
     pub(super) kops: Option<Version>,
-    findings: Option<Vec<String>>,
+    /// The folder of each machine that is visited, with its role and state, the most telling first.
+    pub(super) nodes: Option<Vec<(BundlePath, String)>>,
+    /// Each with its label, such as "Failure".
+    findings: Option<Vec<(&'static str, String)>>,
+    diagnosis: Option<Diagnosis>,
+    skipped: Option<Vec<String>>,
     versions: Option<Vec<String>>,
     restarts: Option<Vec<String>>,
     warnings: Option<Vec<String>>,
@@ -34,10 +38,7 @@ pub(super) async fn collect(dump: &Dump<'_>) {
         Some(lines.unwrap_or_else(|fault| vec![format!("Unknown: we {fault}")]))
     };
     futures::join!(
-        async {
-            let findings = validate(dump).await;
-            dump.summary.borrow_mut().findings = or_error(findings);
-        },
+        validate(dump),
         async {
             let restarts = top_lines(dump, "/api/v1/pods", restart_line).await;
             dump.summary.borrow_mut().restarts = or_error(restarts);
@@ -49,31 +50,30 @@ pub(super) async fn collect(dump: &Dump<'_>) {
     );
 }
 
-async fn validate(dump: &Dump<'_>) -> Result<Vec<String>, Fault> {
-    let mut reading = dump.connection.read().await?;
-    let follow_up = dump.connection.follow_up(&mut reading).await;
-    let snapshot = &reading.snapshot;
-    dump.summary.borrow_mut().versions = Some(version_lines(snapshot));
-
-    let report = kops_health::check_with(snapshot, &follow_up, 0);
-    let mut lines: Vec<_> = report
-        .failures
-        .iter()
-        .map(|failure| format!("**Failure** {} {}: {}", failure.kind, failure.name, failure.summary()))
-        .collect();
-    lines.extend(reading.errors.iter().map(|fault| format!("**Unknown**: we {fault}")));
-    if lines.is_empty() {
-        lines.push("The cluster is healthy.".to_owned());
+async fn validate(dump: &Dump<'_>) {
+    let unknown = |fault: &Fault| ("Unknown", format!("we {fault}"));
+    let Validation { reading, report, .. } = match kops_cluster::validate(&dump.connection, 0).await {
+        Ok(validation) => validation,
+        Err(fault) => return dump.summary.borrow_mut().findings = Some(vec![unknown(&fault)]),
+    };
+    let failures =
+        report.failures.iter().map(|it| ("Failure", format!("{} {}: {}", it.kind, it.name, it.summary())));
+    let mut findings: Vec<_> = failures.chain(reading.errors.iter().map(unknown)).collect();
+    if findings.is_empty() {
+        findings.push(("Verdict", "The cluster is healthy.".into()));
     }
-    let skipped = reading.skipped.iter().chain(&report.skipped);
-    lines.extend(skipped.map(|it| format!("Skipped {}: {}", it.check, it.reason)));
-    lines.extend(
-        report
-            .warnings
-            .iter()
-            .map(|warning| format!("Warning {} {}: {}", warning.kind, warning.name, warning.message)),
+    findings.extend(
+        report.warnings.iter().map(|it| ("Warning", format!("{} {}: {}", it.kind, it.name, it.message))),
     );
-    Ok(lines)
+    {
+        let mut summary = dump.summary.borrow_mut();
+        summary.findings = Some(findings);
+        summary.skipped =
+            Some(report.skipped.iter().map(|it| format!("{}: {}", it.check, it.reason)).collect());
+        summary.versions = Some(version_lines(&reading.snapshot));
+    }
+    let diagnosis = dump.connection.diagnose(&reading).await;
+    dump.summary.borrow_mut().diagnosis = diagnosis;
 }
 
 /// The version in the spec, then one line for each combination of role and software among the Nodes.
@@ -148,55 +148,4 @@ fn warning_line(event: Value) -> Option<(String, String)> {
         ["/involvedObject/kind", "/involvedObject/name", "/reason", "/message"]
             .map(|pointer| text(&event, pointer));
     Some((time.to_owned(), format!("{time} {kind} {name} ({reason}): {message}")))
-}
-
-fn section(title: &str, lines: Option<&[String]>) -> String {
-    let mut text = format!("\n## {title}\n\n");
-    match lines {
-        None => text += "Not read.\n",
-        Some([]) => text += "None.\n",
-        Some(lines) => {
-            text.extend(lines.iter().take(MAX_SECTION_LINES).map(|line| format!("- {}\n", one_line(line))));
-            if lines.len() > MAX_SECTION_LINES {
-                text += &format!("- and {} more\n", lines.len() - MAX_SECTION_LINES);
-            }
-        }
-    }
-    text
-}
-
-impl Summary {
-    pub(super) fn render(&self, cluster: &str, items: &[Item], early_end: Option<EarlyEnd>) -> String {
-        let mut missing: Vec<_> = items.iter().filter(|item| item.status != Status::Ok).collect();
-        missing.sort_by_key(|item| (item.status == Status::Skipped, item.path.as_str().matches('/').count()));
-        let describe = |item: &&Item| {
-            format!(
-                "`{}` ({:?}): {}",
-                item.path.as_str(),
-                item.status,
-                item.error.as_deref().unwrap_or_default()
-            )
-        };
-        let missing: Vec<_> = early_end
-            .map(|why| format!("The dump ended early, since {why}."))
-            .into_iter()
-            .chain(missing.iter().map(describe))
-            .collect();
-        let kops = self.kops.iter().map(|version| format!("kOps that last updated the cluster: {version}"));
-        let versions: Vec<_> = kops.chain(self.versions.iter().flatten().cloned()).collect();
-        [
-            format!(
-                "# {}\n\nDumped at {:.0} by kops-plugins {}. Secrets were redacted by pattern, so look before you share. `index.json` lists every item.\n",
-                one_line(cluster),
-                Timestamp::now(),
-                env!("CARGO_PKG_VERSION")
-            ),
-            section("Validation", self.findings.as_deref()),
-            section("Versions", if versions.is_empty() { None } else { Some(&versions) }),
-            section("Restarting pods", self.restarts.as_deref()),
-            section("Recent warnings", self.warnings.as_deref()),
-            section("What is missing", Some(&missing)),
-        ]
-        .concat()
-    }
 }
