@@ -4,11 +4,13 @@ use clap::Args;
 use futures::future::try_join_all;
 use jiff::Timestamp;
 use kops_cli::{Error, Exit, Stop, table, terminal::one_line};
-use kops_etcd::{backup::Backup, restore::QueuedRestore};
+use kops_etcd::{backup::Backup, needs, restore::QueuedRestore};
 use kops_model::{duration, shell, size, spec::EtcdCluster};
 use serde::Serialize;
 
 use crate::{backups, flags::ReportFlags, sources::Sources};
+
+const BEGINS: &str = "It begins when etcd-manager next elects a leader, or at once if etcd is down.";
 
 #[derive(Debug, Args)]
 pub(crate) struct Flags {
@@ -87,13 +89,14 @@ async fn queue(
     if flags.yes && queued.is_none() {
         queued = Some(sources.store.queue_restore(&sources.specs.cluster, etcd, &backup.name).await?);
     }
+    let steps = steps(sources, etcd, &backup);
     let restore = Restore {
         etcd: etcd.name.clone(),
         lost_seconds: duration::since(backup.time, Timestamp::now()).as_secs(),
         backup,
         queued: queued.is_some(),
         url: queued.map(|queued| queued.url),
-        steps: steps(sources, etcd),
+        steps,
     };
     flags.report.output.print(&restore, || render(&restore, &sources.specs.cluster.name))
 }
@@ -126,13 +129,26 @@ async fn check(
 ) -> Result<Option<QueuedRestore>, Error> {
     let (store, cluster) = (&sources.store, &sources.specs.cluster);
     let named = format!("backup {} of etcd {}", backup.name, etcd.name);
-    if backup.etcd_version.is_none() {
+    let Some(version) = &backup.etcd_version else {
         return Err(refusal(format!(
             "{named} is not finished: its meta file is missing or names no version of etcd"
         )));
+    };
+    let stored = store.etcd(cluster).await?;
+    for manifest in stored.groups.iter().flat_map(|group| &group.manifests).filter(|it| it.etcd == etcd.name)
+    {
+        if let Some(why) = manifest.parsed.as_ref().ok().and_then(|it| needs::why_cannot_restore(it, version))
+        {
+            return Err(refusal(format!(
+                "{named} is from etcd {version}, which {} cannot restore: {why}",
+                manifest.url
+            )));
+        }
     }
     let lost = store.lost_control_files(cluster).await?;
-    if let Some(lost) = lost.iter().find(|lost| lost.etcd == etcd.name && lost.spec) {
+    if let Some(lost) =
+        lost.iter().find(|lost| lost.etcd == etcd.name && (lost.spec || lost.is_created_empty))
+    {
         return Err(refusal(lost.describe()));
     }
     if let Err(damage) = backups::verify(sources, etcd, backup).await? {
@@ -149,28 +165,34 @@ async fn check(
 }
 
 /// What is left to do once the command is queued.
-fn steps(sources: &Sources, etcd: &EtcdCluster) -> Vec<Step> {
+fn steps(sources: &Sources, etcd: &EtcdCluster, backup: &Backup) -> Vec<Step> {
     let name = shell::name_flag(&sources.specs.cluster.name);
     let groups: Vec<_> = etcd.etcd_members.iter().map(|member| member.instance_group.as_str()).collect();
     let step = |what: &str, command| Step { what: what.into(), command };
     vec![
         step(
+            "etcd-manager thins out old backups. If time has passed, see that this one is still there:",
+            format!(
+                "kubectl kops-etcd-manager restore {} --etcd={} {name}",
+                shell::quote(&backup.name),
+                shell::quote(&etcd.name)
+            ),
+        ),
+        // A member that misses the restore keeps its old data, and is never let into the new cluster.
+        step(
             &format!(
-                "Restart etcd-manager on the machines of {}. The API goes down. Run this on each:",
+                "Restart etcd-manager on all machines of {} at once, or reboot them together. The API goes down. On each:",
                 groups.join(", ")
             ),
-            "sudo crictl stop $(sudo crictl ps -q --name etcd-manager)".into(),
-        ),
-        step(
-            "Only if you cannot log in to them, replace them instead:",
-            format!(
-                "kubectl kops-rolling-update {name} --cloudonly --force --instance-group={} --ignore-blocker=queued-restore --yes",
-                shell::quote(&groups.join(","))
-            ),
+            "sudo pkill -x etcd-manager".into(),
         ),
         step(
             "Wait until the restore is no longer pending, and all members serve:",
             format!("kubectl kops-etcd-manager status {name}"),
+        ),
+        step(
+            "If this lists old addresses, delete /registry/masterleases/ in etcd, as kOps' page on restores shows:",
+            "kubectl get endpoints kubernetes".into(),
         ),
         step(
             "Replace all nodes, since API servers and kubelets remember what came after the backup:",
@@ -198,9 +220,13 @@ fn render(restore: &Restore, cluster: &str) -> String {
     match &restore.url {
         Some(url) => lines.extend([
             format!("The restore is queued in {url}."),
-            "It begins when etcd-manager next elects a leader. Until then, `restore --cancel --yes` cancels it.".into(),
+            BEGINS.into(),
+            "Until it begins, `restore --cancel --yes` cancels it.".into(),
         ]),
-        None => lines.push("Nothing was changed. With --yes the restore is queued, and these steps remain.".into()),
+        None => lines.extend([
+            "Nothing was changed. With --yes the restore is queued, and the steps below remain.".into(),
+            BEGINS.into(),
+        ]),
     }
     for (index, step) in restore.steps.iter().enumerate() {
         lines.extend([

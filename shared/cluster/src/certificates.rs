@@ -9,6 +9,8 @@ use kops_model::{Fault, Skipped, spec::Cluster};
 
 use crate::Connection;
 
+const CHECK: &str = "expiry of the CAs";
+
 /// When each CA that could be read expires, and why another could not be.
 #[derive(Clone, Default)]
 pub(crate) struct CaExpiries {
@@ -40,6 +42,10 @@ impl Connection {
         Box::pin(async {
             let mut found = CaExpiries::default();
             let (Ok(Some(store)), Ok(specs)) = (self.store().await, self.specs().await) else { return found };
+            if !self.reads_keys {
+                found.skipped = Some(Skipped::new(CHECK, "this command reads no key from the store"));
+                return found;
+            }
             let cluster = &specs.cluster;
             let reads = keysets(cluster).into_iter().map(|name| async move {
                 let ca = store.named_ca(cluster, &name).await?;
@@ -50,7 +56,7 @@ impl Connection {
             for result in join_all(reads).await {
                 match result {
                     Ok(expiry) => found.by_keyset.extend(expiry),
-                    Err(fault) => _ = found.skipped.get_or_insert(Skipped::new("expiry of the CAs", fault)),
+                    Err(fault) => _ = found.skipped.get_or_insert(Skipped::new(CHECK, fault)),
                 }
             }
             found

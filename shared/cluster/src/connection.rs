@@ -38,6 +38,8 @@ pub struct Connection {
     pub(crate) last_tried: Mutex<Option<Client>>,
     pub(crate) etcd_access: OnceCell<EtcdAccess>,
     pub(crate) ca_expiries: OnceCell<CaExpiries>,
+    /// Whether validation may read the CAs in the store.
+    pub(crate) reads_keys: bool,
     alternative: &'static str,
 }
 
@@ -68,6 +70,7 @@ impl Connection {
             last_tried,
             etcd_access,
             ca_expiries,
+            reads_keys: true,
             alternative,
         }
     }
@@ -75,6 +78,11 @@ impl Connection {
     /// Sets the advice that the user gets if the cluster's cloud or store is not supported.
     pub fn with_alternative(self, alternative: &'static str) -> Self {
         Self { alternative, ..self }
+    }
+
+    /// Keeps validation from reading the CAs in the store. It then skips their expiry, and does not ask etcd itself.
+    pub fn without_keys(self) -> Self {
+        Self { reads_keys: false, ..self }
     }
 
     /// The state store, if there is one.

@@ -48,7 +48,11 @@ impl EtcdAccess {
         match self.by_keyset.get(client_ca(&member.etcd)) {
             Some(Ok(credentials)) => Ok(EtcdClient::new(client, credentials, member)),
             Some(Err(fault)) => Err(fault.clone()),
-            None => Err(Fault::new(FaultKind::NotFound, "ask etcd itself", "its CA is in the state store")),
+            None => Err(Fault::new(
+                FaultKind::NotFound,
+                "ask etcd itself",
+                "that takes a key from the state store",
+            )),
         }
     }
 
@@ -95,7 +99,7 @@ impl Connection {
     /// It has no certificate if the store is absent or cannot be read.
     pub async fn etcd_access(&self) -> &EtcdAccess {
         let open = async || match (self.store().await, self.specs().await) {
-            (Ok(store), Ok(specs)) => EtcdAccess::open(store, &specs.cluster).await,
+            (Ok(store), Ok(specs)) if self.reads_keys => EtcdAccess::open(store, &specs.cluster).await,
             _ => EtcdAccess::default(),
         };
         self.etcd_access.get_or_init(open).await

@@ -17,13 +17,21 @@ pub struct LostControlFiles {
     pub created: bool,
     /// Whether [`SPEC`] is.
     pub spec: bool,
+    /// Whether [`CREATED`] is there and empty. etcd-manager then stops at an error.
+    pub is_created_empty: bool,
 }
 
 impl LostControlFiles {
     /// `None` if both files have content. A file that is absent has no size.
     pub fn of(etcd: &str, store: &str, created_size: Option<u64>, spec_size: Option<u64>) -> Option<Self> {
         let [created, spec] = [created_size, spec_size].map(|size| size.unwrap_or(0) == 0);
-        (created || spec).then(|| Self { etcd: etcd.into(), store: store.into(), created, spec })
+        (created || spec).then(|| Self {
+            etcd: etcd.into(),
+            store: store.into(),
+            created,
+            spec,
+            is_created_empty: created_size == Some(0),
+        })
     }
 
     /// Names the files, what their loss leads to, and the remedy.
@@ -31,6 +39,11 @@ impl LostControlFiles {
         let store = &self.store;
         let remedy = format!("first put {CREATED} back, with any content, such as {{}}");
         match (self.created, self.spec) {
+            _ if self.is_created_empty => {
+                format!(
+                    "{store}/{CREATED} is empty, so etcd-manager neither backs up nor repairs; give it any content, such as {{}}"
+                )
+            }
             (true, true) => format!(
                 "{store} lacks {CREATED} and {SPEC}. Do not run `kops update cluster`, after which etcd-manager \
                  would start an empty etcd; {remedy}"

@@ -14,7 +14,7 @@ use serde::Serialize;
 pub use crate::compat::why_next_cannot_start;
 use crate::{
     backup::Backups,
-    manifest::Manifest,
+    manifest::{Layout, Manifest},
     stored::{NodeConfig, StoredGroup},
 };
 
@@ -214,26 +214,47 @@ pub fn binaries(manifest: &Manifest, of: &str, backups: &Backups, in_spec: Optio
         .chain(in_spec.map(|v| v.trim_start_matches('v')))
         .collect();
     wanted.dedup();
-    let restoring = match (
-        running.and_then(|version| version.parse::<Version>().ok()).map(|v| v.minor()),
-        manifest.manager_date(),
-    ) {
-        (Some(5), Some(..20260512)) => Some("3.5.7"),
-        (Some(5), Some(_)) => Some("3.5.30"),
-        (Some(6), Some(20260512..)) => Some("3.6.11"),
-        _ => None,
-    };
+    let restoring = running.and_then(minor_of).and_then(|minor| version_for_restore(manifest, minor));
     let mut checks = vec![check("running etcd", running)];
     checks.extend(wanted.into_iter().map(|version| check("wanted etcd", Some(version))));
     checks.extend(restoring.map(|version| check("etcd for a restore", Some(version))));
     checks
 }
 
+fn minor_of(version: &str) -> Option<u64> {
+    version.parse::<Version>().ok().map(|version| version.minor())
+}
+
+/// The etcd with which this etcd-manager restores a backup of that minor, where we know it.
+fn version_for_restore(manifest: &Manifest, minor: u64) -> Option<&'static str> {
+    match (minor, manifest.manager_date()?) {
+        (5, ..20260512) => Some("3.5.7"),
+        (5, _) => Some("3.5.30"),
+        (6, 20260512..) => Some("3.6.11"),
+        _ => None,
+    }
+}
+
+/// Why the etcd-manager of `manifest` is sure to fail at restoring a backup that etcd `version` made.
+pub fn why_cannot_restore(manifest: &Manifest, version: &str) -> Option<String> {
+    let minor = minor_of(version)?;
+    let has_minor = manifest.binaries.iter().any(|binary| minor_of(&binary.version) == Some(minor));
+    match (manifest.layout, version_for_restore(manifest, minor)) {
+        // Its image holds the binaries, and we cannot look inside.
+        (Layout::Bundled, _) => None,
+        _ if !has_minor => Some(format!("it has no etcd 3.{minor}")),
+        (_, Some(needed)) if !manifest.provides(needed) => {
+            Some(format!("it lacks etcd {needed}, which a restore uses"))
+        }
+        (Layout::InitContainers, _) if minor >= 6 => Some("its init containers copy no etcdutl".into()),
+        _ => None,
+    }
+}
+
 /// Why a stored manifest with image volumes is sure not to start on the group's next instance.
 pub fn why_next_instance_cannot_start(group: &Group, stored: &StoredGroup) -> Option<String> {
     let manifests = stored.manifests.iter().filter_map(|stored| stored.parsed.as_ref().ok());
-    let mut mounted =
-        manifests.filter(|manifest| manifest.layout == crate::manifest::Layout::ImageVolumes).peekable();
+    let mut mounted = manifests.filter(|manifest| manifest.layout == Layout::ImageVolumes).peekable();
     mounted.peek()?;
     let mut checks = mounted
         .map(|manifest| manager(manifest, ""))

@@ -118,9 +118,13 @@ impl Survey {
         self.members.iter().find(|member| member.etcd == etcd && member.group == *group)
     }
 
-    /// The member that says that it leads `etcd`.
+    /// The member that says that it leads `etcd`, unless another says so too.
     pub fn leader<'a>(&'a self, etcd: &'a str) -> Option<&'a Member> {
-        self.statuses(etcd).find(|(_, status)| status.is_leader()).map(|(member, _)| member)
+        let mut leaders = self.statuses(etcd).filter(|(_, status)| status.is_leader());
+        match (leaders.next(), leaders.next()) {
+            (Some((leader, _)), None) => Some(leader),
+            _ => None,
+        }
     }
 
     /// The alarms that any member of `etcd` reports.

@@ -141,8 +141,9 @@ async fn etcd_is_changing_until_a_complete_backup_shows_the_wanted_version() {
     let (old, new) = (r#"{"etcdVersion": "3.5.1"}"#, r#"{"etcdVersion":"3.6.0"}"#);
     let wanted = ("c/backups/etcd/main/control/etcd-cluster-spec", new);
     let before = ("c/backups/etcd/main/2026-01-01T00:00:00Z-000009/_etcd_backup.meta", old);
-    let snapshot = ("c/backups/etcd/main/2026-01-01T00:00:00Z-000009/etcd.backup.gz", "data");
-    let partial = ("c/backups/etcd/main/2026-01-02T00:00:00Z-000001/etcd.backup.gz", "data");
+    let large_enough = "data".repeat(100);
+    let snapshot = ("c/backups/etcd/main/2026-01-01T00:00:00Z-000009/etcd.backup.gz", &*large_enough);
+    let partial = ("c/backups/etcd/main/2026-01-02T00:00:00Z-000001/etcd.backup.gz", &*large_enough);
     let after = ("c/backups/etcd/main/2026-01-02T00:00:00Z-000001/_etcd_backup.meta", new);
     for (files, changing) in [
         (&[wanted][..], false),

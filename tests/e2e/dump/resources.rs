@@ -237,7 +237,7 @@ fn everything_is_saved_and_redacted() {
     assert_eq!(saved.file("cluster-info/shop/web/big.log").lines().count(), 14_000);
     let summary = saved.file("summary.md");
     for part in [
-        "## Validation\n\n- ",
+        "## Findings\n\n- ",
         "1 x node: kubelet",
         "## Restarting pods\n\n- shop/web: main restarted 4 time(s)",
         "Pod web (BackOff): login with password=REDACTED failed",

@@ -30,7 +30,7 @@ fn each_command_names_another_cloud_and_what_still_works() {
     lab.store().edit("config", |cluster| cluster["spec"]["cloudProvider"] = json!("gce"));
     // The lab's groups have subnets, and not the zones that GCE needs.
     let upgrade = "kops-validate upgrade --kops 1.35 --ignore gce-group-zones";
-    kubectl(lab, upgrade).run().exits(0).prints("kops rolling-update cluster lab.example.test --yes");
+    kubectl(lab, upgrade).run().exits(0).prints("kops reconcile cluster lab.example.test --yes");
     kubectl(lab, &format!("{upgrade} --state gs://state")).run().exits(2).says("gs:// stores").says("`-f`");
     for (store, named) in [("gs://state".into(), "gs:// stores"), (lab.store().url(), "runs on gce")] {
         let run = |args: &str| kubectl(lab, args).with("KOPS_STATE_STORE", &store).run();

@@ -81,6 +81,8 @@ fn a_real_snapshot_verifies_and_damaged_ones_are_refused() {
 
     remove(&lab, &format!("backups/etcd/main/{name}/_etcd_backup.meta"));
     etcd(&lab, &format!("restore {name} --yes")).run().exits(1).says("is not finished");
+    let too_old = lab.store().back_up("main", Duration::from_hours(1), "3.4.13");
+    etcd(&lab, &format!("restore {too_old} --yes")).run().exits(1).says("it has no etcd 3.4");
     etcd(&lab, "restore ../main --yes").run().exits(2).says("has no backup");
     assert_nothing_changed(&lab);
 }
@@ -97,7 +99,7 @@ fn a_restore_is_queued_from_the_store_alone_and_blocks_the_roll_until_it_is_canc
     assert_nothing_changed(&lab);
 
     for _ in 0..2 {
-        etcd(&lab, &format!("restore {name} --yes")).run().exits(0).prints("1. Restart etcd-manager");
+        etcd(&lab, &format!("restore {name} --yes")).run().exits(0).prints("2. Restart etcd-manager");
     }
     etcd(&lab, &format!("restore {other} --yes")).run().exits(1).says("already queued");
     let [(path, command)] = &commands()[..] else { panic!("{:?}", commands()) };

@@ -110,6 +110,9 @@ fn a_dead_member_of_events_is_seen_only_directly_and_stops_defrag_and_the_roll()
     let report = kubectl(&lab, "kops-validate -o json").run().exits(1).json();
     assert_eq!(column(&report["failures"], "name"), [&dead]);
     roll(&lab, "").run().exits(1).prints(&dead);
+    roll(&lab, "--force").run().exits(1).prints("replace it alone");
+    let alone = kubectl(&lab, &format!("kops-rolling-update --instance {dead} -o json")).run().json();
+    assert_eq!(alone["blockers"], json!([]));
     let refused = etcd(&lab, "defrag --yes").run().exits(1).says("member 1b of etcd events is not serving");
     assert_eq!(defragmented(&refused, "main"), [""; 0]);
 

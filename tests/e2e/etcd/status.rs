@@ -31,11 +31,15 @@ fn status_tells_which_members_serve() {
         json!([status["healthy"], main["name"], main["quorum"], main["canLose"], main["pendingRestore"]]),
         json!([true, "main", 2, 1, false])
     );
+    let own = &main["members"][1];
+    assert!(own["dbBytes"].as_u64() >= own["dbBytesInUse"].as_u64().max(Some(1)) && own["raftLag"].is_u64());
     let member = json!({
         "name": "1b", "group": CONTROL_PLANE[1], "node": second, "healthy": true,
         "layout": "init-containers", "nodeLayout": "init-containers", "managerVersion": "v3.0.20250917",
+        "leader": true, "raftLag": own["raftLag"], "quotaBytes": 1_u64 << 32,
+        "dbBytes": own["dbBytes"], "dbBytesInUse": own["dbBytesInUse"],
     });
-    assert_eq!(main["members"][1], member);
+    assert_eq!(*own, member);
 
     lab.fleet().set_etcd_fault(&second, Some(EtcdFault::Hidden));
     assert!(lab.pods_on(&second).iter().all(Object::is_ready));

@@ -65,7 +65,7 @@ pub(super) fn require_room(members: &[(&Member, &MemberStatus)]) -> Result<(), E
         Exit::No,
         format!(
             "the alarm of etcd {} stays: its member on {} still has {}, and its quota is {quota}. Delete objects that \
-             you do not need, or raise ETCD_QUOTA_BACKEND_BYTES in the etcd cluster's manager.env. Then run this again",
+             you do not need, and run this again",
             member.etcd,
             member.node,
             size::show(status.db_bytes)

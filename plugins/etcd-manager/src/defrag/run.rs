@@ -6,6 +6,7 @@ use jiff::Timestamp;
 use kops_cli::{Error, Exit, Stop, terminal};
 use kops_etcd::survey::Survey;
 use kops_model::{Fault, FaultKind, duration, size, snapshot::Snapshot, spec::EtcdCluster};
+use kops_retry::Backoff;
 use kops_roll::{HeldLock, Leases, Policy, event::Event};
 use tokio::time::{Instant, sleep};
 
@@ -17,6 +18,7 @@ use crate::{
 
 /// How long a member and its API server may take to serve again after their turn.
 const RECOVERY_TIMEOUT: Duration = Duration::from_mins(2);
+const RENEWAL_TIMEOUT: Duration = Duration::from_secs(15);
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
 
 fn stopped() -> Error {
@@ -131,7 +133,12 @@ impl Run<'_> {
         match self.lock {
             _ if self.stop.is_requested() => Err(stopped()),
             // A defragmentation outlasts the deadline of a write, so the lock is only checked before it.
-            Some(lock) => lock.write(async { Ok(()) }).await.map_err(failed),
+            // The last one may have held up its renewal.
+            Some(lock) => {
+                let backoff = Backoff::new(POLL_INTERVAL, POLL_INTERVAL).within(RENEWAL_TIMEOUT);
+                let is_late = |fault: &Fault| fault.kind == FaultKind::Transient;
+                backoff.retry(|| lock.write(async { Ok(()) }), is_late).await.map_err(failed)
+            }
             None if is_full => Ok(()),
             None => Err(Error::new(
                 Exit::No,

@@ -108,6 +108,7 @@ async fn connect(
     stop: &Stop,
 ) -> Result<(Connection, Option<String>), Error> {
     let connection = Connection::new(located.clone())
+        .without_keys()
         .with_alternative("`--dir DIR --k8s-resources` still saves what the Kubernetes API has");
     let specs =
         stop.or(async { Ok(tokio::time::timeout(flags.timeout / 2, connection.specs()).await) }).await?;

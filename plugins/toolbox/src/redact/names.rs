@@ -32,11 +32,13 @@ const SECRET_KINDS: &str = "existing from pull credentials tls password cert ca 
 /// After a credential's name, these say which one it is, or in what form.
 const QUALIFIERS: &str = "prod production staging stage dev development test qa live old new current previous primary \
     secondary backup admin root ro rw value values string data base b64 base64 hash hashed hex sha plain txt v";
-/// After a credential's name or below it, these say where it is or how it is used.
-const REFERENCES: &str = "file files filename path paths dir name names namespace arn ref refs from env cmd command \
-    issuer audience type kind mode method methods provider source backend class algorithm encoding format size length \
-    policy enabled enable disabled optional required allowed supported ttl timeout lifetime lifespan validity expiry \
-    expire expiration age interval seconds minutes ms count limit port label description version scope scopes prefix \
+/// After a credential's name or below it, these say where it is.
+const POINTERS: &str =
+    "file files filename path paths dir name names namespace arn ref refs port enabled ttl";
+/// These mostly say how it is used.
+const SETTINGS: &str = "from env cmd command issuer audience type kind mode method methods provider source backend class algorithm encoding format size length \
+    policy enable disabled optional required allowed supported timeout lifetime lifespan validity expiry \
+    expire expiration age interval seconds minutes ms count limit label description version scope scopes prefix \
     attribute connector authenticator strategy plugin dialog forgot expired reset stdin property selector encryption \
     variable var complexity message error";
 /// After a credential's name, these may say where it comes from, or what it is for.
@@ -111,16 +113,20 @@ fn of_last_word(words: &[String]) -> Hide {
 /// When to hide the value of a setting, a flag, a header or an environment variable with this name.
 pub(super) fn judge(name: &str) -> Hide {
     let (domain, name) = name.rsplit_once('/').unwrap_or(("", name));
-    let words = words(name);
+    let (words, is_variable) = (words(name), !name.contains(|c: char| c.is_ascii_lowercase()));
+    // A variable's name says less than a setting's, so more of them count.
+    let is_pointer = words.last().is_some_and(|word| is_in(POINTERS, word));
+    if is_variable && !is_pointer && (name.ends_with("_PASS") || name.contains("WEBHOOK")) {
+        return Hide::Always;
+    }
     let Some((end, hide)) =
         (1..=words.len()).rev().map(|end| (end, of_last_word(&words[..end]))).find(|it| it.1 != Hide::Never)
     else {
         return Hide::Never;
     };
     let (word, rest) = (words[end - 1].as_str(), &words[end..]);
-    let is_variable = !name.contains(|c: char| c.is_ascii_lowercase());
-    if rest.iter().any(|word| is_in(REFERENCES, word)) {
-        return Hide::Never;
+    if rest.iter().any(|word| is_in(SETTINGS, word) || is_in(POINTERS, word)) {
+        return if is_pointer || hide == Hide::IfRandom { Hide::Never } else { Hide::IfRandom };
     }
     if domain.ends_with("ingress.kubernetes.io") && word == "secret" {
         return Hide::IfRandom;
@@ -151,7 +157,8 @@ fn inherited(group: Hide, name: &str) -> Hide {
         return group;
     }
     match words(name).last() {
-        Some(word) if is_in(REFERENCES, word) => Hide::Never,
+        Some(word) if is_in(POINTERS, word) => Hide::Never,
+        Some(word) if is_in(SETTINGS, word) => Hide::IfRandom,
         // Beside a Secret's name, a key says which of its values is meant.
         Some(word) if is_in("key keys items id", word) => Hide::IfRandom,
         _ => group,
@@ -193,12 +200,12 @@ mod tests {
         let cases = [
             (
                 Hide::Always,
-                "db_password_prod dbPassword2 X-Api-Key SECRET_SAUCE STRIPE_KEY rootpw client-key-data password.txt",
+                "db_password_prod dbPassword2 X-Api-Key SECRET_SAUCE STRIPE_KEY PROXY_PASS SLACK_WEBHOOK_ALERTS rootpw client-key-data password.txt",
             ),
-            (Hide::IfRandom, "key existingSecret passwordKey token_github secret_id"),
+            (Hide::IfRandom, "key existingSecret passwordKey token_github secret_id API_TOKEN_BACKEND"),
             (
                 Hide::Never,
-                "secretName password_file TOKEN_TTL_SECONDS proxy_pass tokenizer kmsKeyId pod-template-hash",
+                "secretName password_file TOKEN_TTL proxy_pass tokenizer kmsKeyId pod-template-hash",
             ),
         ];
         for (expected, names) in cases {

@@ -191,6 +191,7 @@ impl Redactor {
             let is_group =
                 (value.is_object() || value.is_array()) && !in_schema && key != "additionalUserData";
             let group = if is_group { names::judge_group_within(position.group, key) } else { Hide::Never };
+            let group = if is_group && key.eq_ignore_ascii_case("value") { how } else { group };
             self.value(value, Position { in_schema, group, ..position });
         }
     }

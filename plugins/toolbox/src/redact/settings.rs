@@ -24,7 +24,7 @@ static LINK: LazyLock<Regex> = LazyLock::new(|| {
 });
 /// In quotes, also escaped ones as in JSON within JSON; in brackets; or else up to the next space.
 static VALUE: LazyLock<Regex> = LazyLock::new(|| {
-    let quoted = r#"\\+"(?:[^\\]|\\[^"])*|"(?:[^"\\]|\\.)*|'(?:[^']|'')*"#;
+    let quoted = r#"\\+"(?:[^\\]|\\[^"])*|\\+'(?:[^\\]|\\[^'])*|"(?:[^"\\]|\\.)*|'(?:[^']|'')*"#;
     let bracketed = r#"(?:\$?\{\{.*?(?:\}\}|$)|\$?\([^)]*\)?|\[[^\]]*\]?|\{[^}]*\}?|[a-z.]+[(\[]["']\w+["'][)\]])[^\s"']*"#;
     ascii(&format!(r#"^(?:{quoted}|{bracketed}|[^\s"']+(?:["']\w[^\s"']*)*)"#))
 });
@@ -162,7 +162,7 @@ impl<'a> Setting<'a> {
             return (is_tag && !has_children).then_some((0..end, Hide::Always));
         }
         let (quote, word) = (opening_quote(rest), VALUE.find(rest)?.end());
-        let (value, is_quoted) = (&rest[quote..word], quote > 0);
+        let (value, is_quoted) = (rest.get(quote..word)?, quote > 0);
         let is_password = names::is_password(self.name);
         let surely_if = |is_sure| Some((quote..word, if is_sure { Hide::Always } else { Hide::IfRandom }));
         match self.link {
@@ -191,7 +191,7 @@ impl<'a> Setting<'a> {
             Link::Assignment if self.link_text == b":" => {
                 let is_part_of_a_name = self.lead.last().is_some_and(|byte| b"/:@".contains(byte))
                     || self.lead.ends_with(b"${") && self.name == "secrets";
-                if is_part_of_a_name || !is_password && PORT_OR_TAG.is_match(value) {
+                if (is_part_of_a_name || PORT_OR_TAG.is_match(value)) && !is_password {
                     None
                 } else {
                     surely_if(true)

@@ -63,6 +63,7 @@ fn secret_lines() -> Vec<String> {
         format!("proxy_set_header X-Api-Key {MARK};"),
         format!("CREATE ROLE a WITH PASSWORD '{MARK}';"),
         format!("get(url, auth=(\"a\", \"{MARK}\"))"),
+        format!(r"login(password=\'a {MARK}\', token=\'\') /password:{MARK}"),
         format!("db_password_prod: {MARK}"),
         format!("curl -H 'Authorization: GenieKey {MARK}'"),
         format!("config: {{User:a Password:{MARK} Token:{MARK}}}"),
@@ -95,6 +96,17 @@ fn no_secret_survives_wherever_a_read_splits_it() {
                 [lines.feed(&text.as_bytes()[..at]), lines.feed(&text.as_bytes()[at..]), lines.finish()];
             assert_eq!(String::from_utf8(pieces.concat()).unwrap(), whole);
         }
+    }
+}
+
+#[test]
+fn no_mix_of_names_quotes_and_brackets_panics() {
+    let pieces = r#"password token key secrets name value Bearer <value> </name> :// @ = : => \ ' " """ ( ) [ ] { } ${ {{ , - | > é a 1 #"#;
+    let pieces: Vec<_> = pieces.split(' ').chain([" ", " ", "\n", "\n  "]).collect();
+    let (redactor, mut random) = (redactor(), fastrand::Rng::with_seed(1));
+    for _ in 0..3000 {
+        let text: String = (0..12).map(|_| pieces[random.usize(..pieces.len())]).collect();
+        assert_eq!(redactor.text(&text).matches('\n').count(), text.matches('\n').count(), "{text:?}");
     }
 }
 
@@ -160,6 +172,7 @@ fn credentials_in_workloads_and_specs_are_hidden() {
         "nodeTerminationHandler": {"webhookURL": MARK},
         "Tags": [{"Key": "db-password", "Value": MARK}],
         "userData": MARK,
+        "attributes": [{"key": "db.password", "value": {"stringValue": "a Marker"}}],
         "binaryData": {"a": BASE64_STANDARD.encode(MARK)},
     }));
 }

@@ -40,12 +40,17 @@ pub(super) fn is_harmless(value: &[u8]) -> bool {
 pub(super) fn looks_random(value: &[u8]) -> bool {
     let has = |bytes: &[u8], is_so: fn(&u8) -> bool| bytes.iter().any(is_so);
     let is_mixed = |run: &[u8]| has(run, u8::is_ascii_digit) && has(run, u8::is_ascii_alphabetic);
+    // A word such as `ec2launchtemplate` changes between letters and digits only twice.
+    let changes = |run: &[u8]| {
+        run.windows(2).filter(|pair| pair[0].is_ascii_digit() != pair[1].is_ascii_digit()).count()
+    };
+    let is_jumbled = |run: &[u8]| changes(run) > 2 || is_mixed(run) && has(run, u8::is_ascii_uppercase);
     let has_both_cases = has(value, u8::is_ascii_uppercase) && has(value, u8::is_ascii_lowercase);
     if value.starts_with(b"/") && !has_both_cases || value.windows(3).any(|part| part == b"://") {
         return false;
     }
     let is_one_word = !value.iter().any(|byte| b" /.:".contains(byte));
-    value.split(|byte| !byte.is_ascii_alphanumeric()).any(|run| run.len() >= 14 && is_mixed(run))
+    value.split(|byte| !byte.is_ascii_alphanumeric()).any(|run| run.len() >= 14 && is_jumbled(run))
         || value.len() >= 8 && is_one_word && has_both_cases && is_mixed(value)
         || UUID.is_match(value)
 }

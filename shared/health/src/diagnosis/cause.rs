@@ -136,6 +136,10 @@ impl Commands {
         format!("kops edit instancegroup {} {}", self.name, shell::quote(group.as_str()))
     }
 
+    fn get(&self) -> String {
+        format!("kops get cluster {} -o yaml", self.name)
+    }
+
     fn update(&self) -> String {
         format!("kops update cluster {}", self.name)
     }
@@ -164,7 +168,7 @@ fn in_the_cloud(cause: Cause, groups: &[&GroupName], is_starting: bool, commands
         Cause::BadImage => (
             format!(
                 "a bad image or node configuration. The machines of {listed} do not launch or do not boot. \
-                 Revert the last change, apply it, and replace them."
+                 If the errors above bear that out, revert the last change, apply it, and replace them."
             ),
             [mend(), vec![commands.replace(&only_these)]].concat(),
         ),
@@ -221,7 +225,17 @@ fn on_the_way(
         !has_healthy_target && running().any(|it| it.load_balancer.is_some_and(|it| it != NONE));
     let is_starting = is_starting(snapshot, machines);
     let renew = || commands.replace("--force --instance-group-roles=control-plane");
+    let balancer = snapshot.specs.cluster.spec.api.load_balancer.as_ref();
+    let has_own_certificate =
+        balancer.is_some_and(|it| it.ssl_certificate.as_ref().is_some_and(|it| !it.is_empty()));
     match evidence.contact {
+        Some(Contact::Answered(Some(expires))) if expires <= snapshot.taken && has_own_certificate => {
+            let explanation = format!(
+                "a certificate expired on {}. See first to the load balancer's own, spec.api.loadBalancer.sslCertificate.",
+                date(expires)
+            );
+            finding(Cause::CertificateExpired, &explanation, commands.get())
+        }
         Some(Contact::Answered(Some(expires))) if expires <= snapshot.taken => {
             let explanation = format!(
                 "the API's certificate expired on {}. A new or rebooted machine gets a new one.",
@@ -251,7 +265,7 @@ fn on_the_way(
                 Cause::ClosedRoute,
                 "a closed route from here. The control plane looks sound in the cloud. Check your VPN, proxy and \
              kubeconfig, and that spec.kubernetesApiAccess has your address.",
-                format!("kops get cluster {} -o yaml", commands.name),
+                commands.get(),
             )
         }
         _ if running().any(|machine| age(snapshot, machine).is_some_and(|age| age >= LONGEST_LIFETIME)) => {

@@ -6,14 +6,12 @@ const LAST_LINES: usize = 3;
 const MAX_LINE_CHARS: usize = 300;
 
 /// The kernel, systemd, cloud-init and kOps' boot script say these when a machine will not get further.
-const FATAL: [&str; 9] = [
+const FATAL: [&str; 7] = [
     "kernel panic",
     "unable to mount root",
     "emergency mode",
     "exec format error",
-    "no space left on device",
     "all downloads failed",
-    "failed to run module scripts",
     "failed to start kops-configuration",
     "failed to start run kops bootstrap",
 ];
@@ -25,10 +23,13 @@ fn is_fatal(line: &str) -> bool {
         || line.contains("nodeup") && ERROR_WORDS.iter().any(|word| line.contains(word))
 }
 
-/// nodeup tries again after an error, and systemd says this once it has succeeded.
+/// The boot script and nodeup both try again after an error. These lines show that they got past it.
 fn is_success(line: &str) -> bool {
     let line = line.to_lowercase();
-    line.contains("finished") && (line.contains("kops-configuration") || line.contains("kops bootstrap"))
+    line.contains("== running nodeup")
+        || line.contains("nodeup") && line.ends_with("success")
+        || line.contains("finished")
+            && (line.contains("kops-configuration") || line.contains("kops bootstrap"))
 }
 
 /// What a console shows.
@@ -66,7 +67,11 @@ mod tests {
 
         let mended =
             format!("{error}\n[  OK  ] Finished kops-configuration.service - Run kOps bootstrap (nodeup).");
-        for output in [mended.as_str(), "ACPI: failed to evaluate _OSC\n== Running nodeup ==", ""] {
+        for output in [
+            mended.as_str(),
+            "== Failed to download nodeup ==\n== Running nodeup ==\nACPI: failed to evaluate _OSC",
+            "",
+        ] {
             assert!(!Console::read(output).has_failed_to_boot, "{output}");
         }
     }

@@ -73,6 +73,7 @@ pub(super) async fn check(
 }
 
 /// Members that the API shows to be up, and that are down when asked. Replacing the only one may be the cure.
+/// But a run does not ask the members again, so it must replace no other.
 fn hidden_dead_members(plan: &Plan, snapshot: &Snapshot, survey: &Survey) -> Vec<Blocker> {
     let is_starting = |member: &Member| {
         let mut instances = snapshot.group(&member.group).into_iter().flat_map(|group| &group.instances);
@@ -84,13 +85,12 @@ fn hidden_dead_members(plan: &Plan, snapshot: &Snapshot, survey: &Survey) -> Vec
         .filter(|member| !is_starting(member))
         .filter_map(|member| Some((member, member.why_down()?)))
         .collect();
-    let is_cure = down.iter().all(|(member, _)| {
-        member.group == down[0].0.group
-            && plan.group(&member.group).is_some_and(|group| group.to_replace() > 0)
-    });
+    let replaced: Vec<_> =
+        plan.groups_to_replace().filter(|it| it.role == Role::ControlPlane).map(|it| &it.name).collect();
+    let is_cure = down.iter().all(|(member, _)| replaced == [&member.group]);
     let blockers = down.iter().map(|(member, why)| {
         let message = format!(
-            "the member of etcd {} on {} is not serving: {why}; mend or replace it first",
+            "the member of etcd {} on {} is not serving: {why}; mend it first, or replace it alone with --instance",
             member.etcd, member.node
         );
         Blocker::new(Kind::Etcd, &member.group, message)
@@ -99,15 +99,14 @@ fn hidden_dead_members(plan: &Plan, snapshot: &Snapshot, survey: &Survey) -> Vec
 }
 
 impl EtcdCheck {
-    /// Orders the control plane's groups: a dead member first, and the leader of `main` last. The leader then
-    /// changes only once, and each election stops all writes for a moment.
+    /// Puts the leader of `main` last among the control plane's groups. The leader then changes only once, and
+    /// each election stops all writes for a moment.
     pub(super) fn order_members(&self, plan: &mut Plan) {
         let leader = self.survey.leader("main").map(|member| &member.group);
-        let is_down = |name| self.survey.members.iter().any(|it| it.group == name && it.why_down().is_some());
         let places: Vec<_> =
             (0..plan.groups.len()).filter(|at| plan.groups[*at].role == Role::ControlPlane).collect();
         let mut ordered: Vec<_> = places.iter().map(|at| plan.groups[*at].clone()).collect();
-        ordered.sort_by_key(|group| (!is_down(group.name.clone()), Some(&group.name) == leader));
+        ordered.sort_by_key(|group| Some(&group.name) == leader);
         places.into_iter().zip(ordered).for_each(|(at, group)| plan.groups[at] = group);
     }
 }
@@ -115,8 +114,7 @@ impl EtcdCheck {
 fn queued_restore(restore: &QueuedRestore) -> Blocker {
     let message = format!(
         "a restore of backup {} is queued, and the next etcd leader would rewind the cluster to it; \
-         cancel it with `kubectl kops-etcd-manager restore --cancel`, which deletes {}, or to carry it out pass \
-         --ignore-blocker queued-restore",
+         carry it out first, or cancel it with `kubectl kops-etcd-manager restore --cancel`, which deletes {}",
         restore.backup, restore.url
     );
     Blocker::new(Kind::QueuedRestore, format!("etcd {}", restore.etcd), message)

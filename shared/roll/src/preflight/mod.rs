@@ -99,7 +99,10 @@ pub async fn make_steered_plan(
     }
     if plan.task() != Task::Rollback {
         let etcd = etcd::check(clients, &plan, &snapshot, depth).await;
-        etcd.order_members(&mut plan);
+        // The etcd migration selects exact instances, and has shown its own order.
+        if !plan.policy.selection.exact {
+            etcd.order_members(&mut plan);
+        }
         found.extend(etcd.blockers);
         skipped.extend(etcd.skipped);
     }
