@@ -1,5 +1,6 @@
 //! `cargo demo`: starts the lab with an outdated cluster, validates it, rolls it and checks it again.
-//! With `--keep` it leaves the cluster outdated and running, for trying the commands by hand.
+//! With `--keep` it leaves the cluster outdated and running, for trying the commands by hand. `--cloud`
+//! chooses another cloud than AWS.
 
 #![allow(clippy::print_stdout, reason = "the demo talks to a terminal")]
 
@@ -15,22 +16,32 @@ use std::{
     time::Duration,
 };
 
-use kops_lab::{Budget, Lab, Timing};
+use clap::Parser;
+use kops_lab::{Budget, Builder, Lab, Timing, clouds::CloudKind};
 
 const SHORT_DELAYS: &str = "--min-ready 1s --post-drain-delay 500ms";
 
+/// Try the plugins on a throwaway cluster
+#[derive(Parser)]
+#[command(name = "cargo demo")]
+struct Flags {
+    /// Leave the cluster outdated and running
+    #[arg(long)]
+    keep: bool,
+    /// The cloud to simulate
+    #[arg(long, default_value = "aws", value_parser = ["aws", "gce", "openstack", "hetzner"])]
+    cloud: String,
+}
+
 fn main() -> Result<(), Box<dyn Error>> {
-    let keep = match env::args().skip(1).collect::<Vec<_>>().as_slice() {
-        [] => false,
-        [flag] if flag == "--keep" => true,
-        _ => return Err("usage: cargo demo [--keep]".into()),
-    };
+    let Flags { keep, cloud } = Flags::parse();
     let profile = if cfg!(debug_assertions) { "dev" } else { "release" };
     let plugins = cargo::build(&["--profile", profile, "--bins", "--example", "demo"])?;
-    println!("Starting a Kubernetes control plane on loopback, with simulated AWS and kubelets...");
+    println!("Starting a Kubernetes control plane on loopback, with simulated {cloud} and kubelets...");
     let timing =
         Timing { boot: Duration::from_secs(2), pod_start: Duration::from_millis(500), ..Timing::default() };
-    let lab = Lab::builder()
+    let other_cloud = CloudKind::ALL.into_iter().find(|kind| kind.name() == cloud);
+    let lab = (other_cloud.into_iter().fold(Lab::builder(), Builder::cloud))
         .control_plane(3)
         .workers("nodes-a", 3)
         .workers("nodes-b", 3)
@@ -67,7 +78,9 @@ fn keep_running(lab: &Lab, plugins: &Path) -> Result<(), Box<dyn Error>> {
     let kubectl = PathBuf::from(lab.kubectl(plugins).get_program());
     let tools = kubectl.parent().ok_or("kubectl is in no folder")?;
     // Anything that could point a command at a real account is cleared first.
-    let mut script = String::from("unset $(env | sed -nE 's/^((AWS|S3|KOPS)_[A-Z0-9_]*)=.*/\\1/p')\n");
+    let mut script = String::from(
+        "unset $(env | sed -nE 's/^((AWS|S3|KOPS|GOOGLE|GCE|CLOUDSDK|STORAGE|OS|HCLOUD)_[A-Z0-9_]*)=.*/\\1/p')\n",
+    );
     for (name, value) in lab.env().into_iter().filter(|(name, _)| *name != "HOME") {
         script += &format!("export {name}='{value}'\n");
     }

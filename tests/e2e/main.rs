@@ -3,6 +3,7 @@
 #![allow(clippy::unwrap_used, reason = "a helper's panic is its test's failure")]
 
 mod access;
+mod clouds;
 mod dump;
 mod environment;
 mod etcd;

@@ -16,7 +16,7 @@ use kops_model::{
 };
 use kops_roll::{Policy, Selection, steering::Steering};
 
-use crate::{console::Hooks, roll::Job, until};
+use crate::{console::Hooks, kops::KopsFlags, roll::Job, until};
 
 #[derive(Debug, Args)]
 pub(crate) struct RollFlags {
@@ -95,8 +95,8 @@ pub(crate) struct RollFlags {
     pub(crate) run: RunFlags,
 }
 
-/// An empty check would always pass, as when a script's variable is not set.
-fn command(text: &str) -> Result<String, &'static str> {
+/// An empty command would always succeed, as when a script's variable is not set.
+pub(crate) fn command(text: &str) -> Result<String, &'static str> {
     if text.trim().is_empty() { Err("the command is empty") } else { Ok(text.into()) }
 }
 
@@ -144,6 +144,7 @@ impl RollbackFlags {
             exit_code: false,
             ignored: &[],
             hooks: Hooks::default(),
+            kops: None,
             summary: None,
             policy,
             steering,
@@ -182,6 +183,8 @@ pub(crate) struct RunFlags {
     #[arg(long, value_name = "BOOL", value_parser = boolean, action = ArgAction::Set, num_args = 0..=1, require_equals = true)]
     #[arg(default_value = "true", default_missing_value = "true", help_heading = "Overrides")]
     fail_on_validate_error: bool,
+    #[command(flatten)]
+    pub(crate) kops: KopsFlags,
     #[command(flatten)]
     pub(crate) cluster: ClusterFlags,
 }
@@ -243,6 +246,7 @@ impl RunFlags {
                 check: None,
                 timeout: self.hook_timeout,
             },
+            kops: Some(&self.kops),
             summary: None,
             policy,
             steering: Steering::default(),

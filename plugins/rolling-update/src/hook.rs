@@ -14,7 +14,7 @@ pub(crate) struct Occasion<'a> {
     pub(crate) hook: &'static str,
     pub(crate) cluster: &'a str,
     pub(crate) group: &'a GroupName,
-    /// Absent for the check, which is about a whole group.
+    /// Absent for the check and the refill, which are about a whole group.
     pub(crate) replacement: Option<&'a Replacement>,
 }
 

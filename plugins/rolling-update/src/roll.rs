@@ -5,6 +5,7 @@ use std::{path::Path, sync::Arc};
 use jiff::Timestamp;
 use kops_cli::{Error, Exit, Stop, flags::ClusterFlags, output::Format, progress, terminal};
 use kops_cluster::{Connection, Live, Located};
+use kops_provider::Refiller;
 use kops_roll::{
     Depth, Plan, Policy,
     blocker::Kind,
@@ -16,7 +17,8 @@ use tokio::time::Instant;
 use crate::{
     closing,
     console::{Console, Hooks},
-    preview, rollback_preview,
+    kops::KopsFlags,
+    preview, refill, rollback_preview,
     summary::SummaryFile,
 };
 
@@ -29,6 +31,8 @@ pub(crate) struct Job<'a> {
     pub(crate) exit_code: bool,
     pub(crate) ignored: &'a [Kind],
     pub(crate) hooks: Hooks<'a>,
+    /// Absent for a rollback, which launches nothing.
+    pub(crate) kops: Option<&'a KopsFlags>,
     pub(crate) summary: Option<&'a Path>,
     pub(crate) policy: Policy,
     pub(crate) steering: Steering,
@@ -43,13 +47,14 @@ pub(crate) fn connect(located: Arc<Located>) -> Connection {
 /// Opens the cluster and makes the plan for `policy`.
 pub(crate) async fn make_plan(
     located: Arc<Located>,
+    refiller: Option<Arc<dyn Refiller>>,
     policy: Policy,
     steering: Steering,
     depth: Depth,
 ) -> Result<(Live, Plan), Error> {
     let spinner = terminal::bar("{spinner} {wide_msg}", 0, None);
     spinner.set_message(format!("Reading cluster {}", terminal::one_line(&located.name)));
-    let connection = connect(located);
+    let connection = refiller.into_iter().fold(connect(located), Connection::with_refiller);
     let live = connection.open_for_roll(policy.cloud_only).await?;
     let (clients, specs) = (live.clients(), live.specs.clone());
     let mut plan =
@@ -57,6 +62,13 @@ pub(crate) async fn make_plan(
     plan.skipped.extend(connection.skipped_without_store());
     plan.skipped.sort();
     Ok((live, plan))
+}
+
+impl Job<'_> {
+    pub(crate) async fn make_plan(&self, located: Arc<Located>, depth: Depth) -> Result<(Live, Plan), Error> {
+        let refiller = refill::refiller(self, &located);
+        make_plan(located, refiller, self.policy.clone(), self.steering.clone(), depth).await
+    }
 }
 
 pub(crate) async fn run(job: Job<'_>, stop: Stop) -> Result<Exit, Error> {
@@ -116,8 +128,7 @@ async fn prepare(job: &Job<'_>) -> Result<(Live, Plan), Error> {
     let depth = if job.yes { Depth::Complete } else { Depth::Preview };
     let mut has_interrupted = false;
     loop {
-        let (live, mut plan) =
-            make_plan(job.cluster.locate(false)?, job.policy.clone(), job.steering.clone(), depth).await?;
+        let (live, mut plan) = job.make_plan(job.cluster.locate(false)?, depth).await?;
         plan.ignore_blockers(job.ignored);
         let running = plan.blockers().into_iter().find(|blocker| blocker.kind == Kind::Running);
         let (Some(running), true) = (running, job.yes && job.steering.rollback) else {

@@ -51,9 +51,14 @@ struct Status<'a> {
 pub(crate) async fn run(flags: &Flags) -> Result<Exit, Error> {
     // What an abort would clean up is exactly what a roll has left.
     let policy = Policy { selection: Selection { abort: true, ..Selection::default() }, ..Policy::default() };
-    let (_, plan) =
-        crate::roll::make_plan(flags.cluster.locate(false)?, policy, Steering::default(), Depth::Preview)
-            .await?;
+    let (_, plan) = crate::roll::make_plan(
+        flags.cluster.locate(false)?,
+        None,
+        policy,
+        Steering::default(),
+        Depth::Preview,
+    )
+    .await?;
     let status = Status::of(&plan);
     if let (State::Idle, Some(lock)) = (status.state, plan.skipped.iter().find(|it| it.check == LOCK_CHECK)) {
         return Err(Error::new(

@@ -13,9 +13,12 @@ use kops_model::{
 use kops_provider::Provider;
 
 use crate::{
-    api_access::ApiAccess,
+    api_access::{ApiAccess, ApiTls},
     aws::{self, Aws},
+    gce::Gce,
+    hetzner::Hetzner,
     inventory::Inventory,
+    openstack::OpenStack,
     options::ConnectOptions,
 };
 
@@ -25,6 +28,12 @@ use crate::{
 pub enum Cloud {
     /// Amazon Web Services.
     Aws(Aws),
+    /// Google Compute Engine.
+    Gce(Arc<Gce>),
+    /// Hetzner Cloud.
+    Hetzner(Arc<Hetzner>),
+    /// OpenStack.
+    OpenStack(Arc<OpenStack>),
 }
 
 /// kOps' name for the cloud of a cluster whose spec names none, or that has no store.
@@ -37,6 +46,13 @@ type Connect = for<'a> fn(ConnectOptions<'a>) -> BoxFuture<'a, Result<Cloud, Fau
 fn connector(name: &str) -> Option<Connect> {
     match name {
         "aws" => Some(|options| Box::pin(async { Aws::connect(options).await.map(Cloud::Aws) })),
+        "gce" => Some(|options| Box::pin(async move { Ok(Cloud::Gce(Gce::connect(&options)?.into())) })),
+        "hetzner" => {
+            Some(|options| Box::pin(async move { Ok(Cloud::Hetzner(Hetzner::connect(&options)?.into())) }))
+        }
+        "openstack" => Some(|options| {
+            Box::pin(async move { Ok(Cloud::OpenStack(OpenStack::connect(&options)?.into())) })
+        }),
         _ => None,
     }
 }
@@ -49,8 +65,13 @@ impl Cloud {
 
     /// What the spec says about the way to the cluster's API. It needs no connection.
     pub fn api_access(cluster: &Cluster) -> ApiAccess {
-        // kOps accepts the settings that this reads only on AWS.
-        aws::api_access(cluster)
+        match cluster.cloud().unwrap_or(DEFAULT_CLOUD) {
+            "aws" => aws::api_access(cluster),
+            other => ApiAccess {
+                cloud_knows_host: Self::supports(other) && cluster.spec.api.load_balancer.is_some(),
+                tls: ApiTls::PassedThrough,
+            },
+        }
     }
 
     /// Makes clients for the cluster's cloud. Fails if that is not supported, or its settings cannot be used.
@@ -58,10 +79,9 @@ impl Cloud {
         let name = options.specs.cluster.cloud().unwrap_or(DEFAULT_CLOUD);
         match connector(name) {
             Some(connect) => connect(options).await,
-            None => {
-                Err(options
-                    .rejected_with_alternative(&format!("it runs on {name}, and only AWS is supported")))
-            }
+            None => Err(options.rejected_with_alternative(&format!(
+                "it runs on {name}, and only AWS, GCE, Hetzner and OpenStack are supported"
+            ))),
         }
     }
 
@@ -69,6 +89,9 @@ impl Cloud {
     pub fn provider(&self, specs: Arc<Specs>) -> Arc<dyn Provider + Send + Sync> {
         match self {
             Self::Aws(aws) => aws.provider(specs),
+            Self::Gce(gce) => gce.clone(),
+            Self::Hetzner(hetzner) => hetzner.clone(),
+            Self::OpenStack(openstack) => openstack.clone(),
         }
     }
 
@@ -77,6 +100,9 @@ impl Cloud {
     pub fn api_host<'a>(&'a self, cluster: &'a Cluster) -> BoxFuture<'a, Result<Option<String>, Fault>> {
         match self {
             Self::Aws(aws) => Box::pin(aws.0.api_host(cluster)),
+            Self::Gce(gce) => Box::pin(gce.api_host()),
+            Self::Hetzner(hetzner) => Box::pin(hetzner.api_host()),
+            Self::OpenStack(openstack) => Box::pin(openstack.api_host()),
         }
     }
 
@@ -85,6 +111,9 @@ impl Cloud {
     pub fn inventory(&self) -> Option<&dyn Inventory> {
         match self {
             Self::Aws(aws) => Some(&*aws.0),
+            Self::Gce(gce) => Some(&**gce),
+            Self::Hetzner(hetzner) => Some(&**hetzner),
+            Self::OpenStack(openstack) => Some(&**openstack),
         }
     }
 }

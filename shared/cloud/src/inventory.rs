@@ -2,9 +2,12 @@
 
 use futures::future::LocalBoxFuture;
 use kops_model::{Fault, InstanceId};
-use serde_json::Value;
+use serde_json::{Value, json};
 
-use crate::hosts::{Host, Hosts};
+use crate::{
+    hosts::{Host, Hosts},
+    json,
+};
 
 /// What a dump asks of a cloud.
 pub trait Inventory {
@@ -20,6 +23,16 @@ pub trait Inventory {
 
     /// The key and value that kOps' listing has for this kind besides its `resources`, such as `subnets`.
     fn listing_section(&self, kind: Kind, found: &[Resource]) -> Option<(&'static str, Value)>;
+
+    /// The entry for a resource among the `resources` of kOps' listing, if it has one.
+    fn listing_entry(&self, kind: Kind, resource: Resource) -> Option<Value> {
+        Some(json!({"id": resource.id, "type": kind.listed_as?, "raw": resource.raw}))
+    }
+
+    /// Whether [`Inventory::console`] can work.
+    fn has_consoles(&self) -> bool {
+        true
+    }
 
     /// All that the cloud keeps of an instance's console output.
     fn console<'a>(&'a self, id: &'a InstanceId) -> LocalBoxFuture<'a, Result<String, Fault>>;
@@ -64,4 +77,38 @@ pub enum Progress {
     Blocked(Kind, Kind),
     /// The running instances. It comes again once their users are known.
     Running(Vec<Host>),
+}
+
+/// Lists the kinds of a cloud whose API gives JSON. Each kind fails by itself.
+pub(crate) struct Lister<'a> {
+    pub(crate) detailed: bool,
+    pub(crate) report: &'a dyn Fn(Progress),
+}
+
+impl Lister<'_> {
+    /// Runs `read` if its kind is wanted, and reports the result. `id` is the field that names a resource.
+    pub(crate) async fn list(
+        &self,
+        kind: Kind,
+        id: &str,
+        read: LocalBoxFuture<'_, Result<Vec<Value>, Fault>>,
+    ) {
+        if kind.listed_as.is_none() && !self.detailed {
+            return;
+        }
+        (self.report)(Progress::Asked(kind));
+        let resource = |raw: Value| Resource { id: json::scalar(&raw[id]).unwrap_or_default(), raw };
+        let mut found = read.await.map(|all| Vec::from_iter(all.into_iter().map(resource)));
+        if let Ok(found) = &mut found {
+            found.sort_by(|a, b| a.id.cmp(&b.id));
+        }
+        (self.report)(Progress::Answered(kind, found));
+    }
+
+    /// Reports those of `hosts` that run.
+    pub(crate) fn running(&self, hosts: impl Iterator<Item = Host>) {
+        let mut running: Vec<_> = hosts.filter(|host| host.running).collect();
+        running.sort_by(|a, b| a.id.cmp(&b.id));
+        (self.report)(Progress::Running(running));
+    }
 }

@@ -15,7 +15,7 @@ use kops_model::{
     Contact, Fault, FaultKind, Skipped,
     spec::{Cluster, Specs},
 };
-use kops_provider::Provider;
+use kops_provider::{Provider, Refiller};
 use kops_store::{SpecFiles, Store};
 use tokio::sync::OnceCell;
 
@@ -41,6 +41,7 @@ pub struct Connection {
     /// Whether validation may read the CAs in the store.
     pub(crate) reads_keys: bool,
     alternative: &'static str,
+    refiller: Option<Arc<dyn Refiller>>,
 }
 
 /// The value in `cell`. Only the first caller awaits `open`.
@@ -72,12 +73,18 @@ impl Connection {
             ca_expiries,
             reads_keys: true,
             alternative,
+            refiller: None,
         }
     }
 
     /// Sets the advice that the user gets if the cluster's cloud or store is not supported.
     pub fn with_alternative(self, alternative: &'static str) -> Self {
         Self { alternative, ..self }
+    }
+
+    /// Sets what creates machines where the cloud does not.
+    pub fn with_refiller(self, refiller: Arc<dyn Refiller>) -> Self {
+        Self { refiller: Some(refiller), ..self }
     }
 
     /// Keeps validation from reading the CAs in the store. It then skips their expiry, and does not ask etcd itself.
@@ -150,7 +157,9 @@ impl Connection {
         Box::pin(async {
             let specs = self.specs().await?;
             let provider_ids = Box::pin(async { self.provider_ids().await.unwrap_or_default() });
-            Cloud::connect(ConnectOptions::new(&specs, &self.sessions, self.alternative, provider_ids)).await
+            let documents = || self.spec_files.get().map(SpecFiles::documents).unwrap_or_default();
+            let options = ConnectOptions::new(&specs, &self.sessions, self.alternative, provider_ids);
+            Cloud::connect(options.with_documents(&documents).with_refiller(self.refiller.clone())).await
         })
     }
 

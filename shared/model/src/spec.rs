@@ -9,7 +9,10 @@ use std::{collections::BTreeMap, fmt, str::FromStr};
 use serde::{Deserialize, Deserializer, Serialize, de};
 
 use self::taint_fields::TaintFields;
-pub use self::{details::GroupDetails, edits::UnappliedEdits};
+pub use self::{
+    details::{GroupDetails, SpecDocuments},
+    edits::UnappliedEdits,
+};
 #[allow(deprecated, reason = "its released path")]
 pub use crate::compat::region_of_zone;
 use crate::{GroupName, yaml, yaml::or_default};

@@ -11,9 +11,11 @@ mod launches;
 mod obstacles;
 mod parts;
 mod provider;
+mod refiller;
 
 pub use async_trait::async_trait;
 pub use launches::{LaunchComparison, LaunchQuery};
 pub use obstacles::{Depth, Findings, GroupWork, Obstacle, ObstacleKind};
 pub use parts::{Diagnostics, LoadBalancers, Surges};
 pub use provider::{PendingRemoval, Provider, Reading, Removal, UserDataSource, unsupported};
+pub use refiller::Refiller;

@@ -74,4 +74,6 @@ pub enum ObstacleKind {
     NoReplacement,
     /// The instance may not be terminated.
     TerminationProtection,
+    /// Nothing is known to create the replacements.
+    NoRefill,
 }

@@ -16,6 +16,19 @@ pub(crate) struct Location {
     pub(crate) url: String,
 }
 
+impl Location {
+    /// Its name in a bucket. A doubled or trailing slash would be a part of that, so those are dropped.
+    pub(crate) fn key(&self) -> String {
+        self.path.split('/').filter(|part| !part.is_empty()).collect::<Vec<_>>().join("/")
+    }
+
+    /// What the names of this folder's children begin with.
+    pub(crate) fn prefix(&self) -> String {
+        let key = self.key();
+        if key.is_empty() { key } else { key + "/" }
+    }
+}
+
 /// A file as it was read.
 pub(crate) struct Object {
     pub(crate) bytes: Vec<u8>,

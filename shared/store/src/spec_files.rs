@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use kops_model::{
     Fault, FaultKind, GroupName, Role,
-    spec::{Cluster, GroupDetails, UnappliedEdits},
+    spec::{Cluster, GroupDetails, SpecDocuments, UnappliedEdits},
     yaml,
 };
 use serde_json::Value;
@@ -22,6 +22,15 @@ pub struct SpecFiles {
 }
 
 impl SpecFiles {
+    /// The files, parsed.
+    pub fn documents(&self) -> SpecDocuments {
+        let mut documents = SpecDocuments::default();
+        documents.cluster = document(&self.cluster).unwrap_or_default();
+        let groups = self.groups.iter().map(|(name, _, bytes)| Some((name.clone(), document(bytes).ok()?)));
+        documents.groups.extend(groups.flatten());
+        documents
+    }
+
     /// The further fields of each group.
     pub fn group_details(&self) -> BTreeMap<GroupName, GroupDetails> {
         let mut details = BTreeMap::new();

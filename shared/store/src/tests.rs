@@ -97,8 +97,8 @@ async fn a_cluster_needs_groups_and_a_name_that_stays_in_the_store() {
 #[test]
 fn an_unsupported_store_is_refused_with_what_still_works() {
     let sessions = Sessions::default();
-    let text = Store::new("gs://bucket", &sessions).unwrap_err().to_string();
-    assert!(text.contains("gs://bucket") && text.contains("not supported"), "{text}");
+    let text = Store::new("azureblob://bucket", &sessions).unwrap_err().to_string();
+    assert!(text.contains("azureblob://bucket") && text.contains("not supported"), "{text}");
     assert_eq!(Store::new("s3:///prefix", &sessions).unwrap_err().cause, "it names no bucket");
 }
 

@@ -51,9 +51,13 @@ fn an_unknown_cluster_comes_with_the_nearest_name() {
 #[test]
 fn another_cloud_and_its_store_point_to_what_still_works() {
     let account = Account::new();
-    assert_both_refuse(&account, "--state gs://state", &["gs:// stores are not supported", "--no-cloud"]);
-    account.store_cluster("gce");
-    assert_both_refuse(&account, "", &["it runs on gce, and only AWS is supported", "--no-cloud"]);
+    assert_both_refuse(
+        &account,
+        "--state azureblob://state",
+        &["azureblob:// stores are not supported", "--no-cloud"],
+    );
+    account.store_cluster("azure");
+    assert_both_refuse(&account, "", &["it runs on azure, and only AWS is supported", "--no-cloud"]);
 }
 
 #[test]

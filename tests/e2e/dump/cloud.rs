@@ -209,11 +209,11 @@ fn with_the_store_down_the_listing_still_comes() {
 #[test]
 fn another_cloud_is_one_failure_that_names_it() {
     let cloud = Cloud::new();
-    cloud.account.store_cluster("gce");
-    cloud.list("").run().exits(2).says("it runs on gce");
+    cloud.account.store_cluster("azure");
+    cloud.list("").run().exits(2).says("it runs on azure");
     cloud.save("--dir d").run().exits(0);
     assert_eq!(cloud.items("failed"), ["cloud"]);
-    assert_eq!(cloud.read("kops/cluster.yaml")["spec"]["cloudProvider"], "gce");
+    assert_eq!(cloud.read("kops/cluster.yaml")["spec"]["cloudProvider"], "azure");
 }
 
 #[test]

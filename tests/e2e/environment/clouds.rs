@@ -1,4 +1,4 @@
-//! Stores and clouds other than AWS' own.
+//! S3-compatible stores, and the clouds that are not supported.
 
 use serde_json::json;
 
@@ -27,28 +27,31 @@ fn each_s3_compatible_scheme_is_read_at_s3_endpoint() {
 #[test]
 fn each_command_names_another_cloud_and_what_still_works() {
     let lab = &small_frozen_lab();
-    lab.store().edit("config", |cluster| cluster["spec"]["cloudProvider"] = json!("gce"));
-    // The lab's groups have subnets, and not the zones that GCE needs.
-    let upgrade = "kops-validate upgrade --kops 1.35 --ignore gce-group-zones";
-    kubectl(lab, upgrade).run().exits(0).prints("kops reconcile cluster lab.example.test --yes");
-    kubectl(lab, &format!("{upgrade} --state gs://state")).run().exits(2).says("gs:// stores").says("`-f`");
-    for (store, named) in [("gs://state".into(), "gs:// stores"), (lab.store().url(), "runs on gce")] {
-        let run = |args: &str| kubectl(lab, args).with("KOPS_STATE_STORE", &store).run();
+    let run = |args: &str, store: &str| kubectl(lab, args).with("KOPS_STATE_STORE", store).run();
+    let names_what_works = |store: &str, named: &str| {
         for (args, alternative) in [
             ("kops-validate", "--no-cloud"),
             ("kops-rolling-update", "`kops rolling-update cluster`"),
             ("kops-etcd-manager status", "`migrate -f`"),
         ] {
-            run(args).exits(2).says(named).says(alternative);
+            run(args, store).exits(2).says(named).says(alternative);
         }
-        run("kops-toolbox dump").says(named).says("`--dir DIR --k8s-resources`");
-        run("kops-validate --no-cloud").exits(0);
+        run("kops-toolbox dump", store).says(named).says("`--dir DIR --k8s-resources`");
+        run("kops-validate --no-cloud", store).exits(0);
+    };
+    names_what_works("azureblob://state", "azureblob:// stores");
+    for cloud in ["azure", "scaleway", "digitalocean"] {
+        lab.store().edit("config", |cluster| cluster["spec"]["cloudProvider"] = json!(cloud));
+        names_what_works(&lab.store().url(), &format!("runs on {cloud}"));
     }
+    let upgrade = "kops-validate upgrade --kops 1.35";
+    kubectl(lab, upgrade).run().exits(0).prints("kops reconcile cluster lab.example.test --yes");
+    run(upgrade, "azureblob://state").exits(2).says("azureblob:// stores").says("`-f`");
     let (folder, config) = (lab.home().join("dump"), lab.no_ssh());
     let (dir, config) = (folder.display(), config.display());
     kubectl(lab, &format!("kops-toolbox dump --k8s-resources --dir {dir} --ssh-config {config}"))
         .run()
         .exits(0)
-        .says("runs on gce");
+        .says("runs on digitalocean");
     assert!(folder.join("cluster-info").is_dir());
 }

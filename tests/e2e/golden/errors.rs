@@ -33,7 +33,7 @@ fn a_cluster_that_cannot_be_used_gets_its_golden_errors() {
         }
     };
 
-    record("An unsupported store", &|command| command.with("KOPS_STATE_STORE", "gs://state"));
+    record("An unsupported store", &|command| command.with("KOPS_STATE_STORE", "azureblob://state"));
     record("A cluster that the store does not have", &|command| {
         command.with("KOPS_CLUSTER_NAME", "lab.exmple.test")
     });
@@ -56,7 +56,7 @@ fn a_cluster_that_cannot_be_used_gets_its_golden_errors() {
             lab.store().edit(file, |cluster| cluster["spec"][field] = value.clone());
         }
     };
-    edit_spec("cloudProvider", json!("gce"));
+    edit_spec("cloudProvider", json!("azure"));
     record("Another cloud", &|command| command);
 
     edit_spec("cloudProvider", json!("aws"));

@@ -63,7 +63,12 @@ fn under_a_prefix(call: &Call) -> Call {
 
 fn assert_allowed(calls: &[Call]) {
     let statements = statements();
-    for call in calls.iter().flat_map(|call| [call.clone(), under_a_prefix(call)]) {
+    // The policy leaves out etcd's key on purpose. The plan then says that it could not ask etcd itself.
+    let is_for_key =
+        |call: &&Call| call.params.get("Key").is_some_and(|key| key.contains("/etcd-clients-ca/"));
+    for call in
+        calls.iter().filter(|call| !is_for_key(call)).flat_map(|call| [call.clone(), under_a_prefix(call)])
+    {
         assert!(statements.iter().any(|statement| allows(statement, &call)), "not allowed: {call:?}");
     }
 }
@@ -117,7 +122,11 @@ fn the_policy_allows_every_call_of_a_failed_a_finished_and_an_aborted_roll_and_n
     let hooked = lab.asg("hooked");
     lab.aws()
         .with(|world| world.group(&hooked).termination_hook = Some(("hook".into(), Duration::from_hours(1))));
-    for file in ["control/etcd-cluster-spec", "2025-01-01T00:00:00Z-000001/_etcd_backup.meta"] {
+    for file in [
+        "control/etcd-cluster-spec",
+        "control/etcd-cluster-created",
+        "2025-01-01T00:00:00Z-000001/_etcd_backup.meta",
+    ] {
         lab.store().write(&format!("backups/etcd/main/{file}"), r#"{"etcdVersion": "3.5.21"}"#);
     }
 

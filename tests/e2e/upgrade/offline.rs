@@ -97,7 +97,7 @@ fn a_cluster_s_name_stays_text_in_commands_and_in_markdown() {
     let spec = cluster(34).replace("a.example.com", "'a; $(id) <img src=x>'");
     let run = upgrade(&spec, "-f cluster.yaml --kops 1.35 -o markdown").exits(0);
     run.prints("kubectl kops-rolling-update reconcile 'a; $(id) <img src=x>' --yes")
-        .prints(r"## Upgrading a; $(id) \<img src=x\>");
+        .prints("## Upgrading a; $(id) &lt;img src=x>");
 }
 
 #[test]

@@ -23,7 +23,10 @@ fn without_the_cloud_a_kubeconfig_is_enough() {
         command.run()
     };
     let report = run().exits(0).json();
-    assert_eq!(column(&report["skipped"], "check"), ["cloud", "state store"]);
+    assert_eq!(
+        column(&report["skipped"], "check"),
+        ["cloud", "etcd's leader, size and alarms", "state store"]
+    );
     assert_eq!(report["nodes"].each().count(), 3);
 
     let node = &lab.instances("nodes")[0];
@@ -62,7 +65,12 @@ fn the_rights_of_kops_are_enough() {
     let args = format!("--kubeconfig {} -o json", kubeconfig.display());
     // The API server takes a moment to honour a new binding.
     let report = validate(lab, &format!("{args} --wait 90s --interval 100ms")).exits(0).json();
-    let in_kubernetes = ["critical workloads without pods", "etcd through each API server"];
+    let in_kubernetes = [
+        "critical workloads without pods",
+        "etcd through each API server",
+        "etcd's leader, size and alarms",
+        "whether etcd stores writes",
+    ];
     assert_eq!(column(&report["skipped"], "check"), in_kubernetes);
 
     let asg = lab.asg("nodes");
@@ -72,7 +80,9 @@ fn the_rights_of_kops_are_enough() {
         world.group(&asg).desired = 3;
     });
     let report = validate(lab, &args).exits(1).json();
-    assert_eq!(column(&report["skipped"], "check"), [in_kubernetes[0], in_kubernetes[1], "launch errors"]);
+    let mut expected = Vec::from(in_kubernetes);
+    expected.insert(3, "launch errors");
+    assert_eq!(column(&report["skipped"], "check"), expected);
     let answered = lab.aws().with(|world| world.calls.clone()).into_iter().filter(|call| call.status == 200);
     let used: BTreeSet<_> = answered.map(|call| call.iam_action()).collect();
     let of_kops = [
@@ -93,10 +103,14 @@ fn three_hundred_nodes_take_a_few_reads_while_every_third_call_is_throttled() {
     assert_eq!(validate(&lab, "-o json").exits(0).json()["nodes"].each().count(), 301);
 
     let calls = lab.aws().with(|world| world.calls.clone());
-    let (answered, throttled): (Vec<_>, Vec<_>) = calls.iter().partition(|call| call.status == 200);
+    let (answered, throttled): (Vec<_>, Vec<_>) =
+        calls.iter().partition(|call| matches!(call.status, 200 | 404));
     let (store, cloud): (Vec<_>, Vec<_>) = answered.into_iter().partition(|call| call.service == "s3");
+    let (keys, store): (Vec<_>, Vec<_>) =
+        store.into_iter().partition(|call| call.params.values().any(|value| value.contains("/pki/")));
     assert_eq!(throttled.len(), calls.len() / 3);
     assert_eq!(store.len(), 2 + 31, "the cluster, the listing and each group");
+    assert!(keys.len() <= 16, "each CA is read once: {keys:?}");
     assert_eq!(cloud.len(), 3, "groups, instances and templates: {cloud:?}");
     assert!(lab.front().requests().len() < 12, "{:?}", lab.front().requests());
 }

@@ -7,6 +7,7 @@ use anyhow::Context;
 use serde_json::Value;
 
 use crate::aws::{self, GroupSetup};
+use crate::clouds::CloudKind;
 use crate::machine::Machines;
 use crate::{Lab, Machine, Role, or_panic};
 
@@ -55,6 +56,8 @@ pub(crate) struct KopsTraits {
     pub slow_detaches: bool,
     pub targets_await_nodes: bool,
     pub lingering_nodes: bool,
+    /// Absent on AWS.
+    pub cloud: Option<CloudKind>,
 }
 
 /// How much of a lab is real, besides one etcd, one API server and the controllers.
@@ -104,6 +107,7 @@ impl Builder {
                 slow_detaches: true,
                 targets_await_nodes: true,
                 lingering_nodes: false,
+                cloud: None,
             },
             machines: None,
             shape: Shape::Simulated,
@@ -200,6 +204,7 @@ impl Builder {
             slow_detaches: false,
             targets_await_nodes: false,
             lingering_nodes: false,
+            cloud: self.kops_traits.cloud,
         };
         self
     }
@@ -251,6 +256,17 @@ impl Builder {
     pub fn machines(mut self, list: impl Fn() -> Vec<Machine> + Send + Sync + 'static) -> Self {
         self.machines = Some(Arc::new(list));
         self.local_store()
+    }
+
+    /// Runs the cluster on another cloud than AWS, with that cloud's kind of store. See [`Lab::cloud`].
+    ///
+    /// A Node is named like its machine. The recorder allows one missing node, since no group surges by default.
+    pub fn cloud(mut self, kind: CloudKind) -> Self {
+        self.kops_traits.cloud = Some(kind);
+        // What matters on GCE is that a Node outlives its machine.
+        self.kops_traits.lingering_nodes |= kind == CloudKind::Gce;
+        self.local_store = kind != CloudKind::Hetzner;
+        self
     }
 
     /// Waits for a slot, starts the lab and returns once it is healthy. Panics if it cannot.

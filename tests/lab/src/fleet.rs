@@ -72,6 +72,8 @@ pub(crate) struct Host {
     pub machine: Machine,
     pub faults: Faults,
     pub joined: bool,
+    /// Whether an earlier machine had its name. Only their addresses tell the two apart.
+    pub is_namesake: bool,
     /// The version that its kubelet reports, if it is not the lab's own.
     pub kubelet: Option<String>,
     /// Wakes the kubelet after each change that concerns it.
@@ -270,7 +272,9 @@ impl Fleet {
         let mut new = Vec::new();
         self.change(|state| {
             for machine in machines.iter().filter(|machine| machine.role != Role::Bastion) {
-                if !state.hosts.contains_key(&machine.id) {
+                let known = state.hosts.get_mut(&machine.id);
+                if known.as_ref().is_none_or(|host| host.machine.address != machine.address) {
+                    known.into_iter().for_each(|host| self.set_power(host, Power::Terminated));
                     state.add(machine, self.shape);
                     new.push(machine.id.clone());
                 }
@@ -319,11 +323,13 @@ impl Fleet {
 impl State {
     fn add(&mut self, machine: &Machine, shape: Shape) {
         let is_measured = shape != Shape::Simulated && machine.role == Role::ControlPlane;
+        self.manifests.retain(|(id, _), _| *id != machine.id || !self.hosts.contains_key(id));
         let faults = self.early_faults.remove(&machine.id).unwrap_or_default();
         let host = Host {
             machine: machine.clone(),
             faults,
             joined: false,
+            is_namesake: self.hosts.contains_key(&machine.id),
             kubelet: self.next_kubelets.get(&machine.group).cloned(),
             wakeup: Arc::default(),
             arrival: self.hosts.len(),

@@ -14,6 +14,7 @@ use hyper_util::rt::TokioIo;
 use serde_json::{Value, json};
 use tokio::net::TcpStream;
 
+use crate::builder::KopsTraits;
 use crate::client::{Client, MERGE, pod_path};
 use crate::objects::{self, Containers, LEASES, NODES, PODS};
 use crate::servers::Servers;
@@ -31,12 +32,12 @@ pub(crate) async fn write(
     servers: &mut Servers,
     machines: &[Machine],
     pods_each: usize,
-    group_labels: bool,
+    traits: KopsTraits,
 ) -> Result<()> {
     let client = &servers.admin.clone();
     (stream::iter(machines).map(Ok))
         .try_for_each_concurrent(WRITERS, |machine| async move {
-            let node = write_node(client, machine, group_labels).await?;
+            let node = write_node(client, machine, traits).await?;
             for app in objects::static_apps(machine.role) {
                 let pod = objects::static_pod(app, &node);
                 write_pod(client, machine, &pod).await?;
@@ -83,8 +84,8 @@ fn daemon(machine: &Machine) -> Value {
     daemon
 }
 
-async fn write_node(client: &Client, machine: &Machine, group_label: bool) -> Result<Value> {
-    let node = objects::node(machine, objects::node_ready(Some(true)), group_label);
+async fn write_node(client: &Client, machine: &Machine, traits: KopsTraits) -> Result<Value> {
+    let node = objects::node(machine, objects::node_ready(Some(true)), traits);
     let created = client.post(NODES, &node).await?;
     // Admission taints a new Node as not ready, and no controller is here to lift that.
     client

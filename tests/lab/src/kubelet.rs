@@ -13,7 +13,7 @@ use crate::client::{Client, JSON, pod_path, pods_on_path};
 use crate::fleet::Host;
 use crate::objects::{self, Containers, LEASES, MIRROR_ANNOTATION, NODES, SYSTEM_PODS};
 use crate::watch_cache::{WatchCache, version_of};
-use crate::{Fleet, Object, Recorder, annotation, etcd};
+use crate::{Fleet, Object, Recorder, Role, annotation, etcd};
 
 const RETRY: Duration = Duration::from_millis(200);
 
@@ -70,7 +70,11 @@ impl Kubelet {
         let (taints, pods, written, volumes) = Default::default();
         let mut kubelet =
             Self { id, lab, registered: None, taints, lease_due: now, wake_at: now, pods, written, volumes };
-        while let Some(host) = kubelet.lab.fleet.host(&kubelet.id).filter(|host| !host.is_gone()) {
+        let address = kubelet.lab.fleet.host(&kubelet.id).map(|host| host.machine.address);
+        let is_own = |host: &Host| Some(&host.machine.address) == address.as_ref();
+        while let Some(host) =
+            kubelet.lab.fleet.host(&kubelet.id).filter(|host| is_own(host) && !host.is_gone())
+        {
             kubelet.wake_at = Instant::now() + Duration::from_secs(60);
             if host.joined && !host.faults.dead && kubelet.report(&host).await.is_err() {
                 kubelet.wake_at = Instant::now() + RETRY;
@@ -78,13 +82,23 @@ impl Kubelet {
             let _ = timeout_at(kubelet.wake_at.into(), host.wakeup.notified()).await;
         }
         kubelet.lab.wait_until_node_may_go(&kubelet.id).await;
-        while kubelet.remove_node().await.is_err() {
+        // The cloud controller leaves the Node of a machine whose name is in use again.
+        while kubelet.lab.fleet.host(&kubelet.id).is_none_or(|host| is_own(&host))
+            && kubelet.remove_node().await.is_err()
+        {
             sleep(RETRY).await;
         }
     }
 
     async fn report(&mut self, host: &Host) -> Result<()> {
         if self.registered.is_none() {
+            // kops-controller refuses a worker whose name is that of a Ready Node, and it never asks again.
+            let has_ready_node =
+                || !self.lab.nodes.matching(|node| node.name() == self.id && node.is_ready()).is_empty();
+            if host.is_namesake && host.machine.role == Role::Node && has_ready_node() {
+                self.lab.fleet.set_kubelet_dead(&self.id, true);
+                return Ok(());
+            }
             self.register(host).await?;
         }
         // Like a real kubelet, it does not register again if its Node is deleted.
@@ -109,7 +123,7 @@ impl Kubelet {
         }
         // A real kubelet registers before it is ready.
         let ready = objects::node_ready(Some(host.machine.seeded && !host.faults.unready));
-        let mut node = objects::node(&host.machine, ready, kops_traits.group_labels);
+        let mut node = objects::node(&host.machine, ready, kops_traits);
         node["spec"]["taints"] = node["spec"]["taints"].each().chain(&self.taints).cloned().collect();
         if let Some(version) = &host.kubelet {
             node["status"]["nodeInfo"]["kubeletVersion"] = json!(format!("v{version}"));

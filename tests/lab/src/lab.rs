@@ -16,6 +16,7 @@ use tokio::runtime::Runtime;
 
 use crate::aws::Aws;
 use crate::client::{JSON, pods_on_path};
+use crate::clouds::{Cloud, CloudKind};
 use crate::objects::{self, NODES};
 use crate::pki::Authority;
 use crate::process::{Scratch, Slot};
@@ -37,6 +38,7 @@ pub struct Lab {
     pub(crate) front: Front,
     pub(crate) fleet: Fleet,
     pub(crate) store: Store,
+    pub(crate) cloud: Option<Cloud>,
     pub(crate) recorder: Option<Recorder>,
     pub(crate) ca: Arc<Authority>,
     pub(crate) bin: PathBuf,
@@ -62,6 +64,11 @@ impl Lab {
     /// The simulated AWS.
     pub fn aws(&self) -> &Aws {
         &self.store.aws
+    }
+
+    /// The simulated cloud. Panics without [`Builder::cloud`].
+    pub fn cloud(&self) -> &Cloud {
+        or_panic(self.cloud.as_ref().context("this lab is on AWS"))
     }
 
     /// Outages of the API, and its request log.
@@ -142,7 +149,7 @@ impl Lab {
 
     /// The whole environment that a plugin needs, except `PATH`.
     pub fn env(&self) -> BTreeMap<&'static str, String> {
-        BTreeMap::from([
+        let mut env = BTreeMap::from([
             ("HOME", self.home().display().to_string()),
             ("KUBECONFIG", self.kubeconfig().display().to_string()),
             ("KOPS_STATE_STORE", self.store.url()),
@@ -152,14 +159,22 @@ impl Lab {
             ("AWS_SECRET_ACCESS_KEY", "lab".into()),
             ("AWS_REGION", Self::REGION.into()),
             ("AWS_EC2_METADATA_DISABLED", "true".into()),
-        ])
+        ]);
+        env.extend(self.cloud.iter().flat_map(Cloud::env));
+        if self.store.cloud == Some(CloudKind::Hetzner) {
+            let (key, secret) = (env["AWS_ACCESS_KEY_ID"].clone(), env["AWS_SECRET_ACCESS_KEY"].clone());
+            env.extend([("S3_ENDPOINT", self.aws().url()), ("S3_REGION", Self::REGION.into())]);
+            env.extend([("S3_ACCESS_KEY_ID", key), ("S3_SECRET_ACCESS_KEY", secret)]);
+        }
+        env
     }
 
     /// The real kubectl, with nothing in its environment but [`Lab::env`] and a `PATH` that has `plugin_dir`.
     pub fn kubectl(&self, plugin_dir: impl AsRef<Path>) -> Command {
-        let ours = [self.bin.as_path(), plugin_dir.as_ref()];
-        let path =
-            env::join_paths(ours.into_iter().chain(["/usr/local/bin", "/usr/bin", "/bin"].map(Path::new)));
+        // Another cloud has its stand-in for kOps there.
+        let home = self.cloud.as_ref().map(|_| self.home());
+        let ours = [self.bin.as_path(), plugin_dir.as_ref()].into_iter().chain(home.as_deref());
+        let path = env::join_paths(ours.chain(["/usr/local/bin", "/usr/bin", "/bin"].map(Path::new)));
         let mut kubectl = Command::new(self.bin.join("kubectl"));
         kubectl.env_clear().envs(self.env()).env("PATH", or_panic(path.context("bad plugin folder")));
         kubectl
@@ -187,6 +202,9 @@ impl Lab {
 
     /// Sorted ids of a group's attached instances that have not ended.
     pub fn instances(&self, group: &str) -> Vec<String> {
+        if let Some(cloud) = &self.cloud {
+            return cloud.with(|world| world.names(group));
+        }
         let asg = self.asg(group);
         self.aws().with(|world| world.members(&asg))
     }
@@ -200,6 +218,9 @@ impl Lab {
 
     /// Makes the instances that a group has now outdated.
     pub fn outdate(&self, group: &str) {
+        if let Some(cloud) = &self.cloud {
+            return cloud.outdate(&self.store, group);
+        }
         let asg = self.asg(group);
         self.aws().with(|world| world.outdate(&asg));
     }
@@ -211,10 +232,7 @@ impl Lab {
             let id = world.add_warm(&asg);
             Machine::from(&world.instances[&id])
         });
-        self.post(
-            NODES,
-            objects::node(&machine, objects::node_ready(None), self.fleet.kops_traits.group_labels),
-        );
+        self.post(NODES, objects::node(&machine, objects::node_ready(None), self.fleet.kops_traits));
         machine.id
     }
 

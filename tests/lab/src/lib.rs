@@ -1,6 +1,6 @@
 //! A throwaway kOps cluster on loopback, for tests, benchmarks and the demo.
 //!
-//! etcd, the API server, the controllers and the scheduler are real. AWS and the kubelets are
+//! etcd, the API server, the controllers and the scheduler are real. The cloud and the kubelets are
 //! simulated. A proxy, the [`Front`], simulates outages of the API server. A [`Recorder`] lists unsafe acts.
 //! [`Builder::real_quorum`] and [`Builder::real_nodes`] make more of it real.
 //! The lab shares no code with the plugins, so that it cannot share their mistakes.
@@ -31,6 +31,7 @@ pub mod aws;
 mod balancer;
 mod builder;
 mod client;
+pub mod clouds;
 mod compat;
 mod etcd;
 mod fleet;

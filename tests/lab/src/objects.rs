@@ -3,6 +3,7 @@
 use jiff::Timestamp;
 use serde_json::{Value, json};
 
+use crate::builder::KopsTraits;
 use crate::tools::KUBERNETES_VERSION;
 use crate::{Machine, Object, Role};
 
@@ -43,7 +44,7 @@ pub(crate) fn role_label(role: Role) -> &'static str {
     }
 }
 
-pub(crate) fn node(machine: &Machine, ready: Value, group_label: bool) -> Value {
+pub(crate) fn node(machine: &Machine, ready: Value, traits: KopsTraits) -> Value {
     let Machine { id, zone, .. } = machine;
     let role = role_label(machine.role);
     let capacity = json!({"cpu": "2", "memory": "3931572Ki", "pods": "110", "ephemeral-storage": "128Gi"});
@@ -70,7 +71,10 @@ pub(crate) fn node(machine: &Machine, ready: Value, group_label: bool) -> Value 
             },
         },
     });
-    if group_label {
+    if let Some(cloud) = traits.cloud {
+        node["spec"]["providerID"] = cloud.provider_id(machine).into();
+    }
+    if traits.group_labels {
         node["metadata"]["labels"][GROUP_LABEL] = json!(machine.group);
     }
     if machine.role != Role::Node {

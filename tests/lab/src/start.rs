@@ -1,6 +1,7 @@
 //! Starts the lab that a [`Builder`] describes.
 
 use std::collections::BTreeSet;
+use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -10,6 +11,7 @@ use tokio::task::spawn_blocking;
 
 use crate::aws::{Aws, EndedBy, GroupSetup};
 use crate::builder::{Shape, setup, zone};
+use crate::clouds::Cloud;
 use crate::front::Switch;
 use crate::kubelet::{Handles, Kubelet};
 use crate::machine::Machines;
@@ -37,10 +39,14 @@ impl Builder {
         let switch = Switch::new();
         let fleet = Fleet::new(self.timing, self.kops_traits, switch.clone(), self.shape);
         let groups = self.fill_cloud(&aws, &fleet);
-        let mut machines = self.machines.clone().unwrap_or_else(|| {
-            let aws = aws.clone();
-            Arc::new(move || aws.with(|world| world.instances.values().map(Machine::from).collect()))
-        });
+        let cloud = self.start_other_cloud(&groups, scratch.path())?;
+        let mut machines: Machines = match (self.machines.clone(), cloud.clone(), aws.clone()) {
+            (Some(machines), ..) => machines,
+            (None, Some(cloud), _) => Arc::new(move || cloud.with(|world| world.machines())),
+            (None, None, aws) => {
+                Arc::new(move || aws.with(|world| world.instances.values().map(Machine::from).collect()))
+            }
+        };
         fleet.sync(&machines());
         let front = runtime.block_on(async {
             Front::start(Lab::CLUSTER, &ca, &servers, fleet.clone(), switch, self.shape)
@@ -51,8 +57,12 @@ impl Builder {
         }
 
         let folder = self.local_store.then(|| scratch.path().join("state"));
-        let store = Store { cluster: Lab::CLUSTER.into(), aws, folder };
+        let store = Store { cluster: Lab::CLUSTER.into(), aws, folder, cloud: self.kops_traits.cloud };
         store.fill(&groups, &ca, front.port(), self.kops_traits.group_labels);
+        if let Some(cloud) = &cloud {
+            cloud.with(|world| world.api_address = format!("127.0.0.1:{}", front.port()));
+            cloud.adapt_specs(&store);
+        }
         store.write_keyset("etcd-clients-ca", &servers.etcd_ca);
         if self.etcd_manifests {
             store.fill_etcd(&groups);
@@ -61,7 +71,7 @@ impl Builder {
         for (path, settings) in &self.rolling_updates {
             store.edit(path, |object| object["spec"]["rollingUpdate"] = settings.clone());
         }
-        std::fs::create_dir(scratch.path().join("home"))?;
+        std::fs::create_dir_all(scratch.path().join("home"))?;
         let admin = kubeconfig::certificate_user(&ca.client(Lab::ADMIN, "system:masters")?);
         kubeconfig::write(&scratch.path().join("kubeconfig"), Lab::CLUSTER, &front.url(), &ca, admin)?;
 
@@ -75,12 +85,7 @@ impl Builder {
             Some(pods) => {
                 let joined: Vec<_> =
                     fleet.hosts().into_iter().filter(|it| it.joined).map(|it| it.machine).collect();
-                runtime.block_on(frozen::write(
-                    &mut servers,
-                    &joined,
-                    pods,
-                    self.kops_traits.group_labels,
-                ))?;
+                runtime.block_on(frozen::write(&mut servers, &joined, pods, self.kops_traits))?;
                 None
             }
             None => {
@@ -89,11 +94,38 @@ impl Builder {
             }
         };
         recorder.iter().for_each(Recorder::restart);
-        Ok(Lab { runtime, real_nodes, servers, front, fleet, store, recorder, ca, bin, scratch, _slot: slot })
+        recorder.iter().filter(|_| cloud.is_some()).for_each(|recorder| recorder.allow_unavailable(1));
+        Ok(Lab {
+            runtime,
+            real_nodes,
+            servers,
+            front,
+            fleet,
+            store,
+            cloud,
+            recorder,
+            ca,
+            bin,
+            scratch,
+            _slot: slot,
+        })
+    }
+
+    /// The simulated AWS has the same groups, from which the recorder takes their sizes.
+    fn start_other_cloud(&self, groups: &[GroupSetup], folder: &Path) -> Result<Option<Cloud>> {
+        let Some(kind) = self.kops_traits.cloud else { return Ok(None) };
+        let cloud = Cloud::start(kind, folder)?;
+        cloud.with(|world| {
+            for group in groups {
+                world.add_group(&group.name, group.role, group.size);
+                world.group(&group.name).version += u64::from(self.outdated);
+            }
+        });
+        Ok(Some(cloud))
     }
 
     fn check_shape(&self) -> Result<()> {
-        let is_plain = self.frozen_pods.is_none() && self.machines.is_none();
+        let is_plain = self.frozen_pods.is_none() && !self.is_on_other_cloud();
         ensure!(is_plain || self.shape == Shape::Simulated, "a frozen lab, or another cloud, is simulated");
         match self.shape {
             Shape::Simulated => {}
@@ -101,6 +133,10 @@ impl Builder {
             Shape::RealNodes => real_nodes::require_sandbox()?,
         }
         Ok(())
+    }
+
+    fn is_on_other_cloud(&self) -> bool {
+        self.machines.is_some() || self.kops_traits.cloud.is_some()
     }
 
     fn fill_cloud(&self, aws: &Aws, fleet: &Fleet) -> Vec<GroupSetup> {
@@ -162,7 +198,7 @@ impl Builder {
             None => drop(tokio::spawn(Kubelet::run(id, handles.clone()))),
         };
         hosts.iter().for_each(|host| boot(host.machine.id.clone()));
-        tokio::spawn(follow_machines(machines, self.machines.is_some(), lab.clone(), boot));
+        tokio::spawn(follow_machines(machines, self.is_on_other_cloud(), lab.clone(), boot));
         tokio::spawn(termination_handler::run(store.aws.clone(), lab.clone()));
 
         let roles: Vec<_> = hosts.iter().filter(|host| host.joined).map(|host| host.machine.role).collect();
@@ -236,17 +272,26 @@ async fn follow_machines(machines: Machines, is_other_cloud: bool, lab: Handles,
         let (list, began) = (machines.clone(), Instant::now());
         let Ok(listed) = spawn_blocking(move || list()).await else { return };
         if is_other_cloud {
-            let live: BTreeSet<_> =
-                listed.iter().filter(|it| it.power <= Power::Running).map(|it| &it.id).collect();
-            for host in
-                lab.fleet.hosts().into_iter().filter(|it| !it.is_gone() && !live.contains(&it.machine.id))
+            let live: BTreeSet<_> = listed
+                .iter()
+                .filter(|it| it.power <= Power::Running)
+                .map(|it| (&it.id, &it.address))
+                .collect();
+            for host in lab
+                .fleet
+                .hosts()
+                .into_iter()
+                .filter(|it| !it.is_gone() && !live.contains(&(&it.machine.id, &it.machine.address)))
             {
                 let termination =
                     Termination { machine: host.machine, by_call: true, still_in_balancers: Vec::new() };
                 lab.recorder.0.terminated(termination);
             }
         }
-        lab.fleet.sync(&listed).into_iter().for_each(&boot);
+        for id in lab.fleet.sync(&listed) {
+            lab.recorder.0.launched(&id);
+            boot(id);
+        }
         // Poll a slow cloud, such as moto, less often.
         tokio::time::sleep((began.elapsed() * 2).clamp(Duration::from_millis(40), Duration::from_secs(1)))
             .await;

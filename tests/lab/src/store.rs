@@ -9,13 +9,14 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Value, json};
 
 use crate::aws::{Aws, GroupSetup, IMAGE_NAME};
+use crate::clouds::CloudKind;
 use crate::objects::GROUP_LABEL;
 use crate::pki::Authority;
 use crate::tools::KUBERNETES_VERSION;
 use crate::{Role, or_panic};
 
 const API_VERSION: &str = "kops.k8s.io/v1alpha2";
-const KOPS_VERSION: &str = "1.34.1";
+pub(crate) const KOPS_VERSION: &str = "1.34.1";
 const CREATED: &str = "2025-01-01T00:00:00Z";
 
 /// The stored files. Paths are relative to the cluster's folder: `config`, `instancegroup/<name>`,
@@ -28,6 +29,8 @@ pub struct Store {
     pub(crate) aws: Aws,
     /// `None` for S3.
     pub(crate) folder: Option<PathBuf>,
+    /// The cloud that serves it, if that is not AWS.
+    pub(crate) cloud: Option<CloudKind>,
 }
 
 impl Store {
@@ -36,9 +39,10 @@ impl Store {
 
     /// The value for `KOPS_STATE_STORE`.
     pub fn url(&self) -> String {
-        match &self.folder {
-            Some(folder) => format!("file://{}", folder.display()),
-            None => format!("s3://{}", Self::BUCKET),
+        match (self.cloud, &self.folder) {
+            (Some(cloud), _) => cloud.store_url(),
+            (None, Some(folder)) => format!("file://{}", folder.display()),
+            (None, None) => format!("s3://{}", Self::BUCKET),
         }
     }
 

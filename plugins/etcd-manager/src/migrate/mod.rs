@@ -38,6 +38,7 @@ mod stranded;
 mod verify;
 
 use kops_cli::{Error, Exit, Stop};
+use kops_model::cloud::Refill;
 
 pub(crate) use self::flags::Flags;
 use self::{interrupt::Interrupts, side_effects::SideEffects};
@@ -68,6 +69,13 @@ pub(crate) async fn run(flags: &Flags, stop: Stop) -> Result<Exit, Error> {
 
 async fn open_and_plan(flags: &Flags) -> Result<(Sources, plan::Plan), Error> {
     let sources = Sources::open(&flags.cluster).await?;
+    if sources.connection.cloud().await?.capabilities().refill == Refill::OnRequest {
+        return Err(Error::new(
+            Exit::No,
+            "on this cloud only `kops update cluster` creates a server, and it would overwrite the migrated manifests \
+             before that server boots; kOps 1.37 writes image volumes by itself",
+        ));
+    }
     let plan = plan::make_plan(&sources, flags.allow_downtime).await?;
     Ok((sources, plan))
 }

@@ -3,18 +3,16 @@
 //! It keeps no record of its own. Each step is safe to repeat, and a roll resumes by itself, so running the
 //! command again is the whole recovery.
 
-mod kops;
 mod machines;
 mod order;
 mod preview;
 mod steps;
 
-use std::{path::PathBuf, sync::Arc, time::Duration};
+use std::sync::Arc;
 
-use clap::{Args, ValueHint};
+use clap::Args;
 use kops_cli::{
     Error, Exit, Stop,
-    flags::duration,
     output::{self, Format},
     progress, terminal,
 };
@@ -30,12 +28,11 @@ use kops_upgrade::{Check, Purpose, RuleIdParser, Severity};
 use serde::Serialize;
 use tokio::time::Instant;
 
-use self::{
-    kops::Kops,
-    order::{Order, Step},
-};
+use self::order::{Order, Step};
 use crate::{
     flags::RollFlags,
+    kops::Kops,
+    refill,
     roll::{self, Job},
     summary::SummaryFile,
 };
@@ -44,18 +41,12 @@ const NOTHING_CHANGED: &str = "Nothing was changed.";
 
 #[derive(Debug, Args)]
 pub(crate) struct Flags {
-    /// The kOps to update the cluster with
-    #[arg(long, value_name = "PATH", default_value = "kops", value_hint = ValueHint::ExecutablePath)]
-    kops_binary: PathBuf,
     /// Waive a rule of the upgrade check; repeatable, or a comma list
     #[arg(long, value_name = "RULE", value_delimiter = ',', value_parser = RuleIdParser, hide_possible_values = true)]
     ignore: Vec<String>,
     /// Let kOps update a cluster that a newer kOps has updated
     #[arg(long)]
     allow_kops_downgrade: bool,
-    /// The limit on one run of kOps; 0 is no limit
-    #[arg(long, value_name = "DURATION", value_parser = duration, default_value = "1h")]
-    kops_timeout: Duration,
     #[command(flatten)]
     pub(crate) roll: RollFlags,
 }
@@ -73,7 +64,7 @@ pub(crate) enum Event<'a> {
 struct Upgrade<'a> {
     job: Job<'a>,
     located: Arc<Located>,
-    kops: Kops<'a>,
+    kops: Kops,
     findings: kops_upgrade::Report,
 }
 
@@ -129,10 +120,13 @@ impl<'a> Upgrade<'a> {
     /// Asks kOps for its version, and checks the upgrade with it to the Kubernetes in the spec.
     async fn check(flags: &'a Flags, job: Job<'a>) -> Result<Self, Error> {
         let located = job.cluster.locate(false)?;
-        let kops = Kops::find(flags, &located).await?;
+        let no_store = "kOps needs its state store: set KOPS_STATE_STORE, or pass --state";
+        let mut kops = Kops::new(&flags.roll.run.kops, job.cluster, &located)
+            .ok_or_else(|| Error::new(Exit::Unknown, no_store))?;
+        kops.allows_downgrade = flags.allow_kops_downgrade;
+        let mut check = Check::new(kops.version().await?);
         let spinner = terminal::bar("{spinner} {wide_msg}", 0, None);
         spinner.set_message(format!("Checking the upgrade of {}", terminal::one_line(&located.name)));
-        let mut check = Check::new(kops.version.clone());
         (check.purpose, check.cloud_only) = (Purpose::Reconcile, job.policy.cloud_only);
         check.ignored = flags.ignore.clone();
         if flags.allow_kops_downgrade {
@@ -174,8 +168,14 @@ impl<'a> Upgrade<'a> {
         let mut steering = self.job.steering.clone();
         steering.foreseen =
             Some(ForeseenUpdate::new((&from.kops, &to.kops), (&from.kubernetes, &to.kubernetes)));
-        let (_, mut plan) =
-            roll::make_plan(self.located.clone(), self.job.policy.clone(), steering, depth).await?;
+        let (_, mut plan) = roll::make_plan(
+            self.located.clone(),
+            Some(Arc::new(refill::Foreseen)),
+            self.job.policy.clone(),
+            steering,
+            depth,
+        )
+        .await?;
         plan.ignore_blockers(self.job.ignored);
         // kOps' update may lift these. If it does not, they block the roll that follows it.
         plan.ignore_blockers(&[Kind::RolledBack, Kind::EtcdManifest]);
@@ -207,7 +207,7 @@ impl<'a> Upgrade<'a> {
                     .await
         {
             return refuse(format!(
-                "with Karpenter groups, kOps must see the Nodes through the context {}, or it would upgrade the workers first; \
+                "kOps updates all groups at once here, so it must see the Nodes through the context {}, or it would upgrade the workers first; \
                  run `kops export kubeconfig --admin`. We {fault}",
                 self.located.name
             ));

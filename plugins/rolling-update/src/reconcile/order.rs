@@ -1,6 +1,6 @@
 //! Which steps a reconcile takes. That depends on the kOps, on the add-ons, and on how far an earlier run came.
 
-use kops_model::snapshot::Snapshot;
+use kops_model::{cloud::Refill, snapshot::Snapshot};
 use kops_roll::Plan;
 use kops_upgrade::{FIRST_KOPS_WITH_PRUNE, FIRST_KOPS_WITH_RECONCILE};
 use serde::Serialize;
@@ -51,7 +51,8 @@ pub(super) struct Order {
 impl Order {
     /// kOps writes its add-ons from the groups that an update covers. So an update of the control plane alone
     /// takes every group from cluster-autoscaler, and from Karpenter, which then terminates their instances.
-    /// There the first update covers all groups where it can.
+    /// There the first update covers all groups where it can. So it does where kOps creates each server, since
+    /// each of those runs covers all groups anyway.
     pub(super) fn of(check: &kops_upgrade::Report, snapshot: &Snapshot, foreseen: &Plan) -> Self {
         use Step::*;
         let (kops, from, to) = (check.to.kops.minor(), &check.from.kubernetes, &check.to.kubernetes);
@@ -59,10 +60,12 @@ impl Order {
             from.precedes(to) || machines::why_workers_must_wait(snapshot, to).is_some();
         let loses_node_pools = kops >= FIRST_KOPS_THAT_PRUNES_NODE_POOLS
             && snapshot.groups.iter().any(|group| group.spec.is_karpenter());
+        let needs_whole_update =
+            loses_node_pools || snapshot.cloud.is_some_and(|cloud| cloud.refill == Refill::OnRequest);
         let has_autoscaler = check.has_cluster_autoscaler();
         let mut steps = if kops < FIRST_KOPS_WITH_RECONCILE {
             vec![Update, RollControlPlane, AwaitControlPlane, Roll]
-        } else if loses_node_pools || has_autoscaler && !control_plane_is_old {
+        } else if needs_whole_update || has_autoscaler && !control_plane_is_old {
             vec![Update, RollControlPlane, AwaitControlPlane, Update, Roll]
         } else {
             vec![UpdateControlPlane, RollControlPlane, AwaitControlPlane, Update, Roll]
@@ -91,7 +94,7 @@ impl Order {
             machines::old_control_plane(snapshot, from, to).find(|it| !replaced.contains(&&it.id));
         Self {
             steps,
-            relies_on_kops: loses_node_pools && control_plane_is_old,
+            relies_on_kops: needs_whole_update && control_plane_is_old,
             pauses_autoscaler,
             left_behind: left_behind.map(|instance| instance.id.to_string()),
             warnings,

@@ -1,6 +1,6 @@
 //! The cloud's resources: kOps' listing, and a file for each kind.
 
-use kops_cloud::{Host, Inventory, Kind, Progress, Resource};
+use kops_cloud::{Host, Inventory, Kind, Progress};
 use serde_json::{Value, json};
 
 use super::Dump;
@@ -36,17 +36,16 @@ fn record_progress(dump: &Dump<'_>, cloud: &dyn Inventory, progress: Progress) {
             if let Some((key, section)) = cloud.listing_section(kind, &found) {
                 set_section(dump, key, section);
             }
-            add_resources(dump, kind, found);
+            add_resources(dump, found.into_iter().filter_map(|it| cloud.listing_entry(kind, it)));
         }
     }
 }
 
 /// Adds to `resources` in the listing, which stays sorted by type and id.
-fn add_resources(dump: &Dump<'_>, kind: Kind, found: Vec<Resource>) {
-    let Some(listed_as) = kind.listed_as else { return };
+fn add_resources(dump: &Dump<'_>, entries: impl Iterator<Item = Value>) {
     let earlier = dump.listing.borrow_mut().remove("resources");
     let mut all = if let Some(Value::Array(earlier)) = earlier { earlier } else { Vec::new() };
-    all.extend(found.into_iter().map(|it| json!({"id": it.id, "type": listed_as, "raw": it.raw})));
+    all.extend(entries);
     all.sort_by(|a, b| (a["type"].as_str(), a["id"].as_str()).cmp(&(b["type"].as_str(), b["id"].as_str())));
     set_section(dump, "resources", all.into());
 }

@@ -1,6 +1,6 @@
 //! Calls to EC2 about instances and their volumes.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
 use base64::{Engine, prelude::BASE64_STANDARD};
 use kops_model::{Fault, FaultKind, InstanceId};
@@ -15,8 +15,7 @@ use super::{
         failure::succeed_if,
     },
 };
-
-const CONSOLE_LINES: usize = 15;
+use crate::{console_text, etcd_volumes::Holders};
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -47,23 +46,14 @@ struct Flag {
 }
 
 fn holders(volumes: &[Volume]) -> BTreeSet<InstanceId> {
-    let mut by_etcd = BTreeMap::<_, BTreeSet<InstanceId>>::new();
+    let mut holders = Holders::default();
     for volume in volumes {
         for tag in volume.tag_set.item.iter().filter(|tag| tag.key.starts_with("k8s.io/etcd/")) {
             let attached = volume.attachment_set.item.iter().filter(|to| to.status == "attached");
-            by_etcd.entry(&tag.key).or_default().extend(attached.map(|to| to.instance_id.as_str().into()));
+            holders.add(&tag.key, attached.map(|to| to.instance_id.as_str().into()));
         }
     }
-    by_etcd.into_values().reduce(|all, next| &all & &next).unwrap_or_default()
-}
-
-/// The last lines that are not blank, without the control codes that a terminal would act on.
-fn tail(output: &str, count: usize) -> String {
-    let printable = |line| console::strip_ansi_codes(line).replace('\t', " ").replace(char::is_control, "");
-    let lines = output.lines().rev().map(printable).filter(|line| !line.trim().is_empty());
-    let mut lines: Vec<_> = lines.take(count).collect();
-    lines.reverse();
-    lines.join("\n")
+    holders.of_all()
 }
 
 fn is_gone(failure: &Failure) -> bool {
@@ -87,11 +77,11 @@ impl Clients {
 
     /// The last lines on an instance's console. Empty until EC2 has captured some.
     pub(crate) async fn console_tail(&self, id: &InstanceId) -> Result<String, Fault> {
-        Ok(tail(&self.console(id).await?, CONSOLE_LINES))
+        Ok(console_text::tail(&self.console(id).await?))
     }
 
     pub(crate) async fn printable_console(&self, id: &InstanceId) -> Result<String, Fault> {
-        Ok(tail(&self.console(id).await?, usize::MAX))
+        Ok(console_text::printable(&self.console(id).await?))
     }
 
     /// All that EC2 keeps of an instance's console, as it was written.
@@ -186,12 +176,5 @@ mod tests {
             volume("Name", "i-3", "attached"),
         ];
         assert_eq!(holders(&volumes), BTreeSet::from(["i-1".into()]));
-    }
-
-    #[test]
-    fn a_console_tail_is_short_and_plain() {
-        let text =
-            tail(&format!("{}\r\n\x1b[0;31mFAILED\x1b[0m boot\x07\r\n\n", "old\n".repeat(30)), CONSOLE_LINES);
-        assert_eq!(text, format!("{}FAILED boot", "old\n".repeat(14)));
     }
 }

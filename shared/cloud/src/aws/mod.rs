@@ -18,7 +18,7 @@ mod scaling_groups;
 mod template_versions;
 mod templates;
 #[cfg(test)]
-mod tests;
+pub(crate) mod tests;
 mod user_data;
 mod weights;
 
@@ -36,13 +36,12 @@ use self::{
     },
     own_groups::OwnGroups,
 };
+use crate::MAX_CONCURRENT_CALLS;
 
 /// The tag whose value is the name of the cluster that a resource belongs to.
 const CLUSTER_TAG: &str = "KubernetesCluster";
 /// The tag whose value is the name of an instance group.
 const GROUP_TAG: &str = "kops.k8s.io/instancegroup";
-/// How many calls of one kind are under way at once.
-const MAX_CONCURRENT_CALLS: usize = 8;
 
 /// One cluster's resources on AWS. Clones share clients and caches.
 #[derive(Debug, Clone)]

@@ -104,7 +104,15 @@ fn fault_of_group(machines: &[&Machine]) -> Option<Cause> {
 fn cause_of_launch_error(error: &str) -> Cause {
     let error = error.to_lowercase();
     let has = |signs: &[&str]| signs.iter().any(|sign| error.contains(sign));
-    if has(&["capacity", "vcpu", "quota", "limitexceeded", "spot request price"]) {
+    if has(&[
+        "capacity",
+        "vcpu",
+        "quota",
+        "limitexceeded",
+        "spot request price",
+        "pool_exhausted",
+        "no valid host",
+    ]) {
         Cause::NoCapacity
     } else if has(&["image", "ami-", "invalidami"]) {
         Cause::BadImage

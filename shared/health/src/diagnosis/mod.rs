@@ -150,7 +150,8 @@ fn etcd_volumes(snapshot: &Snapshot, group: &Group, instance: &Instance) -> Opti
 
 fn load_balancer(snapshot: &Snapshot, group: &Group, instance: &Instance) -> Option<&'static str> {
     if group.balancers().is_empty() {
-        return Some(NONE);
+        // Some providers do not read the load balancer that the spec asks for.
+        return snapshot.specs.cluster.spec.api.load_balancer.is_none().then_some(NONE);
     }
     let mut backends = Vec::new();
     for balancer in group.balancers() {

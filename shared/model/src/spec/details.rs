@@ -1,10 +1,21 @@
-//! What a group's spec says of its next machine, beyond the fields of [`GroupSpec`](super::GroupSpec).
+//! What the specs say beyond the fields of [`Specs`](super::Specs).
 
 use std::collections::BTreeMap;
 
 use serde_json::Value;
 
 use super::Role;
+use crate::GroupName;
+
+/// The stored Cluster and its InstanceGroups, whole.
+#[derive(Debug, Clone, Default, PartialEq)]
+#[non_exhaustive]
+pub struct SpecDocuments {
+    /// The Cluster. `Null` without a state store.
+    pub cluster: Value,
+    /// The InstanceGroups.
+    pub groups: BTreeMap<GroupName, Value>,
+}
 
 /// Further fields of a group's spec.
 #[derive(Debug, Clone, Default, PartialEq)]

@@ -42,6 +42,8 @@ pub enum Kind {
     TwoBudgets,
     /// A backup store has lost the file by which etcd-manager knows that its cluster is not new.
     EtcdControlFiles,
+    /// The cloud launches no replacements, and nothing else is proven to.
+    Refill,
 }
 
 impl Kind {
@@ -74,6 +76,7 @@ impl Kind {
             Self::LaterRelease => "later-release",
             Self::LocalVolume => "local-volume",
             Self::QueuedRestore => "queued-restore",
+            Self::Refill => "refill",
             Self::RolledBack => "rolled-back",
             Self::Running => "running",
             Self::Suspended => "suspended",

@@ -106,7 +106,9 @@ impl From<&super::Blocker> for Blocker {
             Kind::LastTarget => BlockerKind::LastTarget,
             Kind::LaterRelease => BlockerKind::LaterRelease,
             Kind::Running => BlockerKind::Running,
-            Kind::LocalVolume | Kind::Suspended | Kind::TerminationProtection => BlockerKind::Suspended,
+            Kind::LocalVolume | Kind::Refill | Kind::Suspended | Kind::TerminationProtection => {
+                BlockerKind::Suspended
+            }
             Kind::TwoBudgets => BlockerKind::TwoBudgets,
         };
         Self { kind, name: blocker.name.clone(), message: blocker.message.clone() }

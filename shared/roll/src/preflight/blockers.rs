@@ -43,6 +43,7 @@ impl From<Obstacle> for Blocker {
         let kind = match obstacle.kind {
             ObstacleKind::CompetingUpdate => Kind::InstanceRefresh,
             ObstacleKind::TerminationProtection => Kind::TerminationProtection,
+            ObstacleKind::NoRefill => Kind::Refill,
             _ => Kind::Suspended,
         };
         Self::new(kind, obstacle.name, obstacle.message)

@@ -18,7 +18,7 @@ pub(super) async fn set_up_node(machine: &Machine, lab: &Handles) {
 
 async fn try_set_up(machine: &Machine, lab: &Handles) -> Result<()> {
     let node = lab.nodes.matching(|node| node.name() == machine.id).pop().context("it has not registered")?;
-    let wanted = objects::node(machine, Value::Null, lab.fleet.kops_traits.group_labels);
+    let wanted = objects::node(machine, Value::Null, lab.fleet.kops_traits);
     let taints: Vec<_> =
         node["spec"]["taints"].each().filter(|it| it["key"] != UNINITIALIZED_TAINT).collect();
     let path = format!("{NODES}/{}", machine.id);

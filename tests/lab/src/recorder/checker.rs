@@ -75,6 +75,14 @@ impl Checker {
         checker
     }
 
+    /// On GCE a new instance may have the name of one that has ended.
+    pub fn launched(&self, id: &str) {
+        if self.fleet.host(id).is_some_and(|host| host.is_namesake) {
+            self.ended.locked().remove(id);
+            self.record.locked().originals.remove(id);
+        }
+    }
+
     pub fn terminated(self: &Arc<Self>, Termination { machine, by_call, still_in_balancers }: Termination) {
         let id = &machine.id;
         if !self.ended.locked().insert(id.clone()) {

@@ -5,6 +5,7 @@ mod wait;
 
 use std::{collections::BTreeSet, sync::Arc};
 
+use crate::kops::Update;
 use jiff::Timestamp;
 use kops_cli::{Error, Stop, output, terminal};
 use kops_cluster::{Live, Located, validate_once};
@@ -19,9 +20,7 @@ use tokio::time::Instant;
 
 use self::wait::no_answer;
 use super::{
-    Ending, Upgrade,
-    kops::Update,
-    machines,
+    Ending, Upgrade, machines,
     order::{Order, Step},
 };
 use crate::{closing, console::Console, roll};
@@ -153,9 +152,7 @@ impl Steps<'_> {
                 job.steering.limit.map(|limit| limit.saturating_sub(report.summary.replaced));
             forget_replaced_names(&mut job.policy.selection, plan);
         }
-        let make_plan = async || {
-            roll::make_plan(self.located(), job.policy.clone(), job.steering.clone(), Depth::Complete).await
-        };
+        let make_plan = async || job.make_plan(self.located(), Depth::Complete).await;
         let (live, mut plan) = self.read(make_plan).await?;
         plan.ignore_blockers(job.ignored);
         // Marks in other groups are left to the second roll, which goes on from them.

@@ -97,6 +97,9 @@ async fn visit(dump: &Dump<'_>, ssh: &Result<Ssh, String>, target: &Target) {
 async fn save_console(dump: &Dump<'_>, target: &Target) {
     let Some(id) = &target.instance else { return };
     let name = target.folder.join("console.log");
+    if dump.connection.inventory().await.is_ok_and(|cloud| !cloud.has_consoles()) {
+        return dump.bundle.skip(&name, "this cloud does not give a console as text");
+    }
     match async { dump.connection.inventory().await?.console(id).await }.await {
         Ok(text) => dump.bundle.save_text(&name, text.as_bytes()),
         Err(fault) => dump.bundle.fail(&name, fault),

@@ -28,6 +28,7 @@ use super::{
     clock::Clock,
     download,
 };
+use crate::address::{host_of, is_local};
 
 /// How long a connection may take to open, TLS included.
 pub(crate) const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
@@ -113,21 +114,6 @@ fn trust_only(path: &Path) -> Result<TlsContext, Box<dyn std::error::Error>> {
     Ok(TlsContext::builder().with_trust_store(TrustStore::empty().with_pem_certificate(pem)).build()?)
 }
 
-fn host_of(uri: &str) -> String {
-    let uri = uri.parse::<http::Uri>().unwrap_or_default();
-    uri.host().unwrap_or_default().trim_matches(['[', ']']).to_owned()
-}
-
-/// Whether `uri` is on this machine or its link, so that a proxy would reach another server.
-fn is_local(uri: &str) -> bool {
-    let host = host_of(uri);
-    match host.parse() {
-        Ok(IpAddr::V4(address)) => address.is_loopback() || address.is_link_local(),
-        Ok(IpAddr::V6(address)) => address.is_loopback(),
-        Err(_) => host == "localhost",
-    }
-}
-
 impl HttpConnector for Transport {
     fn call(&self, mut request: HttpRequest) -> HttpConnectorFuture {
         let route = Route {
@@ -180,12 +166,6 @@ impl HttpClient for Transport {
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn only_addresses_of_this_machine_skip_the_proxy() {
-        assert!(["http://127.0.0.1:1/", "https://localhost/", "http://[::1]:2"].into_iter().all(is_local));
-        assert!(!["https://ec2.us-east-1.amazonaws.com", "http://10.0.0.1"].into_iter().any(is_local));
-    }
 
     #[test]
     fn a_bundle_without_certificates_is_refused_by_name() {

@@ -2,7 +2,7 @@
 
 mod network;
 mod readings;
-mod server;
+pub(crate) mod server;
 
 use std::sync::Arc;
 

@@ -95,8 +95,7 @@ impl Bucket {
     }
 
     pub(super) async fn range(&self, key: &str, url: &str, range: Range<u64>) -> Result<Vec<u8>, Fault> {
-        let (step, header) =
-            (&format!("read {url} (s3:GetObject)"), &format!("bytes={}-{}", range.start, range.end - 1));
+        let (step, header) = (&format!("read {url} (s3:GetObject)"), &super::super::range_header(&range));
         let call = |client: Client| async move {
             let get = || async {
                 let object = client.get_object().bucket(&self.name).key(key).range(header).send().await?;

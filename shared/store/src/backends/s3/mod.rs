@@ -54,22 +54,14 @@ pub(super) fn open(
     sessions: &Sessions,
     step: &str,
 ) -> Result<(Arc<dyn Backend>, String), Fault> {
-    let (name, prefix) = rest.split_once('/').unwrap_or((rest, ""));
-    if name.is_empty() {
-        return Err(Fault::new(FaultKind::Rejected, step, "it names no bucket"));
-    }
+    let (name, prefix) = super::bucket_and_prefix(rest, "bucket", step)?;
     let endpoint = Endpoint::from_environment(step)?;
     if endpoint.is_none() && scheme != "s3" {
         let cause = format!("{scheme}:// needs S3_ENDPOINT, S3_ACCESS_KEY_ID and S3_SECRET_ACCESS_KEY");
         return Err(Fault::new(FaultKind::Rejected, step, cause));
     }
-    let backend = S3 { name: name.to_owned(), endpoint, sessions: sessions.clone(), bucket: OnceCell::new() };
-    Ok((Arc::new(backend), prefix.to_owned()))
-}
-
-/// S3 takes a doubled or trailing slash for a part of the key, so those are dropped.
-fn key(location: &Location) -> String {
-    location.path.split('/').filter(|part| !part.is_empty()).collect::<Vec<_>>().join("/")
+    let backend = S3 { name, endpoint, sessions: sessions.clone(), bucket: OnceCell::new() };
+    Ok((Arc::new(backend), prefix))
 }
 
 impl S3 {
@@ -96,23 +88,23 @@ impl Backend for S3 {
     }
 
     fn read<'a>(&'a self, file: &'a Location) -> Call<'a, Option<Object>> {
-        Box::pin(async { self.bucket().await?.object(&key(file), &file.url).await })
+        Box::pin(async { self.bucket().await?.object(&file.key(), &file.url).await })
     }
 
     fn read_range<'a>(&'a self, file: &'a Location, range: Range<u64>) -> Call<'a, Vec<u8>> {
-        Box::pin(async { self.bucket().await?.range(&key(file), &file.url, range).await })
+        Box::pin(async { self.bucket().await?.range(&file.key(), &file.url, range).await })
     }
 
     fn delete<'a>(&'a self, file: &'a Location) -> Call<'a, ()> {
-        Box::pin(async { self.bucket().await?.delete(&key(file), &file.url).await })
+        Box::pin(async { self.bucket().await?.delete(&file.key(), &file.url).await })
     }
 
     fn size<'a>(&'a self, file: &'a Location) -> Call<'a, Option<u64>> {
-        Box::pin(async { self.bucket().await?.size(&key(file), &file.url).await })
+        Box::pin(async { self.bucket().await?.size(&file.key(), &file.url).await })
     }
 
     fn list<'a>(&'a self, folder: &'a Location) -> Call<'a, Vec<String>> {
-        Box::pin(async { self.bucket().await?.list(&key(folder), &folder.url).await })
+        Box::pin(async { self.bucket().await?.list(&folder.key(), &folder.url).await })
     }
 
     fn write_if_unchanged<'a>(
@@ -122,7 +114,7 @@ impl Backend for S3 {
         bytes: &'a [u8],
     ) -> Call<'a, ()> {
         Box::pin(async {
-            let key = key(file);
+            let key = file.key();
             self.bucket().await?.put(&key, &file.url, bytes, (&key, old), old.version.as_deref()).await
         })
     }
@@ -138,12 +130,12 @@ impl Backend for S3 {
                 let cause = format!("{} is gone", reference.url);
                 return Err(Fault::new(FaultKind::Rejected, format!("write {}", file.url), cause));
             };
-            self.bucket().await?.put(&key(file), &file.url, bytes, (&key(reference), &object), None).await
+            self.bucket().await?.put(&file.key(), &file.url, bytes, (&reference.key(), &object), None).await
         })
     }
 
     fn unreadable_acl<'a>(&'a self, file: &'a Location) -> Call<'a, Option<UnreadableAcl>> {
-        Box::pin(async { self.bucket().await?.unreadable_acl(&key(file), &file.url).await })
+        Box::pin(async { self.bucket().await?.unreadable_acl(&file.key(), &file.url).await })
     }
 }
 
