@@ -8,16 +8,19 @@ use std::{
 };
 
 use kops_model::{
-    Fault, FaultKind, GroupName, InstanceId, Role,
+    Fault, FaultKind, GroupName, InstanceId, Role, Skipped,
     cloud::{Capabilities, Fleet, FleetGroup, Machine, Pool, Refill},
     snapshot::{Group, Instance},
-    spec::{InstanceGroup, Specs},
+    spec::{GroupSpec, InstanceGroup, Specs},
 };
 use kops_provider::{Findings, GroupWork, Obstacle, ObstacleKind, Refiller};
 
 use crate::{ConnectOptions, locked};
 
 const NO_REFILLER: &str = "only kOps can create a server on this cloud, and this command does not run it";
+
+/// How often a refill may succeed and create nothing.
+const MAX_FRUITLESS_REFILLS: usize = 2;
 
 pub(crate) const CAPABILITIES: Capabilities = {
     let mut capabilities = Capabilities::new("server", "the project");
@@ -33,6 +36,8 @@ pub(crate) struct ServerGroups {
     refiller: Option<Arc<dyn Refiller>>,
     /// The group of each server that a reading has shown.
     seen: Mutex<BTreeMap<InstanceId, GroupName>>,
+    /// For each refill so far, its group and the servers that the group had.
+    refills: Mutex<Vec<(GroupName, Vec<InstanceId>)>>,
 }
 
 /// `minSize`, with kOps' default.
@@ -42,7 +47,12 @@ pub(crate) fn min_size(spec: &InstanceGroup) -> usize {
 
 impl ServerGroups {
     pub(crate) fn new(options: &ConnectOptions<'_>) -> Self {
-        Self { specs: options.specs.clone(), refiller: options.refiller.clone(), seen: Mutex::default() }
+        Self {
+            specs: options.specs.clone(),
+            refiller: options.refiller.clone(),
+            seen: Mutex::default(),
+            refills: Mutex::default(),
+        }
     }
 
     pub(crate) fn cluster(&self) -> &str {
@@ -67,11 +77,31 @@ impl ServerGroups {
         Fleet::new(CAPABILITIES, groups.collect())
     }
 
-    pub(crate) async fn obstacles(&self, work: &[GroupWork<'_>]) -> Findings {
-        let mut findings = Findings::default();
+    /// kOps' dry run does not look for the image and the machine type. `what_is_missing` names the one that
+    /// the cloud does not have.
+    pub(crate) async fn obstacles(
+        &self,
+        work: &[GroupWork<'_>],
+        what_is_missing: impl AsyncFn(&GroupSpec) -> Result<Option<String>, Fault>,
+    ) -> Findings {
+        let (mut findings, mut answers) = (Findings::default(), BTreeMap::new());
         for GroupWork { group, selected, .. } in work {
             findings.obstacles.extend(above_min_size(group));
             findings.obstacles.extend(selected.iter().filter_map(|instance| protection(instance)));
+            let (spec, key) = (&group.spec.spec, (&group.spec.spec.image, &group.spec.spec.machine_type));
+            if !answers.contains_key(&key) {
+                answers.insert(key, what_is_missing(spec).await);
+            }
+            match &answers[&key] {
+                Ok(None) => {}
+                Ok(Some(missing)) => {
+                    let message = format!(
+                        "the cloud has no {missing}, so kOps could not create its servers; edit the group"
+                    );
+                    findings.obstacles.push(Obstacle::new(ObstacleKind::NoRefill, group.name(), message));
+                }
+                Err(fault) => findings.skipped.push(Skipped::new("images and machine types", fault)),
+            }
         }
         let checked = match &self.refiller {
             _ if work.is_empty() => Ok(()),
@@ -98,7 +128,17 @@ impl ServerGroups {
     }
 
     pub(crate) async fn refill(&self, group: &Group) -> Result<(), Fault> {
-        self.refiller(&format!("refill {}", group.name()))?.refill(group.name()).await
+        let step = format!("refill {}", group.name());
+        let attempt = (group.name().clone(), Vec::from_iter(group.instances.iter().map(|it| it.id.clone())));
+        if locked(&self.refills).iter().filter(|earlier| **earlier == attempt).count()
+            >= MAX_FRUITLESS_REFILLS
+        {
+            let cause = format!("that has succeeded {MAX_FRUITLESS_REFILLS} times and created no server");
+            return Err(Fault::new(FaultKind::Rejected, step, cause));
+        }
+        self.refiller(&step)?.refill(group.name()).await?;
+        locked(&self.refills).push(attempt);
+        Ok(())
     }
 
     fn refiller(&self, step: &str) -> Result<&dyn Refiller, Fault> {

@@ -70,7 +70,7 @@ fn what_would_go_wrong_is_found_before_the_first_change() {
     );
 
     lab.cloud().with(|world| world.unreachable_zone = Some("lab-east1-b".into()));
-    kubectl(lab, "kops-validate").run().exits(2).says("zones/lab-east1-b is unreachable");
+    kubectl(lab, "kops-validate").run().exits(2).says("in lab-east1-b");
     lab.cloud().with(|world| world.unreachable_zone = Some("other1-a".into()));
     kubectl(lab, "kops-validate").run().exits(0);
 }

@@ -82,8 +82,7 @@ fn names_the_causes(lab: &Lab, kind: CloudKind) {
     let name = lab.instances(CONTROL_PLANE).remove(0);
     lab.cloud().with(|world| world.servers.iter_mut().find(|it| it.name == name).unwrap().state = State::Off);
     lab.front().set_api(ApiState::Refuse);
-    let report = kubectl(lab, "kops-validate -o json").run().json();
-    assert_eq!(report["diagnosis"]["cause"], "stopped", "{report}");
+    kubectl(lab, "kops-validate").run().exits(2).says("not attached").says("are stopped. Start them");
 
     lab.cloud().with(|world| world.denied.push("GET /".into()));
     let denial = if kind == CloudKind::Hetzner { "token_readonly" } else { "HTTP 403" };

@@ -40,6 +40,15 @@ fn nothing_is_deleted_without_proof(kind: CloudKind) {
     });
     is_blocked("", "termination-protection", "; run `");
     lab.cloud().with(|world| world.servers[1].protected = false);
+    for (field, wrong) in [("image", "ubuntu-42.04"), ("machineType", "meduim")] {
+        let mut value = json!(wrong);
+        let mut swap = || {
+            lab.store().edit("instancegroup/nodes", |it| std::mem::swap(&mut it["spec"][field], &mut value))
+        };
+        swap();
+        is_blocked("", "refill", wrong);
+        swap();
+    }
     lab.store().edit("instancegroup/nodes", |group| group["spec"]["minSize"] = json!(1));
     is_blocked("", "suspended", "it would shrink");
 
@@ -95,4 +104,23 @@ fn reconcile_applies_what_is_pending_and_then_rolls() {
     kubectl(lab, args).run().exits(0);
     assert_replaced(lab, &["nodes"], &old);
     assert!(lab.cloud().with(|world| world.kops_runs.iter().all(|run| !run.contains("--instance-group"))));
+}
+
+#[test]
+fn on_openstack_a_server_in_error_that_runs_is_not_left_to_kops() {
+    let lab = &small(CloudKind::OpenStack).start();
+    lab.outdate("nodes");
+    let name = lab.instances("nodes").remove(1);
+    lab.cloud().with(|world| world.servers[2].is_in_error = true);
+    roll(lab, "").run().exits(1).says("kOps would delete it without a drain");
+    roll(lab, &format!("--instance {name}")).run().exits(0);
+    assert_eq!((removals(lab), lab.cloud().with(|world| world.violations.len())), (1, 0));
+}
+
+#[test]
+fn a_refill_that_creates_nothing_ends_the_roll() {
+    let lab = &small(CloudKind::OpenStack).start();
+    lab.outdate("nodes");
+    roll(lab, "--refill-command true --node-interval 1m").run().exits(1).says("created no server");
+    assert_eq!(removals(lab), 1);
 }

@@ -70,6 +70,10 @@ fn a_failed_launch_is_explained(kind: CloudKind) {
         .exits(1)
         .prints("its latest launch failed")
         .prints("No valid host was found");
+
+    lab.cloud().with(|world| world.group("nodes").launch_error = None);
+    roll(lab, "").run().exits(0);
+    assert_eq!((removals(lab), lab.ready_nodes("nodes").len()), (2, 2));
 }
 
 #[test]

@@ -11,9 +11,9 @@ fn a_restore_is_queued_and_cancelled(kind: CloudKind) {
     let backups = kubectl(lab, "kops-etcd-manager backups --etcd main -o json").run().exits(0).json();
     let name = backups["clusters"][0]["backups"][0]["name"].as_str().unwrap();
     kubectl(lab, &format!("kops-etcd-manager restore {name} --etcd main --yes")).run().exits(0);
-    kubectl(lab, "kops-etcd-manager status").run().prints("a restore of backup");
+    kubectl(lab, "kops-etcd-manager status").run().prints("QUEUED RESTORES");
     kubectl(lab, "kops-etcd-manager restore --cancel --yes").run().exits(0);
-    kubectl(lab, "kops-etcd-manager status").run().exits(0);
+    assert!(!kubectl(lab, "kops-etcd-manager status").run().exits(0).stdout.contains("QUEUED RESTORES"));
 }
 
 #[test]

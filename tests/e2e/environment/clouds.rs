@@ -44,7 +44,8 @@ fn each_command_names_another_cloud_and_what_still_works() {
         lab.store().edit("config", |cluster| cluster["spec"]["cloudProvider"] = json!(cloud));
         names_what_works(&lab.store().url(), &format!("runs on {cloud}"));
     }
-    let upgrade = "kops-validate upgrade --kops 1.35";
+    // The lab's subnets have no region.
+    let upgrade = "kops-validate upgrade --kops 1.35 --ignore subnet-region";
     kubectl(lab, upgrade).run().exits(0).prints("kops reconcile cluster lab.example.test --yes");
     run(upgrade, "azureblob://state").exits(2).says("azureblob:// stores").says("`-f`");
     let (folder, config) = (lab.home().join("dump"), lab.no_ssh());

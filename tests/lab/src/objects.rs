@@ -56,7 +56,7 @@ pub(crate) fn node(machine: &Machine, ready: Value, traits: KopsTraits) -> Value
             "kubernetes.io/hostname": id, "kubernetes.io/os": "linux", "kubernetes.io/arch": "amd64",
             "node.kubernetes.io/instance-type": "t3.medium",
             "topology.kubernetes.io/zone": zone,
-            "topology.kubernetes.io/region": zone.trim_end_matches(char::is_alphabetic),
+            "topology.kubernetes.io/region": zone.trim_end_matches(char::is_alphabetic).trim_end_matches('-'),
         }},
         "spec": {"providerID": format!("aws:///{zone}/{id}")},
         "status": {

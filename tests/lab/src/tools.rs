@@ -57,7 +57,22 @@ pub fn shells() -> Result<PathBuf> {
 /// A Python that has moto's server. Fails if it is absent and cannot be installed from PyPI.
 pub fn moto_python() -> Result<PathBuf> {
     let requirement = format!("moto[server]=={MOTO_VERSION}");
-    Ok(install_once(&format!("moto-{MOTO_VERSION}"), |dir| venv(dir, &requirement))?.join("bin/python"))
+    Ok(install_once(&format!("moto-{MOTO_VERSION}"), |dir| venv(dir, &[&requirement]))?.join("bin/python"))
+}
+
+/// A Python that has the clients of three clouds, an emulator of Cloud Storage, Keystone and Swift. Fails if
+/// it is absent and cannot be installed from PyPI.
+pub fn vendors_python() -> Result<PathBuf> {
+    let requirements = [
+        "google-api-python-client==2.204.1",
+        "gcp-storage-emulator==2026.7.19",
+        "hcloud==2.27.0",
+        "openstacksdk==4.27.0",
+        "keystone==30.0.0",
+        "keystonemiddleware==14.0.0",
+        "swift==2.38.3",
+    ];
+    Ok(install_once("vendors-1", |dir| venv(dir, &requirements))?.join("bin/python"))
 }
 
 /// The prefix of an OpenSSH with its server: `/usr`, else our own copy from conda-forge.
@@ -116,18 +131,18 @@ fn conda_install(prefix: &Path, specs: &[String]) -> Result<()> {
         micromamba.arg("--root-prefix").arg(work.path()).arg("--prefix").arg(prefix).args(specs);
         return run(micromamba);
     }
-    venv(&work.path().join("venv"), RATTLER)?;
+    venv(&work.path().join("venv"), &[RATTLER])?;
     let mut python = Command::new(work.path().join("venv/bin/python"));
     python.args(["-c", RATTLER_SCRIPT]).arg(prefix).arg(work.path()).args(specs);
     run(python)
 }
 
-fn venv(dir: &Path, requirement: &str) -> Result<()> {
+fn venv(dir: &Path, requirements: &[&str]) -> Result<()> {
     let mut create = Command::new("python3");
     create.args(["-m", "venv"]).arg(dir);
     run(create)?;
     let mut pip = Command::new(dir.join("bin/python"));
-    pip.args(["-m", "pip", "install", "--quiet", requirement]);
+    pip.args(["-m", "pip", "install", "--quiet"]).args(requirements);
     run(pip)
 }
 

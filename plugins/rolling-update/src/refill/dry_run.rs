@@ -20,6 +20,8 @@ struct Change<'a> {
     /// Such as `Instance/nodes-1`.
     task: &'a str,
     fields: Vec<&'a str>,
+    /// Whether it is about a server in error.
+    has_failed: bool,
 }
 
 impl Change<'_> {
@@ -32,7 +34,7 @@ impl Change<'_> {
             (Section::Create, "ServerGroup") => self.fields.contains(&"Count"),
             (Section::Modify, "ServerGroup") => only("Count"),
             (Section::Modify, "PoolAssociation") => only("Weight"),
-            (Section::Modify, "Instance") => self.fields.contains(&"Status"),
+            (Section::Modify, "Instance") => self.has_failed,
             _ => false,
         }
     }
@@ -46,9 +48,14 @@ fn changes(report: &str) -> Vec<Change<'_>> {
             // The further lines of a value have spaces in place of the field's name.
             (Some(field), _) => {
                 let name = field.split(['\t', ' ']).next().filter(|name| !name.is_empty());
-                changes.last_mut().into_iter().for_each(|change| change.fields.extend(name));
+                if let Some(change) = changes.last_mut() {
+                    change.fields.extend(name);
+                    change.has_failed |= name == Some("Status") && field.contains("ERROR ->");
+                }
             }
-            (None, Some(task)) => changes.push(Change { section, task: task.trim(), fields: Vec::new() }),
+            (None, Some(task)) => {
+                changes.push(Change { section, task: task.trim(), fields: Vec::new(), has_failed: false })
+            }
             // A value in a creation may span lines without any indent, so only a heading ends a section.
             (None, None) => {
                 section = match line.trim_end() {
@@ -109,6 +116,7 @@ mod tests {
             "Will create resources:\n  Instance/nodes-2-a\n  \tFlavor              \tsmall\n\n  Port/port-nodes-2-a\n",
             "Will create resources:\n  ServerGroup/nodes\n  \tCount               \t1\n",
             "Will modify resources:\n  ServerGroup/nodes\n  \tCount               \t 1 -> 2\n",
+            "Will modify resources:\n  Instance/a\n  \tStatus              \t ERROR -> ACTIVE\n",
             "Will modify resources:\n  PoolAssociation/a-master\n  \tWeight              \t 0 -> 1\n",
             "Items will be deleted only when the --prune flag is specified:\n  SecurityGroupRule    port=22\n",
         ] {
@@ -132,6 +140,7 @@ mod tests {
                 "Will create resources:\n  ServerGroup/a-nodes\n  \tPolicies\t[anti-affinity]\n",
                 "ServerGroup/a-nodes",
             ),
+            ("Will modify resources:\n  Instance/a\n  \tStatus\t SHUTOFF -> ACTIVE\n", "Instance/a"),
             ("Items will be deleted during update:\n  Instance   nodes-3\n", "Instance   nodes-3"),
         ] {
             assert!(verdict(report).unwrap_err().contains(&format!("would also change {task};")), "{report}");

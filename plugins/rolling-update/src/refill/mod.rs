@@ -61,7 +61,8 @@ impl Refiller for ByKops {
             format!("only kOps can create its servers, and {error}; mend that, or pass --kops-binary or --refill-command")
         })?;
         dry_run::require_only_missing_servers(&dry_run.output)?;
-        *self.checked_specs.lock().await = Some(specs);
+        // Specs that were edited since may be good for the refill that is due, but not for another deletion.
+        self.checked_specs.lock().await.get_or_insert(specs);
         Ok(())
     }
 

@@ -1,7 +1,8 @@
 //! The reads of Compute Engine's API, and the parts of its answers that a roll rests on.
 
+use futures::future::try_join_all;
 use jiff::Timestamp;
-use kops_model::{Fault, FaultKind};
+use kops_model::Fault;
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::Value;
 
@@ -92,22 +93,6 @@ pub(super) struct Vm {
     pub(super) last_start_timestamp: Option<Timestamp>,
 }
 
-/// Takes a list out of an answer, which leaves out the empty ones.
-fn take_items<T: DeserializeOwned>(response: &Response, list: &mut Value) -> Result<Vec<T>, Fault> {
-    Ok(serde_json::from_value::<Option<_>>(list.take())
-        .map_err(|error| response.unexpected(&error))?
-        .unwrap_or_default())
-}
-
-fn next_page(body: &Value) -> Option<String> {
-    json::text(&body["nextPageToken"]).map(str::to_owned)
-}
-
-/// The object of a response, which can then be indexed for change.
-fn object(response: &Response) -> Result<Value, Fault> {
-    response.json().map(Value::Object)
-}
-
 impl Gce {
     /// The path of something in the cluster's project.
     pub(super) fn path(&self, rest: &str) -> String {
@@ -133,16 +118,31 @@ impl Gce {
         key: &str,
     ) -> Result<Vec<T>, Fault> {
         let parse = |response: &Response| {
-            let mut body = object(response)?;
-            Ok(Page { items: take_items(response, &mut body[key])?, next: next_page(&body) })
+            let mut body = Value::Object(response.json()?);
+            // An empty list is left out.
+            let items: Option<Vec<T>> =
+                serde_json::from_value(body[key].take()).map_err(|error| response.unexpected(&error))?;
+            Ok(Page { items: items.unwrap_or_default(), next: json::scalar(&body["nextPageToken"]) })
         };
         self.api.read_pages(&request, "pageToken", parse).await
     }
 
-    /// The request for a kind of resource in every zone.
-    pub(super) fn in_all_zones(&self, noun: &str, kind: &str) -> Request {
-        let step = format!("list the {noun} of {} (compute.{kind}.list)", self.cluster());
-        Request::get(step, self.path(&format!("aggregated/{kind}"))).query("returnPartialSuccess", "true")
+    /// The zones of the cluster's region. A group can have instances in one that its spec no longer names.
+    async fn zones(&self) -> Result<&[String], Fault> {
+        let read = async {
+            let step = format!("list the zones of {} (compute.zones.list)", self.region);
+            let request = Request::get(step, self.path("zones")).query("fields", "items(name),nextPageToken");
+            let all: Vec<Value> = self.list(request, "items").await?;
+            let is_ours =
+                |zone: &String| zone.rsplit_once('-').is_some_and(|(region, _)| region == self.region);
+            Ok(all.iter().filter_map(|zone| json::scalar(&zone["name"])).filter(is_ours).collect())
+        };
+        self.zones.get_or_try_init(|| read).await.map(Vec::as_slice)
+    }
+
+    fn in_zone(&self, zone: &str, kind: &str) -> Request {
+        let step = format!("list the {kind} of {} in {zone} (compute.{kind}.list)", self.cluster());
+        Request::get(step, self.path(&format!("zones/{}/{kind}", segment(zone))))
     }
 
     /// Narrows a list to what has the cluster's label.
@@ -150,31 +150,16 @@ impl Gce {
         request.query("filter", &format!("labels.{CLUSTER_LABEL}={}", names::dashed(self.cluster())))
     }
 
-    /// What [`Gce::in_all_zones`] finds in the cluster's region. An outage of another region does not matter,
-    /// but a zone of ours that is left out must not pass for empty.
+    /// The resources of a `kind` in the cluster's region. A list of all regions would take one call, but an
+    /// outage of any zone in the world could fail it.
     pub(super) async fn list_in_region<T: DeserializeOwned>(
         &self,
-        request: Request,
         kind: &str,
+        narrow: impl Fn(Request) -> Request,
     ) -> Result<Vec<T>, Fault> {
-        let is_ours = |scope: &str| {
-            last_segment(scope).rsplit_once('-').is_some_and(|(region, _)| region == self.region)
-        };
-        let parse = |response: &Response| {
-            let (mut body, mut items) = (object(response)?, Vec::new());
-            let unreachable =
-                json::items(&body["unreachables"]).filter_map(json::text).find(|it| is_ours(it));
-            if let Some(zone) = unreachable {
-                return Err(request.fault(FaultKind::Transient, format!("{zone} is unreachable")));
-            }
-            for (scope, found) in body["items"].as_object_mut().into_iter().flatten() {
-                if let (true, Some(list)) = (is_ours(scope), found.get_mut(kind)) {
-                    items.extend(take_items(response, list)?);
-                }
-            }
-            Ok(Page { items, next: next_page(&body) })
-        };
-        self.api.read_pages(&request, "pageToken", parse).await
+        let lists =
+            self.zones().await?.iter().map(|zone| self.list(narrow(self.in_zone(zone, kind)), "items"));
+        Ok(try_join_all(lists).await?.into_iter().flatten().collect())
     }
 
     pub(super) fn list_members(&self, group: &ManagedGroup) -> Request {
@@ -188,8 +173,7 @@ impl Gce {
 
     /// The instances in `zone` that have the cluster's label.
     pub(super) async fn vms(&self, zone: &str) -> Result<Vec<Vm>, Fault> {
-        let step = format!("list the instances of {} in {zone} (compute.instances.list)", self.cluster());
-        let request = Request::get(step, self.path(&format!("zones/{}/instances", segment(zone))));
+        let request = self.in_zone(zone, "instances");
         self.list(
             self.labelled(request).query("fields", &format!("items({VM_FIELDS}),nextPageToken")),
             "items",
@@ -205,7 +189,7 @@ impl Gce {
 
     /// The disks that have the cluster's label.
     pub(super) async fn disks(&self) -> Result<Vec<Value>, Fault> {
-        self.list_in_region(self.labelled(self.in_all_zones("disks", "disks")), "disks").await
+        self.list_in_region("disks", |request| self.labelled(request)).await
     }
 
     /// The forwarding rules that have the cluster's label.

@@ -79,9 +79,7 @@ impl Gce {
 
     /// The cluster's managed instance groups, each with its instance group.
     pub(super) async fn managed_groups(&self) -> Result<Vec<(GroupName, ManagedGroup)>, Fault> {
-        let kind = "instanceGroupManagers";
-        let all: Vec<ManagedGroup> =
-            self.list_in_region(self.in_all_zones("managed instance groups", kind), kind).await?;
+        let all: Vec<ManagedGroup> = self.list_in_region("instanceGroupManagers", |request| request).await?;
         let mut own = Vec::new();
         for managed in all {
             let mut groups = self.specs.groups.iter().map(|spec| &spec.name);

@@ -59,8 +59,8 @@ impl Gce {
     }
 
     async fn whole_instances(&self) -> Result<Vec<Value>, Fault> {
-        let request = self.labelled(self.in_all_zones("instances", "instances"));
-        let mut instances: Vec<Value> = self.list_in_region(request, "instances").await?;
+        let mut instances: Vec<Value> =
+            self.list_in_region("instances", |request| self.labelled(request)).await?;
         instances.retain(|instance| self.is_ours(instance));
         for instance in &mut instances {
             drop_private_metadata(instance);

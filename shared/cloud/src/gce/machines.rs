@@ -19,6 +19,10 @@ use crate::json;
 /// that is younger than this is the new one.
 const NEW_FOR: Duration = Duration::from_mins(2);
 
+/// The instance of a surge can be replaced by a surge of its own while the first old one still runs. So many
+/// such steps are followed.
+const MAX_CHAIN: usize = 4;
+
 /// Where an instance is.
 #[derive(Debug, Clone)]
 pub(super) struct Placement {
@@ -37,7 +41,11 @@ pub(super) fn surging<'a>(
     members: impl Iterator<Item = &'a Member>,
 ) -> BTreeSet<&'a str> {
     let staying: BTreeSet<_> = members.filter(|member| member.stays()).map(Member::name).collect();
-    let has_surge = |name: &&str| staying.contains(names::surge(&group.base_instance_name, name).as_str());
+    let has_surge = |name: &&str| {
+        let surge_of = |name: &str| names::surge(&group.base_instance_name, name);
+        let successors = std::iter::successors(Some(surge_of(name)), |name| Some(surge_of(name)));
+        successors.take(MAX_CHAIN).any(|successor| staying.contains(successor.as_str()))
+    };
     staying.iter().copied().filter(has_surge).collect()
 }
 
@@ -155,6 +163,8 @@ mod tests {
         assert_eq!(standings(&growing), [("a@1".into(), Standing::Detached)]);
         let shrunk_by_another = Contents(vec![old("NONE"), member(&surge, "DELETING", None)]);
         assert_eq!(standings(&shrunk_by_another), [("a@1".into(), Standing::InService)]);
+        let chained = Contents(vec![old("NONE"), member(&names::surge("nodes", &surge), "NONE", None)]);
+        assert_eq!(chained.desired(&group(2)), 1);
         let done = Contents(vec![old("DELETING"), member(&surge, "NONE", None)]);
         assert_eq!(done.desired(&group(1)), 1);
     }

@@ -15,6 +15,7 @@ use std::{
 };
 
 use kops_model::{Fault, spec::Specs};
+use tokio::sync::OnceCell;
 
 use self::{api::Member, fleet::Template, machines::Placement};
 use crate::{ConnectOptions, json, rest::Client};
@@ -29,6 +30,7 @@ pub struct Gce {
     network_project: String,
     network: Option<String>,
     region: String,
+    zones: OnceCell<Vec<String>>,
     cache: Mutex<Cache>,
 }
 
@@ -64,6 +66,7 @@ impl Gce {
                 .into(),
             network: network.map(|id| names::last_segment(id).into()),
             region: region.into(),
+            zones: OnceCell::new(),
             cache: Mutex::default(),
         })
     }

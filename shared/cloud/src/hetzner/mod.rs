@@ -4,7 +4,7 @@ mod inventory;
 mod pace;
 mod provider;
 
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, LazyLock, Mutex, OnceLock};
 
 use futures::future::BoxFuture;
 use http::{HeaderMap, header::AUTHORIZATION};
@@ -32,7 +32,7 @@ struct Api {
 }
 
 /// One for the process, however often it connects, as `validate --wait` does.
-static PACE: std::sync::LazyLock<Mutex<Pace>> = std::sync::LazyLock::new(Mutex::default);
+static PACE: LazyLock<Mutex<Pace>> = LazyLock::new(Mutex::default);
 
 impl Service for Api {
     fn access(&self, is_write: bool) -> BoxFuture<'_, Result<Access, Fault>> {
@@ -71,15 +71,17 @@ impl Hetzner {
 
     /// All resources of a `kind`, such as `servers`, that have the cluster's label.
     async fn labelled(&self, kind: &str) -> Result<Vec<Value>, Fault> {
-        self.list(kind, ("label_selector", &format!("kops.k8s.io/cluster={}", self.groups.cluster()))).await
+        self.list(kind, &[("label_selector", &format!("kops.k8s.io/cluster={}", self.groups.cluster()))])
+            .await
     }
 
     /// Pages go by number, so a deletion between two of them hides a resource that moves up to the earlier
     /// one. The total then changes, and the list is refused.
-    async fn list(&self, kind: &str, (filter, value): (&str, &str)) -> Result<Vec<Value>, Fault> {
+    async fn list(&self, kind: &str, filters: &[(&str, &str)]) -> Result<Vec<Value>, Fault> {
         let step = format!("list the {} of {} (GET /{kind})", kind.replace('_', " "), self.groups.cluster());
-        let request = Request::get(step, kind).query(filter, value).query("per_page", "50");
-        let first_total = std::sync::OnceLock::new();
+        let request = Request::get(step, kind).query("per_page", "50");
+        let request = filters.iter().fold(request, |request, (name, value)| request.query(name, value));
+        let first_total = OnceLock::new();
         let parse = |response: &Response| {
             let mut body: Value = response.json()?;
             let Some(Value::Array(items)) = body.get_mut(kind).map(Value::take) else {
@@ -96,7 +98,8 @@ impl Hetzner {
 
     /// The public address of the API's load balancer.
     pub(crate) async fn api_host(&self) -> Result<Option<String>, Fault> {
-        let found = self.list("load_balancers", ("name", &format!("api.{}", self.groups.cluster()))).await?;
+        let found =
+            self.list("load_balancers", &[("name", &format!("api.{}", self.groups.cluster()))]).await?;
         Ok(found.iter().find_map(|balancer| json::scalar(&balancer["public_net"]["ipv4"]["ip"])))
     }
 }

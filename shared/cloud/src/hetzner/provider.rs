@@ -7,6 +7,7 @@ use kops_model::{
     Fault, FaultKind, GroupName, InstanceId, Standing,
     cloud::{Capabilities, Fleet, Machine, Outdated, Power},
     snapshot::Group,
+    spec::GroupSpec,
 };
 use kops_provider::{Depth, Findings, GroupWork, PendingRemoval, Provider, Reading, Removal, async_trait};
 use serde_json::Value;
@@ -58,6 +59,24 @@ impl Hetzner {
         Ok(unless_missing(self.api.read_json::<Value>(&request).await)?.map(|body| body["server"].clone()))
     }
 
+    async fn what_is_missing(&self, spec: &GroupSpec) -> Result<Option<String>, Fault> {
+        if let Some(name) = &spec.machine_type
+            && self.list("server_types", &[("name", name)]).await?.is_empty()
+        {
+            return Ok(Some(format!("server type {name:?}")));
+        }
+        let Some(image) = &spec.image else { return Ok(None) };
+        // A snapshot has no name, and is given by its id.
+        let exists = if image.parse::<u64>().is_ok() {
+            let request =
+                Request::get(format!("find the image {image} (GET /images)"), format!("images/{image}"));
+            unless_missing(self.api.read(&request).await)?.is_some()
+        } else {
+            !self.list("images", &[("name", image), ("include_deprecated", "true")]).await?.is_empty()
+        };
+        Ok((!exists).then(|| format!("image {image:?}")))
+    }
+
     /// The server is deleted whether or not this succeeds, as in kOps.
     async fn shut_down(&self, id: &InstanceId) -> Result<(), Fault> {
         let step = format!("shut down {id} (POST /servers/actions/shutdown)");
@@ -92,7 +111,7 @@ impl Provider for Hetzner {
     }
 
     async fn obstacles(&self, work: &[GroupWork<'_>], _: Depth) -> Findings {
-        self.groups.obstacles(work).await
+        self.groups.obstacles(work, async |spec| self.what_is_missing(spec).await).await
     }
 
     /// Hetzner has no dry runs. A token that may only read is refused an update that changes nothing, too.

@@ -26,6 +26,7 @@ pub(super) enum Api {
     Neutron,
     Octavia,
     Cinder,
+    Glance,
     Swift,
 }
 
@@ -37,17 +38,19 @@ impl Api {
             Self::Neutron => &["network"],
             Self::Octavia => &["load-balancer"],
             Self::Cinder => &["volumev3", "block-storage"],
+            Self::Glance => &["image"],
             Self::Swift => &["object-store"],
         }
     }
 
-    /// A catalog may have Neutron and Octavia with or without their version.
+    /// A catalog may have Neutron, Octavia and Glance with or without their version.
     fn base(self, url: &str) -> String {
         let url = url.trim_end_matches('/');
         match self {
             Self::Neutron | Self::Octavia => {
                 format!("{}/v2.0", url.trim_end_matches("/v2.0").trim_end_matches("/v2"))
             }
+            Self::Glance => format!("{}/v2", url.trim_end_matches("/v2")),
             _ => url.into(),
         }
     }

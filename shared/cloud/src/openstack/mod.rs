@@ -9,7 +9,7 @@ mod settings;
 
 use std::{collections::BTreeMap, sync::Mutex};
 
-use kops_model::{Fault, GroupName};
+use kops_model::{Fault, GroupName, spec::GroupSpec};
 use serde_json::Value;
 
 use self::{login::Api, pools::Pools, servers::Server};
@@ -26,6 +26,7 @@ pub struct OpenStack {
     neutron: Client,
     octavia: Client,
     cinder: Client,
+    glance: Client,
     groups: ServerGroups,
     /// `metadata.generation` of the stored Cluster and of each InstanceGroup.
     cluster_generation: u64,
@@ -52,6 +53,7 @@ impl OpenStack {
             neutron: client(Api::Neutron),
             octavia: client(Api::Octavia),
             cinder: client(Api::Cinder),
+            glance: client(Api::Glance),
             groups: ServerGroups::new(options),
             cluster_generation: generation(&documents.cluster),
             group_generations: documents
@@ -76,6 +78,22 @@ impl OpenStack {
         let mut volumes = list(&self.cinder, request, "volumes").await?;
         volumes.retain(|volume| volume["metadata"]["KubernetesCluster"] == self.cluster());
         Ok(volumes)
+    }
+
+    /// kOps finds both by name, and needs exactly one image.
+    async fn what_is_missing(&self, spec: &GroupSpec) -> Result<Option<String>, Fault> {
+        if let Some(name) = &spec.machine_type {
+            let flavors =
+                list(&self.nova, Request::get("list the flavors (Nova)", "flavors/detail"), "flavors")
+                    .await?;
+            if flavors.iter().all(|flavor| flavor["name"] != *name) {
+                return Ok(Some(format!("flavor {name:?}")));
+            }
+        }
+        let Some(name) = &spec.image else { return Ok(None) };
+        let request = Request::get(format!("find the image {name} (Glance)"), "images").query("name", name);
+        let images = list(&self.glance, request, "images").await?;
+        Ok((images.len() != 1).then(|| format!("single image named {name:?}")))
     }
 
     async fn api_load_balancers(&self) -> Result<Vec<Value>, Fault> {

@@ -69,14 +69,17 @@ impl Server {
         has_failed.then(|| json::text(&self.0["fault"]["message"]).unwrap_or("Nova gives no reason"))
     }
 
+    /// Whether kOps' next apply would delete it while it runs. kOps makes every server in error again.
+    pub(super) fn is_endangered(&self) -> bool {
+        self.text("/status") == "ERROR" && self.runs()
+    }
+
     fn state(&self) -> (Standing, Power) {
         match self.text("/status") {
             _ if self.text("/OS-EXT-STS:task_state").ends_with("deleting") => {
                 (Standing::Leaving, Power::ShuttingDown)
             }
             "BUILD" => (Standing::Starting, Power::Pending),
-            // It is no capacity, though it holds its place until kOps makes it again.
-            _ if self.launch_error().is_some() => (Standing::Standby, Power::Stopped),
             // A server can be in error and still run its pods, as after a failed migration.
             "ERROR" if self.0["OS-EXT-STS:power_state"] == POWERED_ON => {
                 (Standing::InService, Power::Running)
@@ -171,7 +174,6 @@ mod tests {
         };
         assert_eq!(state(json!({"OS-EXT-STS:power_state": 1})), (Standing::InService, Power::Running));
         assert_eq!(state(json!({"OS-EXT-STS:power_state": 4})), (Standing::InService, Power::Stopped));
-        assert_eq!(state(json!({"OS-SRV-USG:launched_at": null})), (Standing::Standby, Power::Stopped));
         assert_eq!(state(json!({"OS-EXT-STS:task_state": "deleting"})).0, Standing::Leaving);
     }
 

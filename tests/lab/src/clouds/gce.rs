@@ -85,10 +85,14 @@ fn compute(world: &mut World, request: &Request, path: &[&str]) -> Reply {
                 _ => not_found(name),
             };
         }
-        ("GET", ["aggregated", kind]) => return aggregated(world, request, kind),
-        ("GET", ["zones", zone, "instances"]) => {
-            world.servers.iter().filter(|it| it.zone == *zone).map(|it| instance(world, it)).collect()
+        ("GET", ["zones"]) => {
+            let zones = "abc".chars().map(|letter| format!("{REGION}-{letter}")).chain(["other1-a".into()]);
+            zones.map(|name| json!({"name": name})).collect()
         }
+        ("GET", ["zones", zone, _]) if world.unreachable_zone.as_deref() == Some(zone) => {
+            return error(503, "backendError", "The zone is unavailable");
+        }
+        ("GET", ["zones", zone, kind]) => in_zone(world, zone, kind),
         ("GET", ["global", "instanceTemplates"]) => templates(world),
         ("GET", ["global", "networks"]) => vec![json!({"name": "default"}), json!({"name": dashed_name()})],
         ("GET", ["global", "firewalls"]) => in_network("https-api"),
@@ -156,50 +160,31 @@ fn disks(world: &World) -> Vec<Value> {
     world.etcd_volumes().into_iter().map(disk).collect()
 }
 
-fn aggregated(world: &World, request: &Request, kind: &str) -> Reply {
+fn in_zone(world: &World, zone: &str, kind: &str) -> Vec<Value> {
     let mut all: Vec<_> = match kind {
         "instances" => world.servers.iter().map(|server| instance(world, server)).collect(),
         "disks" => disks(world),
-        "instanceGroupManagers" => {
+        _ => {
             let places =
                 world.groups.iter().flat_map(|(name, it)| it.zones.iter().map(move |zone| (name, zone)));
             places.map(|(group, zone)| world.show_managed_group(group, zone)).collect()
         }
-        _ => return not_found(kind),
     };
-    let scope =
-        |item: &Value| format!("zones/{}", item["zone"].text().rsplit('/').next().unwrap_or_default());
-    let unreachable = world.unreachable_zone.as_ref().map(|zone| format!("zones/{zone}"));
-    all.retain(|item| Some(scope(item)) != unreachable);
-    let (items, mut body) = select(world, request, all);
-    body["items"] = json!({"zones/other1-a": {"warning": {"code": "NO_RESULTS_ON_PAGE"}}});
-    for item in items {
-        let list = &mut body["items"][scope(&item)][kind];
-        *list = list.each().cloned().chain([item]).collect();
-    }
-    if let Some(zone) = unreachable {
-        body["unreachables"] = json!([zone]);
-    }
-    Reply::ok(body)
+    all.retain(|item| item["zone"].text().ends_with(zone));
+    all
 }
 
-/// The items of the page that `request` asks for, and an answer that has the next page's token.
-fn select(world: &World, request: &Request, mut all: Vec<Value>) -> (Vec<Value>, Value) {
+/// An empty list is left out of the answer.
+pub(super) fn page(world: &World, request: &Request, key: &str, mut all: Vec<Value>) -> Reply {
     if let Some((label, value)) =
         request.param("filter").strip_prefix("labels.").and_then(|it| it.split_once('='))
     {
         all.retain(|item| item["labels"][label] == value);
     }
     let (items, next) = page_after(all, "name", request.param("pageToken"), world.page_size);
-    let items = items.into_iter().map(|item| only_fields(request, item)).collect();
-    (items, next.map_or(json!({}), |token| json!({"nextPageToken": token})))
-}
-
-/// An empty list is left out of the answer.
-pub(super) fn page(world: &World, request: &Request, key: &str, all: Vec<Value>) -> Reply {
-    let (items, mut body) = select(world, request, all);
+    let mut body = next.map_or(json!({}), |token| json!({"nextPageToken": token}));
     if !items.is_empty() {
-        body[key] = items.into();
+        body[key] = items.into_iter().map(|item| only_fields(request, item)).collect();
     }
     Reply::ok(body)
 }

@@ -2,6 +2,7 @@
 
 use serde_json::{Value, json};
 
+use super::specs::{IMAGE, MACHINE_TYPE};
 use super::wire::{Reply, Request};
 use super::{SECRET, Server, State, World};
 use crate::{Lab, Role};
@@ -109,6 +110,8 @@ fn list(world: &World, request: &Request, kind: &str) -> Reply {
                 json!({"id": 1, "name": format!("api.{}", Lab::CLUSTER), "labels": labels, "public_net": public}),
             ]
         }
+        "images" => vec![json!({"id": 1, "name": IMAGE})],
+        "server_types" => vec![json!({"id": 1, "name": MACHINE_TYPE})],
         "networks" | "firewalls" => vec![json!({"id": 1, "name": Lab::CLUSTER, "labels": labels})],
         _ => return error(404, "not_found", "not found"),
     };

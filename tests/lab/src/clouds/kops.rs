@@ -61,7 +61,9 @@ impl World {
 
     fn apply(&mut self) -> Reply {
         self.pending_changes.clear();
-        self.servers.retain(|server| server.state != State::Failed);
+        let harmed = self.servers.iter().filter(|it| it.is_in_error && it.state == State::Running);
+        self.violations.extend(harmed.map(|server| format!("kOps deleted {}, which ran", server.name)));
+        self.servers.retain(|server| server.state != State::Failed && !server.is_in_error);
         for (name, count) in self.short_groups() {
             let group = self.groups[&name].clone();
             // Hetzner refuses the request. Nova takes it, and leaves a server in error.

@@ -5,14 +5,16 @@ use std::time::Duration;
 use jiff::Timestamp;
 use serde_json::{Value, json};
 
+use super::specs::{IMAGE, MACHINE_TYPE};
 use super::wire::{Reply, Request, page_after};
 use super::{PROJECT, REGION, SECRET, Server, State, World, octavia, swift};
 use crate::{Lab, Role};
 
 /// Each service's type in the catalog, and its path.
-const SERVICES: [(&str, &str); 5] = [
+const SERVICES: [(&str, &str); 6] = [
     ("compute", "compute/v2.1"),
     ("network", "network"),
+    ("image", "image"),
     ("load-balancer", "load-balancer"),
     ("block-storage", "volume/v3"),
     ("object-store", "swift/v1/AUTH_lab"),
@@ -50,6 +52,13 @@ pub(super) fn handle(world: &mut World, request: &Request, path: &[&str]) -> Rep
         _ if world.is_throttled() => error(429, "overLimit", "Too many requests."),
         (_, ["compute", "v2.1", "servers", rest @ ..]) => nova(world, request, rest),
         (_, ["load-balancer", "v2.0" | "v2", "lbaas", rest @ ..]) => octavia::handle(world, request, rest),
+        ("GET", ["compute", "v2.1", "flavors", "detail"]) => {
+            page(world, request, "flavors", vec![json!({"id": "1", "name": MACHINE_TYPE})])
+        }
+        ("GET", ["image", "v2", "images"]) => {
+            let found = (request.param("name") == IMAGE).then(|| json!({"id": "1", "name": IMAGE}));
+            page(world, request, "images", Vec::from_iter(found))
+        }
         ("GET", ["volume", "v3", "volumes", "detail"]) => page(world, request, "volumes", volumes(world)),
         ("GET", ["network", "v2.0", "floatingips"]) => {
             let address = json!({"id": "address-1", "port_id": octavia::VIP_PORT, "floating_ip_address": world.api_address});
@@ -126,12 +135,14 @@ fn show(world: &World, server: &Server) -> Value {
     let mut shown = json!({
         "id": world.kind.id_of(&server.name), "name": server.name, "created": created, "locked": server.protected,
         "status": match server.state {
+            _ if server.is_in_error => "ERROR",
             State::Starting => "BUILD",
             State::Running | State::Stopping | State::Deleting => "ACTIVE",
             State::Off => "SHUTOFF",
             State::Failed => "ERROR",
         },
         "OS-EXT-STS:task_state": (server.state == State::Deleting).then_some("deleting"),
+        "OS-EXT-STS:power_state": u8::from(server.state == State::Running),
         "OS-SRV-USG:launched_at": has_run.then(|| created.replace('Z', ".000000")),
         "OS-EXT-SRV-ATTR:user_data": SECRET,
         "addresses": {Lab::CLUSTER: [{"addr": server.address, "version": 4, "OS-EXT-IPS:type": "fixed"}]},

@@ -5,6 +5,9 @@ use serde_json::{Value, json};
 use super::{Cloud, CloudKind, PROJECT, REGION};
 use crate::Store;
 
+pub(super) const IMAGE: &str = "ubuntu-24.04";
+pub(super) const MACHINE_TYPE: &str = "medium";
+
 impl Cloud {
     pub(crate) fn adapt_specs(&self, store: &Store) {
         let (kind, groups) = self.with(|world| (world.kind, world.groups.clone()));
@@ -30,7 +33,7 @@ impl Cloud {
                 document["metadata"]["generation"] = group.version.into();
                 let spec = &mut document["spec"];
                 (spec["subnets"], spec["zones"]) = (json!([REGION]), json!(group.zones));
-                (spec["image"], spec["machineType"]) = ("ubuntu-24.04".into(), "medium".into());
+                (spec["image"], spec["machineType"]) = (IMAGE.into(), MACHINE_TYPE.into());
             });
         }
     }

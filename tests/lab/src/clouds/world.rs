@@ -14,6 +14,9 @@ use super::wire::{Call, Reply, Request};
 use super::{CloudKind, REGION, gce, hetzner, openstack};
 use crate::{Machine, Power, Role};
 
+/// GCE's clock is this far behind. A roll there waits until a machine is a minute old, so it saves time.
+const CLOCK_BEHIND: Duration = Duration::from_secs(25);
+
 /// How long the cloud takes.
 #[derive(Clone, Copy, Debug)]
 pub struct Timing {
@@ -63,6 +66,8 @@ pub struct Server {
     pub state: State,
     /// Whether the cloud refuses to delete it.
     pub protected: bool,
+    /// On OpenStack, whether it is in error though it runs.
+    pub is_in_error: bool,
     pub(super) zone: String,
     pub(super) address: String,
     pub(super) version: u64,
@@ -107,7 +112,7 @@ pub struct World {
     pub has_service_pool: bool,
     /// On GCE, whether the groups replace their instances by themselves.
     pub updates_proactively: bool,
-    /// On GCE, a zone that lists leave out.
+    /// On GCE, a zone whose lists fail.
     pub unreachable_zone: Option<String>,
     /// In Cloud Storage, the ACL of each object that a client wrote.
     pub acls: BTreeMap<String, Value>,
@@ -222,10 +227,12 @@ impl World {
             group: group_name.into(),
             state: if group.launch_error.is_some() { State::Failed } else { State::Starting },
             protected: false,
+            is_in_error: false,
             zone,
             address,
             version: group.version,
-            created: Timestamp::now(),
+            created: Timestamp::now()
+                - if self.kind == CloudKind::Gce { CLOCK_BEHIND } else { Duration::ZERO },
             since: Instant::now(),
             seeded: false,
         });
