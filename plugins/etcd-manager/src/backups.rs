@@ -143,7 +143,7 @@ fn render(listing: &Listing, has_verified: bool) -> String {
         let mut row = vec![
             etcd.clone(),
             backup.name.clone(),
-            duration::show(duration::since(backup.time, now)),
+            duration::show_measured(duration::since(backup.time, now)),
             backup.etcd_version.clone().unwrap_or("-".into()),
             backup.bytes.to_string(),
             backup.complete.to_string(),

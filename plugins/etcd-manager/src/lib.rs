@@ -18,13 +18,20 @@ use clap::{Parser, Subcommand};
 use self::flags::ReportFlags;
 
 const EXAMPLES: &str = "Examples:
-  kubectl kops-etcd-manager status                     Members, quorum, layouts and backups
-  kubectl kops-etcd-manager backups --verify           List the backups, and check the newest
-  kubectl kops-etcd-manager restore BACKUP             Show what a restore would lose
-  kubectl kops-etcd-manager defrag --yes               Free space, and clear a NOSPACE alarm
-  kubectl kops-etcd-manager migrate                    Show what the move to image volumes needs
-  kubectl kops-etcd-manager migrate --yes              Make it, one node at a time
-  kubectl kops-etcd-manager migrate --rollback --yes   Restore the saved manifests
+  # Members, quorum, layouts and backups
+  kubectl kops-etcd-manager status
+  # List the backups, and check the newest
+  kubectl kops-etcd-manager backups --verify
+  # Show what a restore would lose
+  kubectl kops-etcd-manager restore BACKUP
+  # Free space, and clear a NOSPACE alarm
+  kubectl kops-etcd-manager defrag --yes
+  # Show what the move to image volumes needs
+  kubectl kops-etcd-manager migrate
+  # Make it, one node at a time
+  kubectl kops-etcd-manager migrate --yes
+  # Restore the saved manifests
+  kubectl kops-etcd-manager migrate --rollback --yes
 
 Exit codes: 0 sound, done or previewed, 1 unsound, refused or failed,
 2 could not find out, 3 stopped.";

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use kops_cli::progress;
-use kops_model::duration::show;
+use kops_model::duration::show_measured;
 use kops_roll::{Plan, event::Outcome, report::Report, steering::Task};
 
 pub(crate) fn lines(plan: &Plan, report: &Report) -> Vec<String> {
@@ -42,7 +42,7 @@ pub(crate) fn lines(plan: &Plan, report: &Report) -> Vec<String> {
 
 fn of_rollback(plan: &Plan, report: &Report) -> Vec<String> {
     let summary = &report.summary;
-    let took = show(Duration::from_secs_f64(summary.seconds));
+    let took = show_measured(Duration::from_secs_f64(summary.seconds));
     let mut lines = vec![match summary.outcome {
         Outcome::Done => format!(
             "Rollback completed in {took}: {} old node(s) are back in service, and {} new one(s) are out.",

@@ -89,7 +89,7 @@ pub(crate) struct RollFlags {
     #[arg(long, help_heading = "Overrides")]
     cloudonly: bool,
     /// Write a Markdown report of the run to this file, also if it fails
-    #[arg(long, value_name = "FILE", value_hint = ValueHint::FilePath)]
+    #[arg(long, value_name = "FILE", value_hint = ValueHint::FilePath, help_heading = "Report")]
     summary: Option<PathBuf>,
     #[command(flatten)]
     pub(crate) run: RunFlags,

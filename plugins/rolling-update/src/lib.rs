@@ -22,18 +22,26 @@ use clap::{Parser, Subcommand};
 use kops_roll::steering::Ask;
 
 const EXAMPLES: &str = "Examples:
-  kubectl kops-rolling-update                                 Show what would go, and why
-  kubectl kops-rolling-update --yes                           Replace it; run again to resume
-  kubectl kops-rolling-update --yes --ig nodes-a --force      Replace a whole group
-  kubectl kops-rolling-update --yes --max-parallel-groups 3   Roll three groups at once
-  kubectl kops-rolling-update --yes --soak 30m                Keep the old nodes as a way back
-  kubectl kops-rolling-update --yes --until 04:30Z            Do what fits into a window
+  # Show what would go, and why
+  kubectl kops-rolling-update
+  # Replace it; run again to resume
+  kubectl kops-rolling-update --yes
+  # Replace a whole group
+  kubectl kops-rolling-update --yes --ig nodes-a --force
+  # Roll three groups at once
+  kubectl kops-rolling-update --yes --max-parallel-groups 3
+  # Keep the old nodes as a way back
+  kubectl kops-rolling-update --yes --soak 30m
+  # Do what fits into a window
+  kubectl kops-rolling-update --yes --until 04:30Z
 
 Exit codes: 0 done, partial or previewed, 1 blocked or failed, 2 could not find out, 3 stopped.";
 
 const RECONCILE_EXAMPLES: &str = "Examples:
-  kubectl kops-rolling-update reconcile         Show the findings, kOps' dry run and the plan
-  kubectl kops-rolling-update reconcile --yes   Upgrade; run again to resume
+  # Show the findings, kOps' dry run and the plan
+  kubectl kops-rolling-update reconcile
+  # Upgrade; run again to resume
+  kubectl kops-rolling-update reconcile --yes
   kubectl kops-rolling-update reconcile --yes --kops-binary ./kops-1.35
 
 Edit the spec first. It checks the upgrade, updates and rolls the control plane, updates and rolls the
@@ -42,31 +50,40 @@ rest, prunes, and validates. It changes the cloud directly, so it is not for a c
 Exit codes: 0 done, partial or previewed, 1 refused or failed, 2 could not find out, 3 stopped.";
 
 const STATUS_EXAMPLES: &str = "Examples:
-  kubectl kops-rolling-update status               How far a roll is, or what was left
-  kubectl kops-rolling-update status --exit-code   Succeed only if no roll is under way
+  # How far a roll is, or what was left
+  kubectl kops-rolling-update status
+  # Succeed only if no roll is under way
+  kubectl kops-rolling-update status --exit-code
 
 Exit codes: 0 shown, 1 not idle with --exit-code, 2 could not find out, 3 stopped.";
 
 const ABORT_EXAMPLES: &str = "Examples:
-  kubectl kops-rolling-update abort         Show what it would do
-  kubectl kops-rolling-update abort --yes   Do it
+  # Show what it would do
+  kubectl kops-rolling-update abort
+  # Do it
+  kubectl kops-rolling-update abort --yes
 
 Replaced instances do not come back. A detached instance is kept while workloads fail on the new nodes.
 
 Exit codes: 0 done or previewed, 1 something is left, 2 could not find out, 3 stopped.";
 
 const ROLLBACK_EXAMPLES: &str = "Examples:
-  kubectl kops-rolling-update rollback         Show what it would do
-  kubectl kops-rolling-update rollback --yes   Do it, and end a running roll first
+  # Show what it would do
+  kubectl kops-rolling-update rollback
+  # Do it, and end a running roll first
+  kubectl kops-rolling-update rollback --yes
 
 It launches and terminates nothing, so it needs old nodes that still run, as after a roll with --soak.
 
 Exit codes: 0 done or previewed, 1 new nodes stay in service or it failed, 2 could not find out, 3 stopped.";
 
 const REQUEST_EXAMPLES: &str = "Examples:
-  kubectl kops-rolling-update pause --yes    Finish what is in flight, and wait
-  kubectl kops-rolling-update resume --yes   Go on
-  kubectl kops-rolling-update stop --yes     Finish what is in flight, and end
+  # Finish what is in flight, and wait
+  kubectl kops-rolling-update pause --yes
+  # Go on
+  kubectl kops-rolling-update resume --yes
+  # Finish what is in flight, and end
+  kubectl kops-rolling-update stop --yes
 
 They work from any machine, and return once the roll has seen the request.
 

@@ -50,7 +50,10 @@ pub(crate) async fn run(flags: &Flags, ask: Ask, stop: Stop) -> Result<Exit, Err
             Some(holder) => format!("{holder} is rolling {cluster}."),
             None => format!("No roll of {cluster} is running, and the next one would start paused."),
         };
-        output::print(&format!("{heading}\n{}\nMust specify --yes to {verb}.\n", details(&found)))?;
+        output::print_for_people(&format!(
+            "{heading}\n{}\nMust specify --yes to {verb}.\n",
+            details(&found)
+        ))?;
         return Ok(Exit::Yes);
     }
 
@@ -71,7 +74,7 @@ pub(crate) async fn run(flags: &Flags, ask: Ask, stop: Stop) -> Result<Exit, Err
         (_, Some(_)) => format!("The roll of {cluster} ends once what is in flight has finished."),
     };
     let details = if ask == Ask::Resume { String::new() } else { details(&found) };
-    output::print(&format!("{heading}\n{details}"))?;
+    output::print_for_people(&format!("{heading}\n{details}"))?;
     Ok(Exit::Yes)
 }
 

@@ -112,7 +112,7 @@ fn render(plan: &Plan, yes: bool) -> String {
 /// Prints the plan that is about to be carried out.
 pub(crate) fn announce(output: Format, plan: &Plan) -> Result<(), Error> {
     match output {
-        Format::Table => kops_cli::output::print(&render(plan, true))?,
+        Format::Table => kops_cli::output::print_for_people(&render(plan, true))?,
         format => progress::stream(format, &progress::Planned { plan }),
     }
     Ok(())

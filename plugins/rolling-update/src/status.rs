@@ -5,7 +5,7 @@ use std::time::Duration;
 use clap::Args;
 use jiff::Timestamp;
 use kops_cli::{Error, Exit, flags::ClusterFlags, output::Format, terminal::one_line};
-use kops_model::{GroupName, InstanceId, NodeName, Skipped, Standing, duration::show};
+use kops_model::{GroupName, InstanceId, NodeName, Skipped, Standing, duration::show_measured};
 use kops_roll::{
     Depth, LOCK_CHECK, Plan, Policy, Record, Selection,
     plan::InstancePlan,
@@ -189,7 +189,8 @@ pub(crate) fn progress_facts(progress: &Progress) -> Vec<(&'static str, String)>
     };
     let in_flight: Vec<_> =
         progress.in_flight.iter().map(|it| format!("{} {}", it.subject, it.phase)).collect();
-    let time_left = progress.seconds_left.map(|left| format!("about {}", show(Duration::from_secs(left))));
+    let time_left =
+        progress.seconds_left.map(|left| format!("about {}", show_measured(Duration::from_secs(left))));
     let mut facts = vec![("Progress", count), ("In flight", list(&in_flight))];
     facts.extend(progress.waiting_for.iter().map(|message| ("Waiting for", message.clone())));
     facts.push(("Time left", time_left.unwrap_or_default()));
@@ -198,7 +199,7 @@ pub(crate) fn progress_facts(progress: &Progress) -> Vec<(&'static str, String)>
 
 fn result_facts(result: &LastResult) -> Vec<(&'static str, String)> {
     let LastResult { outcome, replaced, remaining, ended, .. } = result;
-    let took = show(Duration::from_secs(result.seconds));
+    let took = show_measured(Duration::from_secs(result.seconds));
     let summary = match result.task {
         Task::Rollback => format!("rollback {outcome} at {ended:.0}, after {took}"),
         Task::Abort => format!("abort {outcome} at {ended:.0}, after {took}"),

@@ -12,9 +12,12 @@ use std::process::ExitCode;
 use clap::{Parser, Subcommand};
 
 const EXAMPLES: &str = "Examples:
-  kubectl kops-toolbox dump                                 List the cloud resources
-  kubectl kops-toolbox dump --dir d --k8s-resources         Also save logs and resources
-  kubectl kops-toolbox dump --archive d.tar.gz --since 2h   Pack two hours of node logs
+  # List the cloud resources
+  kubectl kops-toolbox dump
+  # Also save logs and resources
+  kubectl kops-toolbox dump --dir d --k8s-resources
+  # Pack two hours of node logs
+  kubectl kops-toolbox dump --archive d.tar.gz --since 2h
 
 Exit codes: 0 collected, if only in part, 1 partial with --strict or a full disk,
 2 nothing could be collected, 3 stopped.";

@@ -8,15 +8,20 @@ use std::process::ExitCode;
 use clap::{Parser, Subcommand};
 
 const EXAMPLES: &str = "Examples:
-  kubectl kops-validate                        Check the cluster of the current context
-  kubectl kops-validate --wait 10m --count 3   Wait until it is healthy three times running
-  kubectl kops-validate --no-cloud -o json     Use only a kubeconfig, and print JSON
+  # Check the cluster of the current context
+  kubectl kops-validate
+  # Wait until it is healthy three times running
+  kubectl kops-validate --wait 10m --count 3
+  # Use only a kubeconfig, and print JSON
+  kubectl kops-validate --no-cloud -o json
 
 Exit codes: 0 healthy, 1 unhealthy, 2 could not find out, 3 stopped.";
 
 const UPGRADE_EXAMPLES: &str = "Examples:
+  # Check the live cluster
   kubectl kops-validate upgrade --kops 1.37 --kubernetes 1.34
-  kops get -o yaml | kubectl kops-validate upgrade --kops 1.37 --from-kops 1.36 -f - -o markdown
+  # Check the specs in a file
+  kubectl kops-validate upgrade --kops 1.37 --from-kops 1.36 -f specs.yaml
 
 Exit codes: 0 nothing will break, 1 something will, 2 could not find out.";
 

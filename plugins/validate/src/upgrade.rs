@@ -57,11 +57,14 @@ pub(crate) async fn run(flags: &Flags) -> Result<Exit, Error> {
     } else {
         check.of_files(&flags.files, flags.cluster.given_name()).await?
     };
+    let passes = report.passes(flags.fail_on);
     match flags.output {
-        Output::Table => Format::Table.print(&report, || report.text()),
-        Output::Markdown => Format::Table.print(&report, || report.markdown()),
+        Output::Table => {
+            Format::Table.print_with_verdict(&report, matches!(passes, Ok(true)), || report.text())
+        }
+        Output::Markdown => kops_cli::output::print(&report.markdown()),
         Output::Json => Format::Json.print(&report, String::new),
         Output::Yaml => Format::Yaml.print(&report, String::new),
     }?;
-    Ok(if report.passes(flags.fail_on)? { Exit::Yes } else { Exit::No })
+    Ok(if passes? { Exit::Yes } else { Exit::No })
 }

@@ -10,7 +10,9 @@ use crate::{table, terminal::one_line};
 /// The machines, their errors, the likely cause and the next commands.
 pub fn render(diagnosis: &Diagnosis) -> String {
     let row = |machine: &Machine| {
-        let age = machine.launched.map(|at| duration::show_with_days(duration::since(at, diagnosis.taken)));
+        let age = machine
+            .launched
+            .map(|at| duration::show_measured_with_days(duration::since(at, diagnosis.taken)));
         let absent = if machine.instance.is_some() { "unknown" } else { "-" };
         vec![
             machine.group.to_string(),

@@ -1,13 +1,15 @@
 //! Everything that goes to stdout.
 
-use std::time::Duration;
+use std::{io::IsTerminal, time::Duration};
 
+use console::{Style, Term};
 use serde::Serialize;
 
 pub use crate::format::Format;
 use crate::{
     Error, Exit,
     format::{event_text, is_streaming, json, start_streaming},
+    layout,
     outbox::{self, Kind},
     terminal,
 };
@@ -19,11 +21,37 @@ impl Format {
     /// Prints `value`, or for a table the text that `table` makes.
     pub fn print(self, value: &impl Serialize, table: impl FnOnce() -> String) -> Result<(), Error> {
         match self {
-            Self::Table => print(&table()),
+            Self::Table => print_for_people(&table()),
             Self::Json => print(&(json(value)? + "\n")),
             Self::Yaml => print(&kops_model::yaml::to_string(value)?),
         }
     }
+
+    /// Like [`Format::print`]. The last line of the table is a verdict, which a terminal shows in green or red.
+    pub fn print_with_verdict(
+        self,
+        value: &impl Serialize,
+        is_good: bool,
+        table: impl FnOnce() -> String,
+    ) -> Result<(), Error> {
+        if self != Self::Table || !std::io::stdout().is_terminal() {
+            return self.print(value, table);
+        }
+        let text = table();
+        let (rest, verdict) = text.split_at(text.trim_end().rfind('\n').map_or(0, |at| at + 1));
+        let style = if is_good { Style::new().green() } else { Style::new().red() };
+        print_verbatim(&format!("{}{}\n", fit(rest), style.bold().apply_to(fit(verdict.trim_end()))))
+    }
+}
+
+fn fit(text: &str) -> String {
+    let text = terminal::printable(text);
+    layout::columns(&Term::stdout()).map_or_else(|| text.to_string(), |columns| layout::fit(&text, columns))
+}
+
+/// Like [`print()`], for tables and sentences. On a terminal they are fitted to its width.
+pub fn print_for_people(text: &str) -> Result<(), Error> {
+    print_verbatim(&fit(text))
 }
 
 /// Writes `text`. A reader that has gone away is no error, and does not change the exit code. A slow

@@ -8,7 +8,7 @@ use kops_model::closest;
 use crate::{
     completion,
     flag_lookup::{flag_named, needs_value},
-    output, terminal,
+    help, output, terminal,
 };
 
 /// A plugin's whole command line: its own, and `completion`.
@@ -46,21 +46,26 @@ fn mistyped_subcommand_note<T: Parser>(matches: &ArgMatches) -> Option<String> {
         return None;
     }
     let command = command::<T>();
-    let meant = closest(word, command.get_subcommands().map(Command::get_name).chain(["--help"]))?;
+    let meant = match word.as_str() {
+        "version" | "yes" => format!("--{word}"),
+        _ => closest(word, command.get_subcommands().map(Command::get_name).chain(["--help"]))?.into(),
+    };
     Some(format!("Taking {word:?} as the cluster's name; did you mean `{meant}`?"))
 }
 
 fn try_parse<T: Parser>(mut words: Vec<OsString>) -> Result<ArgMatches, clap::Error> {
     move_subcommand_first(&command::<T>(), &mut words);
+    let texts: Vec<_> = words.iter().filter_map(|word| word.to_str()).collect();
     match go_style(command::<T>()).try_get_matches_from(&words) {
         // Help reads better without `[=<BOOL>]` after every switch.
         Err(help) if help.kind() == ErrorKind::DisplayHelp => {
-            match command::<T>().try_get_matches_from(&words) {
+            let plain = if texts.contains(&"-h") { help::shorten(command::<T>()) } else { command::<T>() };
+            match plain.try_get_matches_from(&words) {
                 Err(plain_help) if plain_help.kind() == ErrorKind::DisplayHelp => Err(plain_help),
                 _ => Err(help),
             }
         }
-        other => other,
+        other => other.map_err(|error| help::add_tip(error, &command::<T>(), &texts)),
     }
 }
 

@@ -1,6 +1,6 @@
 //! Runs a plugin's work, and turns its result into a message and an exit code.
 
-use std::process::ExitCode;
+use std::{io::IsTerminal, process::ExitCode};
 
 use tokio::runtime::Runtime;
 
@@ -30,6 +30,9 @@ pub fn start(verbosity: u8, work: impl AsyncFnOnce(Stop) -> Result<Exit, Error>)
 
 fn set_up(verbosity: u8) -> Result<(Runtime, Stop), Error> {
     outbox::open()?;
+    if std::io::stdout().is_terminal() {
+        kops_model::duration::round_for_people();
+    }
     trace::begin(verbosity)?;
     let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build()?;
     let stop = runtime.block_on(async { Stop::listen() })?;

@@ -9,8 +9,11 @@ use std::{
 
 use indicatif::{MultiProgress, ProgressBar, ProgressDrawTarget, ProgressFinish, ProgressStyle};
 
-use crate::outbox::{self, Canvas, Kind};
 pub use crate::printable::{one_line, printable};
+use crate::{
+    layout,
+    outbox::{self, Canvas, Kind},
+};
 
 static BARS: LazyLock<MultiProgress> = LazyLock::new(|| MultiProgress::with_draw_target(draw_target()));
 
@@ -36,9 +39,12 @@ pub fn aside<T>(write: impl FnOnce() -> T) -> T {
     })
 }
 
-/// Writes a line. With stderr closed there is nobody to tell, so a failure is ignored.
+/// Writes a line, which a terminal gets wrapped at words. With stderr closed there is nobody to tell, so a
+/// failure is ignored.
 pub fn say(text: &str) {
-    outbox::send(Kind::Message, format!("{}\n", printable(text)));
+    let text = printable(text);
+    let fitted = layout::columns(&console::Term::stderr()).map(|columns| layout::fit(&text, columns));
+    outbox::send(Kind::Message, format!("{}\n", fitted.as_deref().unwrap_or(&text)));
 }
 
 /// Writes a line unless the same one has been written before.

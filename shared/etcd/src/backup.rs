@@ -61,7 +61,11 @@ impl Backups {
         if age <= interval * 2 {
             return None;
         }
-        Some(format!("the newest backup is {} old, and one is due every {}", show(age), show(interval)))
+        Some(format!(
+            "the newest backup is {} old, and one is due every {}",
+            kops_model::duration::show_measured(age),
+            show(interval)
+        ))
     }
 }
 

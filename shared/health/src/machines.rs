@@ -109,7 +109,8 @@ fn readiness_failure(snapshot: &Snapshot, group: &Group, instance: &Instance) ->
     match &instance.node {
         None if instance.standing == Standing::Detached => None,
         None => {
-            let age = instance.launched.map(|at| duration::show(duration::since(at, snapshot.taken)));
+            let age =
+                instance.launched.map(|at| duration::show_measured(duration::since(at, snapshot.taken)));
             let hint = stopped.or(age.map(|age| format!("up for {age} without joining")));
             let message = format!("machine \"{}\" has not yet joined cluster", instance.id);
             Some(Failure::new("Machine", &instance.id, message).with_hint(hint))

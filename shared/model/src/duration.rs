@@ -1,10 +1,15 @@
 //! Durations as Go writes them: `90s`, `1h30m`, `1.5h`, `0`.
 
-use std::time::Duration;
+use std::{
+    sync::atomic::{AtomicBool, Ordering},
+    time::Duration,
+};
 
 /// Go's own limit, about 292 years. It also keeps sums of durations and instants from overflowing.
 const MAX_SECONDS: f64 = i64::MAX as f64 / 1e9;
 const DAY: Duration = Duration::from_hours(24);
+
+static ROUNDS: AtomicBool = AtomicBool::new(false);
 
 /// Reads a duration. Fails on a negative one, a missing or unknown unit, or more than Go allows.
 pub fn parse(text: &str) -> Result<Duration, String> {
@@ -68,6 +73,34 @@ pub fn show(duration: Duration) -> String {
     parts.iter().filter(|(count, _)| *count > 0).map(|(count, unit)| format!("{count}{unit}")).collect()
 }
 
+/// Makes [`show_measured`] round from now on. That is for a terminal: scripts get the exact figures.
+pub fn round_for_people() {
+    ROUNDS.store(true, Ordering::Relaxed);
+}
+
+/// Like [`show`], for an age or an estimate, where a limit that someone has set must stay exact.
+pub fn show_measured(duration: Duration) -> String {
+    if ROUNDS.load(Ordering::Relaxed) { show_rounded(duration) } else { show(duration) }
+}
+
+/// Like [`show_measured`], with whole days as days for scripts too.
+pub fn show_measured_with_days(duration: Duration) -> String {
+    if ROUNDS.load(Ordering::Relaxed) { show_rounded(duration) } else { show_with_days(duration) }
+}
+
+/// As people say it: `45s`, `12m`, `2h10m`, `14h`, `3d`.
+fn show_rounded(duration: Duration) -> String {
+    let seconds = duration.as_secs();
+    let step = match seconds / 60 {
+        0..2 => return show(duration),
+        2..60 => 60,
+        60..360 => 600,
+        360..2880 => 3600,
+        _ => DAY.as_secs(),
+    };
+    show_with_days(Duration::from_secs(seconds.saturating_add(step / 2) / step * step))
+}
+
 /// The time from `earlier` to `now`, or zero if clocks disagree on their order.
 pub fn since(earlier: jiff::Timestamp, now: jiff::Timestamp) -> Duration {
     Duration::try_from(now.duration_since(earlier)).unwrap_or_default()
@@ -98,6 +131,15 @@ mod tests {
         }
         for text in ["d", "-1d", "1.5d", "1h1d", "1d1", "99999d", "30 days"] {
             assert!(parse_with_days(text).is_err(), "{text}");
+        }
+    }
+
+    #[test]
+    fn longer_times_are_rounded_further() {
+        for (exact, said) in
+            [("1m23s", "1m23s"), ("59m40s", "1h"), ("2h7m9s", "2h10m"), ("24h8s", "1d"), ("70h", "3d")]
+        {
+            assert_eq!(show_rounded(parse(exact).unwrap()), said);
         }
     }
 

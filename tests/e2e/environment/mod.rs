@@ -1,6 +1,9 @@
 //! The plugins among proxies, credential plugins, odd files, other clouds, terminals and tracing.
 
 mod clouds;
+mod help;
+#[cfg(target_os = "linux")]
+mod layout;
 mod network;
 #[cfg(target_os = "linux")]
 mod process;

@@ -15,7 +15,7 @@ use std::{
     time::Duration,
 };
 
-const COLUMNS: u16 = 100;
+pub const COLUMNS: u16 = 100;
 
 pub struct Terminal {
     keyboard: Arc<File>,

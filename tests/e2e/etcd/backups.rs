@@ -95,6 +95,8 @@ fn a_restore_is_queued_from_the_store_alone_and_blocks_the_roll_until_it_is_canc
     let commands =
         || Vec::from_iter(files(&lab).into_iter().filter(|(path, _)| path.ends_with("_command.json")));
     lab.front().set_api(ApiState::Refuse);
+    let foreign = lab.store().back_up("main", Duration::from_hours(5), "3.3.10");
+    etcd(&lab, &format!("restore {foreign} --yes")).run().exits(1).says("cannot restore");
     etcd(&lab, &format!("restore {name}")).run().exits(0).prints("which is 3h").prints("Nothing was changed");
     assert_nothing_changed(&lab);
 

@@ -30,7 +30,7 @@ pub(super) async fn run(
     side_effects: &SideEffects,
 ) -> Result<Exit, Error> {
     match flags.output {
-        Format::Table => output::print(&preview::render(plan, true))?,
+        Format::Table => output::print_for_people(&preview::render(plan, true))?,
         format => output::stream(format, &progress::Planned { plan }),
     }
     let roller = LiveRoller::new(flags, sources, stop, interrupts);

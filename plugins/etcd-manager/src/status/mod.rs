@@ -129,7 +129,9 @@ pub(crate) async fn run(flags: &ReportFlags) -> Result<Exit, Error> {
     let warnings = survey.warnings().into_iter().map(|finding| finding.message).collect();
     let healthy = problems.is_empty() && reading.errors.is_empty();
     let status = Status { healthy, clusters, problems, warnings, skipped, diagnosis };
-    flags.output.print(&status, || render::render(&status, reading.snapshot.taken))?;
+    flags
+        .output
+        .print_with_verdict(&status, status.healthy, || render::render(&status, reading.snapshot.taken))?;
     status.diagnosis.iter().for_each(|it| terminal::say(&diagnosis::render(it)));
     match (status.problems.first(), reading.errors.first()) {
         (Some(problem), _) => Err(Error::new(Exit::No, problem)),

@@ -39,7 +39,7 @@ fn etcd_row(etcd: &Etcd, now: Timestamp) -> Vec<String> {
         version += &format!(" -> {wanted}");
     }
     let age = match etcd.last_backup {
-        Some(time) => format!("{} ago", duration::show(duration::since(time, now))),
+        Some(time) => format!("{} ago", duration::show_measured(duration::since(time, now))),
         None => "none".into(),
     };
     let restore = if etcd.pending_restore { "pending" } else { "-" };

@@ -218,7 +218,7 @@ impl<'a> Upgrade<'a> {
     /// Fails only if nothing was changed.
     async fn carry_out(&self, stop: &Stop, began: Instant) -> Result<Ending, Error> {
         match self.job.output {
-            Format::Table => output::print(&(self.findings.text() + "\n"))?,
+            Format::Table => output::print_for_people(&(self.findings.text() + "\n"))?,
             format => output::stream(format, &Event::UpgradeChecked(&self.findings)),
         }
         self.require_no_errors()?;

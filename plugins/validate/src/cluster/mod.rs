@@ -75,7 +75,9 @@ pub(crate) async fn run(flags: &Flags) -> Result<Exit, Error> {
         return Err(Error::new(Exit::Unknown, format!("{timed_out}{}", verdict.summary())));
     };
     let output = Output { report, diagnosis: diagnosis.as_ref() };
-    flags.output.print(&output, || table::render(&located.name, groups, report))?;
+    flags.output.print_with_verdict(&output, report.failures.is_empty(), || {
+        table::render(&located.name, groups, report)
+    })?;
     tell_diagnosis();
     if verdict.is_healthy() {
         return Ok(Exit::Yes);

@@ -149,7 +149,8 @@ impl Progress {
 
     fn time_left(&self) -> String {
         let left = self.estimate.time_left(self.began.elapsed());
-        left.map(|left| format!("about {} left", show(left))).unwrap_or_default()
+        left.map(|left| format!("about {} left", kops_model::duration::show_measured(left)))
+            .unwrap_or_default()
     }
 
     fn counts(&self) -> String {
