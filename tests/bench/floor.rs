@@ -37,6 +37,20 @@ pub fn roll(lab: &Lab, control_plane: &[&str], workers: &[&str], parallel: bool)
     }
 }
 
+/// Replaces the instances of one group: the canary boots first, and then all the rest at once.
+pub fn roll_wide(lab: &Lab, group: &str) {
+    let (script, old) = (&Script { lab, drain_lock: Mutex::new(()) }, lab.instances(group));
+    script.taint(&old);
+    script.detach(group, &old[0]);
+    script.await_replacements(group, &old, 1);
+    old[1..].iter().for_each(|id| script.detach(group, id));
+    thread::scope(|scope| {
+        scope.spawn(|| script.drain_and_terminate(&old[0]));
+        script.await_replacements(group, &old, old.len());
+        old[1..].iter().for_each(|id| drop(scope.spawn(|| script.drain_and_terminate(id))));
+    });
+}
+
 impl Script<'_> {
     fn roll_control_plane(&self, group: &str) {
         let old = self.lab.instances(group);
@@ -47,20 +61,29 @@ impl Script<'_> {
     }
 
     fn roll_workers(&self, group: &str) {
-        let (old, asg) = (self.lab.instances(group), self.lab.asg(group));
-        // Without the taint, pods would land on old nodes and have to move again.
-        let taint = json!({"key": "kops.k8s.io/scheduled-for-update", "effect": "PreferNoSchedule"});
-        for id in &old {
-            self.lab.patch(&format!("/api/v1/nodes/{id}"), json!({"spec": {"taints": [taint]}}));
-        }
+        let old = self.lab.instances(group);
+        self.taint(&old);
         for (done, id) in old.iter().enumerate() {
-            self.aws(&format!(
-                "Version=2011-01-01&Action=DetachInstances&AutoScalingGroupName={asg}\
-                 &InstanceIds.member.1={id}&ShouldDecrementDesiredCapacity=false"
-            ));
+            self.detach(group, id);
             self.await_replacements(group, &old, done + 1);
             self.drain_and_terminate(id);
         }
+    }
+
+    /// Without the taint, pods would land on old nodes and have to move again.
+    fn taint(&self, nodes: &[String]) {
+        let taint = json!({"key": "kops.k8s.io/scheduled-for-update", "effect": "PreferNoSchedule"});
+        for id in nodes {
+            self.lab.patch(&format!("/api/v1/nodes/{id}"), json!({"spec": {"taints": [taint]}}));
+        }
+    }
+
+    fn detach(&self, group: &str, id: &str) {
+        self.aws(&format!(
+            "Version=2011-01-01&Action=DetachInstances&AutoScalingGroupName={}\
+             &InstanceIds.member.1={id}&ShouldDecrementDesiredCapacity=false",
+            self.lab.asg(group)
+        ));
     }
 
     /// Waits until `count` new Nodes can take pods and their daemon and static pods are Ready, and then for

@@ -10,6 +10,8 @@ mod report;
 mod resources;
 mod roll;
 mod validate;
+mod waiting;
+mod wide;
 
 use std::{env, path::PathBuf, process::ExitCode};
 
@@ -39,7 +41,7 @@ struct Flags {
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Scenario {
-    /// Validation and the roll's preview, on clusters of 4 to 1,000 nodes
+    /// Validation, the preview and a waiting roll, on clusters of 4 to 1,000 nodes
     Validate,
     /// The dump of Kubernetes resources and pod logs, on 1,000 nodes
     DumpResources,
@@ -47,6 +49,8 @@ enum Scenario {
     Roll,
     /// The reference roll with three groups at once, and the parallel floor
     Parallel,
+    /// One group of 12 with a wide surge, with and without a load balancer
+    Wide,
     /// The dump of 100 slow nodes over SSH, and of a 1 GiB log
     DumpNodes,
 }
@@ -78,6 +82,9 @@ fn main() -> Result<ExitCode> {
     }
     if wanted(Scenario::DumpResources) {
         resources::run(&mut report)?;
+    }
+    if wanted(Scenario::Wide) {
+        wide::run(&mut report)?;
     }
     roll::run(wanted(Scenario::Roll), wanted(Scenario::Parallel), peer.as_deref(), &mut report)?;
     report.print()?;

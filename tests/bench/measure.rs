@@ -114,7 +114,7 @@ pub fn use_plugins_in(folder: &Path) -> Result<()> {
 }
 
 /// The binary for a kOps command, such as `rolling-update`.
-fn plugin_path(command: &str) -> PathBuf {
+pub fn plugin_path(command: &str) -> PathBuf {
     let name = format!("kubectl-kops_{}", command.replace('-', "_"));
     match PLUGIN_FOLDER.get() {
         Some(folder) => folder.join(name),

@@ -8,7 +8,7 @@ use std::{
 };
 
 use anyhow::{Result, anyhow, ensure};
-use kops_lab::{Budget, EventKind, Lab, Timing};
+use kops_lab::{Budget, Builder, EventKind, Lab, Timing};
 
 use crate::{
     floor,
@@ -42,8 +42,8 @@ struct Rolled {
 pub fn run(serial: bool, parallel: bool, peer: Option<&Path>, report: &mut Report) -> Result<()> {
     let together = format!("{ROLL} --max-parallel-groups {}", WORKERS.len());
     let rolls = [
-        serial.then_some(("Roll, defaults", ROLL, "Serial floor", false, 1.10)),
-        parallel.then_some(("Roll, 3 groups at once", &together, "Parallel floor", true, 1.15)),
+        serial.then_some(("Roll, defaults", ROLL, "Serial floor", false, 1.05)),
+        parallel.then_some(("Roll, 3 groups at once", &together, "Parallel floor", true, 1.08)),
     ];
     let rolls: Vec<_> = rolls.into_iter().flatten().collect();
     if rolls.is_empty() {
@@ -97,6 +97,14 @@ fn roll_in_parallel(drivers: &[Driver]) -> Result<Vec<Rolled>> {
 }
 
 fn reference_cluster() -> Lab {
+    let builder = with_reference_timing().control_plane(CONTROL_PLANE.len()).outdated();
+    let lab = WORKERS.iter().fold(builder, |lab, group| lab.workers(group, GROUP_SIZE)).start();
+    deploy_apps(&lab);
+    lab.recorder().expect_control_plane_first();
+    lab
+}
+
+pub fn with_reference_timing() -> Builder {
     let (seconds, quick) = (Duration::from_secs, Timing::default());
     let timing = Timing {
         // From the launch, which includes the time that the instance is pending.
@@ -108,13 +116,13 @@ fn reference_cluster() -> Lab {
         ..quick
     };
     // The figures of kOps that we compare with were taken on a tidy cluster.
-    let builder = Lab::builder().tidy().control_plane(CONTROL_PLANE.len()).timing(timing).outdated();
-    let lab = WORKERS.iter().fold(builder, |lab, group| lab.workers(group, GROUP_SIZE)).start();
+    Lab::builder().tidy().timing(timing)
+}
+
+pub fn deploy_apps(lab: &Lab) {
     for app in ["web", "api"] {
         lab.deploy(app, 6, Budget::MaxUnavailable(1));
     }
-    lab.recorder().expect_control_plane_first();
-    lab
 }
 
 fn roll(lab: &Lab, driver: Driver) -> Result<Rolled> {

@@ -13,6 +13,7 @@ use crate::{
     listing,
     measure::{Cost, MIB, Tool},
     report::{Report, Unit},
+    waiting,
 };
 
 /// A median is of at least this many runs and this much time, after one run that warms the caches.
@@ -50,6 +51,8 @@ pub fn run(peer: Option<&Path>, hold: bool, report: &mut Report) -> Result<()> {
             again.print()?;
         }
     }
+    let share = waiting::measure(&large.lab, "nodes-0", "nodes-1")?;
+    report.target("Waiting roll, 1,000 workers: share of a core", Unit::Times, share, 0.05);
     Ok(())
 }
 
@@ -87,6 +90,12 @@ impl<'a> Cluster<'a> {
         for (what, version) in [("Preview, up to date", 1), ("Preview, all outdated", 2)] {
             self.set_templates(version);
             let preview = self.measure(what, PREVIEW, report)?;
+            report.target(
+                &format!("{what}: time against the listing"),
+                Unit::Times,
+                preview.wall / listing.wall,
+                0.6,
+            );
             report.target(&format!("{what}: memory"), Unit::Memory, preview.memory, 64.0 * MIB);
             report.target(&format!("{what}: AWS calls"), Unit::Count, preview.aws_calls, 10.0);
         }

@@ -70,7 +70,7 @@ fn tour(lab: &Lab, plugins: &Path) -> Result<(), Box<dyn Error>> {
     if !harm.is_empty() {
         return Err(format!("the recorder saw harm: {}", harm.join("; ")).into());
     }
-    println!("\nThe recorder saw no broken budget, no node ended with pods on it, and no marks left.");
+    println!("\nThe recorder saw no broken budget, no undrained node, and no marks left.");
     Ok(())
 }
 

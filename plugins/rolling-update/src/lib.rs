@@ -2,6 +2,7 @@
 
 mod closing;
 mod console;
+mod faster_roll;
 mod flags;
 mod hook;
 mod kops;

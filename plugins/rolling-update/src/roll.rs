@@ -17,6 +17,7 @@ use tokio::time::Instant;
 use crate::{
     closing,
     console::{Console, Hooks},
+    faster_roll,
     kops::KopsFlags,
     preview, refill, rollback_preview,
     summary::SummaryFile,
@@ -56,6 +57,7 @@ pub(crate) async fn make_plan(
     spinner.set_message(format!("Reading cluster {}", terminal::one_line(&located.name)));
     let connection = refiller.into_iter().fold(connect(located), Connection::with_refiller);
     let live = connection.open_for_roll(policy.cloud_only).await?;
+    let live = if depth == Depth::Preview { live.for_preview() } else { live };
     let (clients, specs) = (live.clients(), live.specs.clone());
     let mut plan =
         kops_roll::make_steered_plan(clients, specs, policy, steering, depth, Timestamp::now()).await?;
@@ -89,6 +91,9 @@ pub(crate) async fn run(job: Job<'_>, stop: Stop) -> Result<Exit, Error> {
     };
     if !job.yes {
         job.output.print(&plan, || render(&plan, false))?;
+        if job.output == Format::Table {
+            faster_roll::tip(&plan, live.capabilities(), &live.specs).iter().for_each(|it| terminal::say(it));
+        }
         summary_file.into_iter().for_each(|file| file.write(&plan, None));
         return Ok(if job.exit_code && plan.has_work() { Exit::No } else { Exit::Yes });
     }

@@ -42,9 +42,13 @@ pub fn aside<T>(write: impl FnOnce() -> T) -> T {
 /// Writes a line, which a terminal gets wrapped at words. With stderr closed there is nobody to tell, so a
 /// failure is ignored.
 pub fn say(text: &str) {
+    outbox::send(Kind::Message, fit(text));
+}
+
+fn fit(text: &str) -> String {
     let text = printable(text);
     let fitted = layout::columns(&console::Term::stderr()).map(|columns| layout::fit(&text, columns));
-    outbox::send(Kind::Message, format!("{}\n", fitted.as_deref().unwrap_or(&text)));
+    format!("{}\n", fitted.as_deref().unwrap_or(&text))
 }
 
 /// Writes a line unless the same one has been written before.
@@ -57,7 +61,7 @@ pub fn say_once(text: &str) {
 
 /// Writes a line that starts with the time, in UTC.
 pub fn log(text: &str) {
-    outbox::send(Kind::Progress, format!("{} {}\n", time_of_day(), printable(text)));
+    outbox::send(Kind::Progress, fit(&format!("{} {text}", time_of_day())));
 }
 
 /// Like [`log`], for lines that may be very many, such as a hook's. They are dropped first if the reader is

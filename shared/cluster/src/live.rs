@@ -10,6 +10,7 @@ use kops_etcd::{control_files::LostControlFiles, restore::QueuedRestore, stored:
 use kops_kube::{Client, WatchCache};
 use kops_model::{
     Fault, FaultKind, GroupName, KubeView, NodeName, Probe,
+    cloud::Capabilities,
     lease::{AnnotatedLease, Lease},
     marks::NodePatch,
     node::Node,
@@ -41,6 +42,7 @@ pub struct Live {
     client: Option<Client>,
     /// Started on first use, since a plan with nothing to do needs no pods.
     watch_cache: OnceLock<WatchCache>,
+    is_preview: bool,
     rights: Rights,
 }
 
@@ -63,12 +65,23 @@ impl Connection {
             spec_files: self.spec_files.get().cloned(),
             cloud,
             watch_cache: OnceLock::new(),
+            is_preview: false,
             rights: Rights::default(),
         })
     }
 }
 
 impl Live {
+    /// For a plan that is only shown. It reads the pods much faster, and they may be a moment old.
+    pub fn for_preview(self) -> Self {
+        Self { is_preview: true, ..self }
+    }
+
+    /// How its cloud replaces machines.
+    pub fn capabilities(&self) -> Capabilities {
+        self.provider.capabilities()
+    }
+
     /// What `kops_roll` plans and runs with.
     pub fn clients(&self) -> Clients<'_, Self> {
         Clients::new(&*self.provider, self, self)
@@ -82,7 +95,8 @@ impl Live {
 
     fn watch_cache(&self) -> Result<&WatchCache, Fault> {
         let client = self.client()?;
-        Ok(self.watch_cache.get_or_init(|| WatchCache::start(client.clone())))
+        let start = if self.is_preview { WatchCache::start_for_preview } else { WatchCache::start };
+        Ok(self.watch_cache.get_or_init(|| start(client.clone())))
     }
 }
 

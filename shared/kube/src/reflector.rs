@@ -16,7 +16,7 @@ use crate::{
     error::{ErrorResponse, RequestError},
     list::ListMode,
     store::{Store, Stores, SyncStatus},
-    wire::Resource,
+    wire::{PodListReader, Resource, WirePod},
 };
 
 /// The API server is asked to end each watch after this long. A connection that is dead looks like one
@@ -28,6 +28,8 @@ const MAX_BACKOFF: Duration = Duration::from_secs(2);
 const MIN_POLL_INTERVAL: Duration = Duration::from_secs(2);
 /// An API server that is starting forbids what it later allows, so a watch is tried again after this long.
 const FORBIDDEN_WATCH_RETRY: Duration = Duration::from_secs(30);
+
+const PROTOBUF: &str = "application/vnd.kubernetes.protobuf";
 
 /// The request that a reflector makes next.
 enum State {
@@ -81,8 +83,11 @@ impl<R: Resource> Reflector<R> {
     }
 
     /// Runs until its task is dropped.
-    pub async fn run(mut self) {
-        let mut state = State::InitialList;
+    pub async fn run(self) {
+        self.run_from(State::InitialList).await;
+    }
+
+    async fn run_from(mut self, mut state: State) {
         loop {
             let (next, pause) = self.step(state).await;
             state = next;
@@ -253,5 +258,32 @@ impl<R: Resource> Reflector<R> {
             stores.changes += u64::from(has_changed);
             has_changed
         });
+    }
+}
+
+impl Reflector<WirePod> {
+    /// Like [`Reflector::run`], but the first list comes from the API server's cache, as protobuf. If that
+    /// fails for any reason, the usual list follows and says why.
+    pub async fn run_for_preview(self) {
+        let state = match self.list_from_cache().await {
+            Some(resource_version) => State::Watch { resource_version },
+            None => State::InitialList,
+        };
+        self.run_from(state).await;
+    }
+
+    async fn list_from_cache(&self) -> Option<String> {
+        let request = self.client.list_request::<WirePod>().accept(PROTOBUF).query("resourceVersion", "0");
+        let mut response = self.client.send(&request).await.ok()?;
+        let (mut reader, mut items) = (PodListReader::default(), Vec::new());
+        while let Some(chunk) = response.chunk().await.ok()? {
+            reader.feed(&chunk, &mut |pod| items.push((pod.key(), self.entry(pod))))?;
+        }
+        let resource_version = reader.finish()?;
+        self.update_store(|store| {
+            store.items = items.into_iter().collect();
+            store.set_status(SyncStatus::Synced)
+        });
+        Some(resource_version)
     }
 }

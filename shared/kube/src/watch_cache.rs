@@ -25,13 +25,26 @@ pub struct WatchCache {
 impl WatchCache {
     /// Starts to fill the cache, in tasks on the current runtime.
     pub fn start(client: Client) -> Self {
+        Self::start_with(client, Reflector::run)
+    }
+
+    /// Like [`WatchCache::start`], and much faster on a large cluster. Its pods may be stale at first, so never
+    /// base a disruption on them.
+    pub fn start_for_preview(client: Client) -> Self {
+        Self::start_with(client, Reflector::run_for_preview)
+    }
+
+    fn start_with<F: Future<Output = ()> + Send + 'static>(
+        client: Client,
+        run_pods: fn(Reflector<WirePod>) -> F,
+    ) -> Self {
         let (stores, resync) = (watch::Sender::default(), watch::Sender::default());
         let nodes = Reflector::<WireNode>::new(&client, &stores, |stores| &mut stores.nodes, &resync);
         let pods = Reflector::<WirePod>::new(&client, &stores, |stores| &mut stores.pods, &resync);
         let budgets = Reflector::<WireBudget>::new(&client, &stores, |stores| &mut stores.budgets, &resync);
         let mut tasks = JoinSet::new();
         tasks.spawn(nodes.run());
-        tasks.spawn(pods.run());
+        tasks.spawn(run_pods(pods));
         tasks.spawn(budgets.run());
         Self { client, stores, changes_seen: AtomicU64::new(0), resync, _tasks: tasks }
     }

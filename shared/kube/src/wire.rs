@@ -8,6 +8,7 @@ mod interner;
 mod needs;
 mod node;
 mod pod;
+mod pod_protobuf;
 mod volume;
 mod workload;
 
@@ -16,5 +17,6 @@ pub use common::Resource;
 pub use interner::Interner;
 pub use node::WireNode;
 pub use pod::WirePod;
+pub use pod_protobuf::PodListReader;
 pub use volume::WireVolume;
 pub use workload::WireWorkload;

@@ -5,6 +5,7 @@
 mod dump;
 mod errors;
 mod etcd;
+mod manual;
 mod plan;
 mod roll;
 mod transcript;

@@ -264,3 +264,40 @@ fn a_small_cluster_with_api_servers_has_an_outage_and_one_line_for_its_add_ons()
     roll(&lab, &format!("--instance {}", old[0])).run().exits(0);
     assert_replaced(&lab, &CONTROL_PLANE[..1], &old);
 }
+
+#[test]
+fn a_plan_with_many_boots_in_a_row_names_the_faster_way_and_its_cost() {
+    let lab = &Lab::builder().workers("nodes", 12).workers("few", 1).outdated().frozen(1).start();
+    let preview = |args: &str| kubectl(lab, &format!("kops-rolling-update {args}")).run().exits(0);
+    let run = preview("").says("waits for 13 boots").says("waits for 3,").says("up to 12 extra instances");
+    assert!(!run.stdout.contains("Tip"));
+    for args in ["--ig few", "--max-surge 100%", "-o json"] {
+        assert_eq!(preview(args).stderr, "");
+    }
+}
+
+/// The preview reads protobuf, and a run reads JSON.
+#[test]
+fn the_preview_and_a_run_find_the_same() {
+    let lab = &Lab::builder().workers("nodes", 2).outdated().start();
+    lab.deploy("held", 1, Budget::MaxUnavailable(0));
+    let node = &lab.instances("nodes")[0];
+    lab.deploy_with("odd", 1, Budget::None, |pod| {
+        pod["metadata"]["annotations"] = json!({"karpenter.sh/do-not-disrupt": "true"});
+        pod["spec"]["volumes"] = json!([{"name": "scratch", "emptyDir": {}}]);
+        let by_name = json!({"matchFields": [{"key": "metadata.name", "operator": "In", "values": [node]}]});
+        pod["spec"]["affinity"] =
+            json!({"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [by_name]}}});
+    });
+    lab.wait_for_deployment("odd");
+    let lists = |text: &str| lab.front().requests().iter().filter(|it| it.path.starts_with(text)).count();
+    let preview = plan(lab, "");
+    assert_eq!((lists("/api/v1/pods?resourceVersion=0"), lists("/api/v1/pods?limit")), (1, 0));
+    let run = kubectl(lab, "kops-rolling-update --yes -o json").run().exits(1).events().remove(0);
+    assert_eq!(lists("/api/v1/pods?resourceVersion=0"), 1);
+    assert_eq!((&preview["warnings"], &preview["blockers"]), (&run["warnings"], &run["blockers"]));
+    assert!(
+        preview["warnings"].each().filter(|it| it["name"] == "Deployment default/odd").count() >= 4,
+        "{preview}"
+    );
+}

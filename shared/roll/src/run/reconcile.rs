@@ -26,6 +26,9 @@ const STALE_CACHE_PAUSE: Duration = Duration::from_millis(500);
 /// The least and the most time between two readings while the roll waits.
 const MIN_READ_INTERVAL: Duration = Duration::from_millis(50);
 const MAX_READ_INTERVAL: Duration = Duration::from_secs(2);
+/// A reading looks at every pod, and in a large cluster some pod changes all the time. So the least time grows
+/// with their number, which keeps a waiting roll at a few percent of a core.
+const READ_INTERVAL_PER_POD: Duration = Duration::from_micros(30);
 
 /// How the loop reads next, and why.
 #[derive(Clone, Copy, PartialEq)]
@@ -250,8 +253,11 @@ impl<K: Cluster + Leases, F: Frontend> Run<'_, K, F> {
         let now = Instant::now();
         let latest = (now + MAX_READ_INTERVAL).min(self.reader.next_poll(now));
         let wake_at = self.state.next_timer(self.plan, now).map_or(latest, |timer| timer.min(latest));
+        let pods =
+            self.last_reading.as_ref().and_then(|it| it.kube.as_ref()).map_or(0, |kube| kube.pods.len());
+        let pause = READ_INTERVAL_PER_POD.mul_f64(pods as f64).clamp(MIN_READ_INTERVAL, MAX_READ_INTERVAL);
         let change = async {
-            sleep(MIN_READ_INTERVAL).await;
+            sleep(pause).await;
             tokio::select! {
                 biased;
                 () = sleep_until(wake_at) => {}

@@ -122,7 +122,7 @@ async fn a_queued_restore_blocks_the_control_plane_and_no_worker() {
     let sim = Sim::new(world);
     sim.run()
         .await
-        .ended_naming(Outcome::Refused, &["queued-restore", "Z-000007", "delete s3://state/control/1/"]);
+        .ended_naming(Outcome::Refused, &["queued-restore", "Z-000007", "deletes s3://state/control/1/"]);
     sim.world().policy.ignored.insert(BlockerKind::Etcd);
     let mut plan = sim.plan().await;
     assert_eq!(plan.blockers.len(), 1);
