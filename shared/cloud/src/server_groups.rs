@@ -2,7 +2,7 @@
 //! stored `minSize`, and only a [`Refiller`] can create a server.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, btree_map::Entry},
     fmt,
     sync::{Arc, Mutex},
 };
@@ -89,8 +89,8 @@ impl ServerGroups {
             findings.obstacles.extend(above_min_size(group));
             findings.obstacles.extend(selected.iter().filter_map(|instance| protection(instance)));
             let (spec, key) = (&group.spec.spec, (&group.spec.spec.image, &group.spec.spec.machine_type));
-            if !answers.contains_key(&key) {
-                answers.insert(key, what_is_missing(spec).await);
+            if let Entry::Vacant(entry) = answers.entry(key) {
+                entry.insert(what_is_missing(spec).await);
             }
             match &answers[&key] {
                 Ok(None) => {}

@@ -57,7 +57,11 @@ fn another_cloud_and_its_store_point_to_what_still_works() {
         &["azureblob:// stores are not supported", "--no-cloud"],
     );
     account.store_cluster("azure");
-    assert_both_refuse(&account, "", &["it runs on azure, and only AWS is supported", "--no-cloud"]);
+    assert_both_refuse(
+        &account,
+        "",
+        &["it runs on azure, and only AWS, GCE, Hetzner and OpenStack are supported", "--no-cloud"],
+    );
 }
 
 #[test]

@@ -6,7 +6,6 @@ mod balancers;
 mod control_plane;
 mod pods;
 mod soak;
-mod turns;
 mod workloads;
 
 use std::time::Duration;

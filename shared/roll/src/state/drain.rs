@@ -83,10 +83,6 @@ impl Drain {
         self.given_up.contains(part)
     }
 
-    pub(crate) fn has_begun_to_evict(&self) -> bool {
-        !self.evicted_owners.is_empty() || !self.evicted_bare_pods.is_empty() || !self.refusals.is_empty()
-    }
-
     fn arrived_after_cordon(&self, pod: &Pod) -> bool {
         self.initial_pods.as_ref().is_some_and(|initial| !initial.contains(&pod.uid))
     }

@@ -159,7 +159,6 @@ impl World {
         }
         if op == Op::Evict {
             self.judge_eviction(index);
-            self.judge_first_eviction(run, index);
         }
         if ends || matches!(op, Op::Cordon | Op::Detach) {
             self.judge_control_plane(index, op);
@@ -330,39 +329,6 @@ impl World {
         }
     }
 
-    /// A node whose replacement has been launched may leave its load balancer before its turn to evict.
-    fn may_await_its_turn(&self, vm: &Vm) -> bool {
-        vm.is_detached() && self.groups[vm.group].balancer.is_some()
-    }
-
-    fn has_evicted(&self, run: usize, vm: usize) -> bool {
-        self.writes.iter().any(|write| write.run == run && write.vm == vm && write.op == Op::Evict)
-    }
-
-    fn judge_first_eviction(&self, run: usize, index: usize) {
-        if self.may_await_its_turn(&self.vms[index]) && !self.has_evicted(run, index) {
-            self.judge_turn(run, index);
-        }
-    }
-
-    fn judge_turn(&self, run: usize, index: usize) {
-        let evicting = |other: &usize| {
-            let other_vm = &self.vms[*other];
-            *other != index
-                && Self::is_draining(other_vm)
-                && other_vm.silent_since.is_none()
-                && self.pods_to_move(*other) > 0
-                && (!self.may_await_its_turn(other_vm) || self.has_evicted(run, *other))
-        };
-        let own_limits = (0..self.groups.len()).map(|group| self.limits(group)).map(|(s, u)| s + u);
-        let (vm, cap) = (&self.vms[index], self.policy.max_draining.or(own_limits.max()).unwrap());
-        assert!(
-            vm.silent_since.is_some() || (0..self.vms.len()).filter(evicting).count() < cap,
-            "--max-draining: {} is one too many",
-            vm.id
-        );
-    }
-
     fn judge_caps(&self, run: usize, op: Op, index: usize) {
         let (vm, policy) = (&self.vms[index], &self.policy);
         if op == Op::Detach && !vm.is_detached() {
@@ -379,8 +345,21 @@ impl World {
                 vm.id
             );
         }
-        if op == Op::Cordon && !self.may_await_its_turn(vm) {
-            self.judge_turn(run, index);
+        if op == Op::Cordon && vm.silent_since.is_none() {
+            let evicting = |other: &usize| {
+                let other_vm = &self.vms[*other];
+                *other != index
+                    && Self::is_draining(other_vm)
+                    && other_vm.silent_since.is_none()
+                    && self.pods_to_move(*other) > 0
+            };
+            let own_limits = (0..self.groups.len()).map(|group| self.limits(group)).map(|(s, u)| s + u);
+            let cap = policy.max_draining.or(own_limits.max()).unwrap();
+            assert!(
+                (0..self.vms.len()).filter(evicting).count() < cap,
+                "--max-draining: {} is one too many",
+                vm.id
+            );
         }
         if self.role(index) == Role::Node {
             let touched = self

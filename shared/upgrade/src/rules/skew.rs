@@ -234,7 +234,7 @@ mod tests {
     #[test]
     fn a_remedy_names_a_roll_that_works_on_the_cloud() {
         for (cloud, roll) in
-            [("aws", "`kubectl kops-rolling-update "), ("gce", "`kops rolling-update cluster ")]
+            [("aws", "`kubectl kops-rolling-update "), ("azure", "`kops rolling-update cluster ")]
         {
             let ahead =
                 group(34, false, servers(&[33], 34)).edit(|it| it["spec"]["cloudProvider"] = cloud.into());

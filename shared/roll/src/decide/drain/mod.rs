@@ -76,12 +76,10 @@ impl DrainStep<'_> {
         }
         let pods = context.pods_to_wait_for(instance, self.drain);
         if !pods.is_empty() {
-            return self.check_has_turn().and_then(|()| self.next_evictions(&pods)).map_err(|reason| {
-                match reason.kind {
-                    WaitKind::Workload => health_wait(reason),
-                    WaitKind::Turn => self.wait(reason, None),
-                    _ => self.wait(reason, context.plan.policy.drain_timeout),
-                }
+            return self.next_evictions(&pods).map_err(|reason| match reason.kind {
+                WaitKind::Workload => health_wait(reason),
+                WaitKind::Turn => self.wait(reason, None),
+                _ => self.wait(reason, context.plan.policy.drain_timeout),
             });
         }
 
@@ -115,22 +113,6 @@ impl DrainStep<'_> {
             subject: self.subject(),
             graceful: can_be_put_back && self.may_shut_down_slowly(),
         })
-    }
-
-    /// A drain that left its load balancers early makes the checks of a cordon again before its first eviction.
-    fn check_has_turn(&self) -> Result<(), WaitFor> {
-        let (context, group, instance) = (self.context, self.group, self.instance);
-        if self.drain.has_begun_to_evict()
-            || !self.has_live_kubelet()
-            || !context.leaves_balancers_early(group, instance)
-        {
-            return Ok(());
-        }
-        context.check_turn_is_free()?;
-        if self.drain.gave_up(&GivenUp::Workloads) || context.plan.launched_during_roll(instance) {
-            return Ok(());
-        }
-        context.check_workloads_allow_drain(instance, context.state.is_healthy(&instance.id))
     }
 
     /// With a surge the new node is there already, so the group's first check runs while this one can

@@ -18,6 +18,7 @@ use crate::{
     context::Context,
     event::Subject,
     limits::Limits,
+    plan::max_evicting_nodes,
     policy::WorkloadWait,
     state::{Checked, GroupState},
     wait::{WaitFor, WaitKind},
@@ -254,14 +255,20 @@ impl<'a> GroupRoll<'a> {
 
         // The remaining checks protect running pods. A dead node has none, and the workloads that we would
         // wait for may need its replacement.
-        if instance.node.is_none() || availability == Availability::Dead {
+        let Some(node) = instance.node_name() else { return Ok(()) };
+        if availability == Availability::Dead {
             return Ok(());
         }
         // If this roll launched the instance and it is outdated again, it may be why workloads are unhealthy.
         if !self.skip_health_checks && !context.plan.launched_during_roll(instance) {
-            context.check_workloads_allow_drain(instance, availability == Availability::Healthy)?;
+            context.check_workloads_recovered()?;
+            if availability == Availability::Healthy
+                && let Some(message) = context.state.critical.waiting_for(node)
+            {
+                return Err(WaitFor::new(WaitKind::Workload, message));
+            }
         }
-        if context.leaves_balancers_early(group, instance) { Ok(()) } else { context.check_turn_is_free() }
+        self.check_cluster_drain_limit()
     }
 
     fn check_interval_has_passed(&self) -> Result<(), WaitFor> {
@@ -295,6 +302,19 @@ impl<'a> GroupRoll<'a> {
             Availability::Joining | Availability::Unavailable | Availability::RemovedByOthers => drains >= 1,
         };
         if is_at_limit { Err(WaitFor::new(WaitKind::Turn, "another drain in the group")) } else { Ok(()) }
+    }
+
+    /// `--max-draining` limits the nodes that are evicting pods, across the groups that are being rolled.
+    fn check_cluster_drain_limit(&self) -> Result<(), WaitFor> {
+        let Context { snapshot, state, plan, .. } = self.context;
+        let evicting = state.drains().filter(|(id, drain)| {
+            drain.empty_since.is_none()
+                && snapshot.instance(id).is_some_and(|(group, _)| state.is_rolling(group.name()))
+        });
+        if evicting.count() >= max_evicting_nodes(&plan.groups, &plan.policy) {
+            return Err(WaitFor::new(WaitKind::Turn, "a drain in another group (--max-draining)"));
+        }
+        Ok(())
     }
 
     /// No second working node is drained while the group's [`Trial`](crate::state::Trial) is under way.

@@ -44,23 +44,6 @@ async fn a_lone_control_plane_node_is_drained_while_it_is_in_its_load_balancer()
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_wide_surge_waits_for_two_deregistration_delays_and_evicts_from_one_node_at_a_time() {
-    let mut took = Vec::new();
-    for delay in [SECOND, 5 * MINUTE] {
-        let mut world = workers(12);
-        world.add_balancer(NODES, delay);
-        world.add_app(app("web", 12));
-        (world.groups[NODES].settings, world.policy.max_draining) = (limits("100%", ""), Some(1));
-        let fewest = watch_healthy_targets(&mut world);
-        let sim = Sim::new(world);
-        sim.finish().await;
-        assert_eq!((fewest.get(), sim.writes(&[Op::Evict]).len()), (11, 12));
-        took.push(sim.terminations()[11].0);
-    }
-    assert!(took[1] <= took[0] + 10 * MINUTE, "{took:?}");
-}
-
-#[tokio::test(start_paused = true)]
 async fn a_wide_surge_stays_wide_and_takes_one_target_out_at_a_time() {
     let mut world = workers(12);
     world.add_balancer(NODES, 30 * SECOND);
