@@ -30,7 +30,7 @@ fn assert_shows(page: &str, args: &str, output: &str) {
 
 #[test]
 fn each_plugin_s_page_opens_with_real_output() {
-    let lab = &Lab::builder().workers("nodes", 2).etcd_manifests().tidy().frozen(1).start();
+    let lab = &Lab::builder().workers("nodes", 2).etcd_manifests().tidy().start();
     let show = |page, args| assert_shows(page, args, &kubectl(lab, args).run().exits(0).stdout);
     show("validate.md", "kops-validate");
     show("etcd-manager.md", "kops-etcd-manager status");

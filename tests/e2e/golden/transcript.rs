@@ -8,7 +8,7 @@ use similar::TextDiff;
 use crate::plugin::{Ended, Launch};
 
 /// What differs between any two runs, as patterns with their replacements.
-const ALWAYS_MASKED: [(&str, &str); 6] = [
+const ALWAYS_MASKED: [(&str, &str); 8] = [
     (r"127\.0\.0\.1:\d+", "127.0.0.1:<PORT>"),
     (r"os error \d+", "os error <NUMBER>"),
     // The times that tests choose are before 2025 or after 2099, and stay.
@@ -17,6 +17,8 @@ const ALWAYS_MASKED: [(&str, &str); 6] = [
     (r"up for \w+ without joining", "up for <AGE> without joining"),
     // The width of an age decides how many tabs follow it.
     (r"\b\d\w+ ago(\t?)\t*", "<AGE> ago$1"),
+    (r"leader\t\d+\t+[\d.]+ [KM]iB\t+[\d.]+ [KM]iB\t+", "leader\t<LAG>\t<SIZE>\t<SIZE>\t"),
+    (r"SIZE\t+IN USE\t+", "SIZE\tIN USE\t"),
 ];
 
 /// Commands with their exit codes and output, in the order in which they ran.
