@@ -234,7 +234,7 @@ mod tests {
 
     #[test]
     fn kops_file_and_clouds_yaml_give_the_same_request() {
-        let ini = "[Default]\r\nuser = me\r\npassword = \"007\"\r\ndomain_name=D\r\ntenant_name=p\r\n[Global]\r\nregion=r";
+        let ini = "[Default]\r\nuser = me # mine\r\npassword = \"007\"\r\ndomain_name=D\r\ntenant_name=p\r\n[Global]\r\nregion=r";
         let auth = from_yaml("username: me, password: 007, user_domain_name: D, project_name: p").unwrap();
         assert_eq!(request(kops_file(ini.as_bytes()).unwrap()).unwrap(), auth);
         assert_eq!(
