@@ -43,6 +43,8 @@ struct Flags {
 enum Scenario {
     /// Validation, the preview and a waiting roll, on clusters of 4 to 1,000 nodes
     Validate,
+    /// Validation and the preview on 5,000 nodes and 150,000 pods
+    Largest,
     /// The dump of Kubernetes resources and pod logs, on 1,000 nodes
     DumpResources,
     /// The reference roll with defaults, and the serial floor
@@ -76,6 +78,9 @@ fn main() -> Result<ExitCode> {
     // The short runs need the machine to themselves, so the rolls come after them.
     if wanted(Scenario::Validate) {
         validate::run(peer.as_deref(), flags.hold, &mut report)?;
+    }
+    if wanted(Scenario::Largest) {
+        validate::run_largest(&mut report)?;
     }
     if wanted(Scenario::DumpNodes) {
         dump_nodes::run(&mut report)?;

@@ -1,4 +1,4 @@
-//! Validation and the roll's preview, on frozen clusters of three sizes.
+//! Validation and the roll's preview, on frozen clusters of four sizes.
 
 use std::{
     fs, io,
@@ -53,6 +53,26 @@ pub fn run(peer: Option<&Path>, hold: bool, report: &mut Report) -> Result<()> {
     }
     let share = waiting::measure(&large.lab, "nodes-0", "nodes-1")?;
     report.target("Waiting roll, 1,000 workers: share of a core", Unit::Times, share, 0.05);
+    Ok(())
+}
+
+/// Compares 1,000 workers with five times as many, which is the most that Kubernetes supports.
+pub fn run_largest(report: &mut Report) -> Result<()> {
+    let measure = |groups| {
+        let cluster = Cluster::start(3, groups, 100, None);
+        let validate = cluster.measure("Validate", VALIDATE, report)?;
+        cluster.set_templates(2);
+        anyhow::Ok([validate, cluster.measure("Preview, all outdated", PREVIEW, report)?])
+    };
+    let [fifth, largest] = [10, 50].map(measure);
+    for ((what, fifth), largest) in ["Validate", "Preview"].into_iter().zip(fifth?).zip(largest?) {
+        for (name, fifth, largest) in
+            [("CPU", fifth.cpu, largest.cpu), ("memory", fifth.memory, largest.memory)]
+        {
+            let growth = largest.zip(fifth).map(|(largest, fifth)| largest / fifth);
+            report.target(&format!("{what}, 5,000 workers: {name} against 1,000"), Unit::Times, growth, 6.0);
+        }
+    }
     Ok(())
 }
 

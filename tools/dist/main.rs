@@ -43,9 +43,10 @@ impl Plugin {
 }
 
 /// Makes the binaries smaller on the target where Rust links with lld. It folds identical code, and leaves
-/// out the unwind tables, since a release aborts on a panic. A profile cannot set these flags. The
+/// out the index of unwind tables, since a release aborts on a panic. A profile cannot set these flags. The
 /// `dist` alias in `.cargo/config.toml` passes them too, or everything would be built twice.
-const SMALLER_LINKING: &str = "target.x86_64-unknown-linux-gnu.rustflags=['-Cforce-unwind-tables=no','-Clink-arg=-Wl,--icf=all,--no-eh-frame-hdr']";
+const SMALLER_LINKING: &str =
+    "target.x86_64-unknown-linux-gnu.rustflags=['-Clink-arg=-Wl,--icf=all,--no-eh-frame-hdr']";
 
 fn main() -> Result<()> {
     let flags = Flags::parse();

@@ -29,6 +29,16 @@ pub trait Provider {
     /// Reads the cluster's groups and their machines.
     async fn fleet(&self, reading: Reading<'_>) -> Result<Fleet, Fault>;
 
+    /// Like [`Provider::fleet`], for a caller that only waits for the `awaited` groups. The machines of the
+    /// others may be as the last reading had them, so nothing may be disrupted on this one.
+    async fn poll_groups(
+        &self,
+        reading: Reading<'_>,
+        _awaited: &BTreeSet<GroupName>,
+    ) -> Result<Fleet, Fault> {
+        self.fleet(reading).await
+    }
+
     /// The instances that have all their etcd volumes attached.
     async fn etcd_volume_holders(&self) -> Result<BTreeSet<InstanceId>, Fault>;
 

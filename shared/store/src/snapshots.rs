@@ -15,7 +15,7 @@ use kops_model::{
 use crate::{Store, backups::snapshot_path};
 
 /// A snapshot is read in ranges, so memory stays small, and a broken connection costs only one of them.
-const RANGE_BYTES: u64 = 4 << 20;
+const RANGE_BYTES: u64 = 1 << 20;
 const RANGES_AT_ONCE: usize = 4;
 /// How many damaged backups are passed in search of a sound one.
 const MAX_DAMAGED: usize = 10;

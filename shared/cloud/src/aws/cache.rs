@@ -5,10 +5,12 @@ use std::collections::BTreeMap;
 use kops_model::GroupName;
 use kops_provider::aws::Member;
 
-use super::templates::Template;
+use super::{instance_list::InstanceList, templates::Template};
 
 #[derive(Debug, Default)]
 pub(super) struct Cache {
+    /// Absent until the whole cluster has been listed.
+    pub(super) instances: Option<InstanceList>,
     pub(super) templates: Vec<Template>,
     pub(super) karpenter_templates: TemplatesByGroup,
     /// By the name of the scaling group.

@@ -7,14 +7,14 @@ use std::{
 
 use aws_sdk_autoscaling::types::{AutoScalingGroup, Filter, Instance, LaunchTemplateSpecification};
 use futures::{StreamExt, TryStreamExt, stream, try_join};
-use kops_model::{Fault, FaultKind};
+use kops_model::{Fault, FaultKind, GroupName};
 use kops_provider::aws::{Launch, Listing, LoadBalancer, Member, ScalingGroup};
 
 use super::{
     CLUSTER_TAG, Clients, GROUP_TAG, MAX_CONCURRENT_CALLS,
     cache::{Cache, Hooks},
     client::{Failure, ec2::Query},
-    instance_list::Unreadable,
+    instance_list::{InstanceList, Unreadable},
     templates::{Template, find_template},
     weights,
 };
@@ -143,20 +143,45 @@ fn resolve_templates(scaling: &mut ScalingGroup, templates: &[Template]) {
 impl Clients {
     /// Reads the cluster's scaling groups and instances.
     pub(crate) async fn list(&self) -> Result<Listing, Fault> {
-        self.read_listing(TemplateSource::Ec2, Watched::All).await
+        self.read_listing(TemplateSource::Ec2, Watched::All, self.list_instances()).await
     }
 
     /// Like [`Self::list`], with the template versions that were last resolved. If `watched` is given, warm
     /// pools and hooks are read only for the scaling groups with those names.
     pub(crate) async fn list_again(&self, watched: Option<&BTreeSet<String>>) -> Result<Listing, Fault> {
-        self.read_listing(TemplateSource::Cache, watched.map_or(Watched::All, Watched::Only)).await
+        self.read_listing(
+            TemplateSource::Cache,
+            watched.map_or(Watched::All, Watched::Only),
+            self.list_instances(),
+        )
+        .await
+    }
+
+    /// Like [`Self::list_again`]. EC2, whose answer is by far the largest, is asked only for the `awaited` groups.
+    pub(crate) async fn list_awaited(
+        &self,
+        watched: &BTreeSet<String>,
+        awaited: &BTreeSet<GroupName>,
+    ) -> Result<Listing, Fault> {
+        let Some(last) = self.cache().instances.clone() else { return self.list_again(Some(watched)).await };
+        self.read_listing(
+            TemplateSource::Cache,
+            Watched::Only(watched),
+            self.list_instances_of(awaited, last),
+        )
+        .await
     }
 
     fn cache(&self) -> MutexGuard<'_, Cache> {
         self.cache.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    async fn read_listing(&self, source: TemplateSource, watched: Watched<'_>) -> Result<Listing, Fault> {
+    async fn read_listing(
+        &self,
+        source: TemplateSource,
+        watched: Watched<'_>,
+        instances: impl Future<Output = Result<InstanceList, Fault>>,
+    ) -> Result<Listing, Fault> {
         let (known, mut known_by_group) = match source {
             TemplateSource::Ec2 => Default::default(),
             TemplateSource::Cache => {
@@ -164,13 +189,14 @@ impl Clients {
                 (cache.templates.clone(), cache.karpenter_templates.clone())
             }
         };
-        let (groups, list) = try_join!(self.read_scaling_groups(known, watched), self.list_instances())?;
+        let (groups, list) = try_join!(self.read_scaling_groups(known, watched), instances)?;
         // An instance of ours that is left out of the fleet would be taken for terminated.
         if let Some(instance) = list.unreadable.iter().find(|instance| self.is_ours(instance, &groups)) {
             let step = format!("list the instances of {} (ec2:DescribeInstances)", self.cluster);
             let cause = format!("the instance {:?} lacks its id, state or launch time", instance.id.as_str());
             return Err(Fault::new(FaultKind::Transient, step, cause));
         }
+        self.cache().instances = Some(list.clone());
         let karpenter_templates = self.karpenter_templates(list.karpenter, &mut known_by_group).await?;
         self.cache().karpenter_templates = known_by_group;
         Ok(Listing { groups, instances: list.instances, karpenter_templates })

@@ -1,5 +1,7 @@
 //! Lists a cluster's instances.
 
+use std::collections::BTreeSet;
+
 use kops_model::{Fault, GroupName, InstanceId, cloud::Power};
 use kops_provider::aws::{DETACHED_TAG, Ec2Instance};
 use serde::Deserialize;
@@ -15,7 +17,7 @@ use super::{
 const PAGE_SIZE: &str = "400";
 
 /// The instances that have the cluster's tag and have not terminated.
-#[derive(Default)]
+#[derive(Debug, Clone, Default)]
 pub(super) struct InstanceList {
     pub(super) instances: Vec<Ec2Instance>,
     /// Those of `instances` that Karpenter may have launched from a template of kOps'.
@@ -24,7 +26,7 @@ pub(super) struct InstanceList {
 }
 
 /// An instance that Karpenter launched, and the template that its tags name.
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub(super) struct KarpenterInstance {
     pub(super) id: InstanceId,
     pub(super) group: GroupName,
@@ -33,6 +35,7 @@ pub(super) struct KarpenterInstance {
 }
 
 /// An instance whose record lacks its id, state or launch time.
+#[derive(Debug, Clone)]
 pub(super) struct Unreadable {
     pub(super) id: InstanceId,
     pub(super) group: Option<GroupName>,
@@ -115,8 +118,30 @@ impl Clients {
     }
 
     pub(super) async fn list_instances(&self) -> Result<InstanceList, Fault> {
+        self.query_instances(self.live_instances()).await
+    }
+
+    /// Lists the instances of the `awaited` groups, and takes the others from the `last` list.
+    pub(super) async fn list_instances_of(
+        &self,
+        awaited: &BTreeSet<GroupName>,
+        last: InstanceList,
+    ) -> Result<InstanceList, Fault> {
+        let names: Vec<_> = awaited.iter().map(GroupName::as_str).collect();
+        let mut list =
+            self.query_instances(self.live_instances().filter(&format!("tag:{GROUP_TAG}"), &names)).await?;
+        let listed: BTreeSet<_> = list.instances.iter().map(|instance| instance.id.clone()).collect();
+        let is_other = |id: &InstanceId, group: Option<&GroupName>| {
+            !listed.contains(id) && group.is_none_or(|group| !awaited.contains(group))
+        };
+        list.instances.extend(last.instances.into_iter().filter(|it| is_other(&it.id, it.group.as_ref())));
+        list.karpenter.extend(last.karpenter.into_iter().filter(|it| is_other(&it.id, Some(&it.group))));
+        Ok(list)
+    }
+
+    async fn query_instances(&self, query: Query) -> Result<InstanceList, Fault> {
         let purpose = format!("list the instances of {}", self.cluster);
-        let found: Vec<Reservation> = self.ec2.list(&purpose, &self.live_instances()).await?;
+        let found: Vec<Reservation> = self.ec2.list(&purpose, &query).await?;
         let mut list = InstanceList::default();
         for listed in found.into_iter().flat_map(|found| found.instances_set.item) {
             match listed {

@@ -5,7 +5,7 @@ use std::{
     sync::Arc,
 };
 
-use kops_model::{Fault, InstanceId, cloud::Backend, spec::Specs};
+use kops_model::{Fault, GroupName, InstanceId, cloud::Backend, spec::Specs};
 use kops_provider::{
     Provider,
     aws::{Api, AwsProvider, Launch, Listing, LoadBalancer, TemplateVersion},
@@ -30,6 +30,14 @@ impl Api for Calls {
 
     async fn list_again(&self, watched: Option<&BTreeSet<String>>) -> Result<Listing, Fault> {
         self.0.list_again(watched).await
+    }
+
+    async fn list_awaited(
+        &self,
+        watched: &BTreeSet<String>,
+        awaited: &BTreeSet<GroupName>,
+    ) -> Result<Listing, Fault> {
+        self.0.list_awaited(watched, awaited).await
     }
 
     async fn etcd_volume_holders(&self) -> Result<BTreeSet<InstanceId>, Fault> {

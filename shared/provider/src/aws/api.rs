@@ -22,6 +22,14 @@ pub trait Api {
     /// Like [`Api::list`], with the launch template versions that were last looked up. If `watched` is
     /// given, warm pools and lifecycle hooks are read only for the Auto Scaling groups with those names.
     async fn list_again(&self, watched: Option<&BTreeSet<String>>) -> Result<Listing, Fault>;
+    /// Like [`Api::list_again`]. EC2's instances outside the `awaited` groups may be those that it last listed.
+    async fn list_awaited(
+        &self,
+        watched: &BTreeSet<String>,
+        _awaited: &BTreeSet<GroupName>,
+    ) -> Result<Listing, Fault> {
+        self.list_again(Some(watched)).await
+    }
     /// The instances that have all their etcd volumes attached.
     async fn etcd_volume_holders(&self) -> Result<BTreeSet<InstanceId>, Fault>;
     /// The user data that instances get from `launch`, as text.

@@ -6,7 +6,7 @@ use std::{
 };
 
 use kops_model::{
-    Fault, InstanceId, Role, Standing,
+    Fault, GroupName, InstanceId, Role, Standing,
     cloud::{Fleet, FleetGroup, Machine, Membership, Outdated, Pool, Power},
     snapshot::{Group, Instance},
     spec::{InstanceGroup, Specs},
@@ -15,7 +15,12 @@ use kops_model::{
 use super::{Api, CAPABILITIES, Ec2Instance, Launch, Listing, Member, ScalingGroup, scaling_group_name};
 use crate::Reading;
 
-pub(super) async fn read(api: &impl Api, specs: &Specs, reading: Reading<'_>) -> Result<Fleet, Fault> {
+pub(super) async fn read(
+    api: &impl Api,
+    specs: &Specs,
+    reading: Reading<'_>,
+    awaited: Option<&BTreeSet<GroupName>>,
+) -> Result<Fleet, Fault> {
     let listing = match reading {
         Reading::Fresh => api.list().await?,
         Reading::Repeated => api.list_again(None).await?,
@@ -25,7 +30,10 @@ pub(super) async fn read(api: &impl Api, specs: &Specs, reading: Reading<'_>) ->
                 [Role::ControlPlane, Role::ApiServer, Role::Node]
                     .map(|role| scaling_group_name(group.as_str(), role, &specs.cluster.name))
             });
-            let mut listing = api.list_again(Some(&names.collect())).await?;
+            let mut listing = match awaited {
+                Some(awaited) => api.list_awaited(&names.collect(), awaited).await?,
+                None => api.list_again(Some(&names.collect())).await?,
+            };
             add_missing_tags(&mut listing, marked);
             listing
         }

@@ -15,7 +15,7 @@ use std::{collections::BTreeSet, sync::Arc};
 
 use async_trait::async_trait;
 use kops_model::{
-    Fault, InstanceId,
+    Fault, GroupName, InstanceId,
     cloud::{Capabilities, Fleet, Surge},
     snapshot::Group,
     spec::Specs,
@@ -61,7 +61,11 @@ impl<A: Api> Provider for AwsProvider<A> {
     }
 
     async fn fleet(&self, reading: Reading<'_>) -> Result<Fleet, Fault> {
-        fleet::read(&self.api, &self.specs, reading).await
+        fleet::read(&self.api, &self.specs, reading, None).await
+    }
+
+    async fn poll_groups(&self, reading: Reading<'_>, awaited: &BTreeSet<GroupName>) -> Result<Fleet, Fault> {
+        fleet::read(&self.api, &self.specs, reading, Some(awaited)).await
     }
 
     async fn etcd_volume_holders(&self) -> Result<BTreeSet<InstanceId>, Fault> {

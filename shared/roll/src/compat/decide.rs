@@ -133,7 +133,8 @@ impl Step {
             Action::StartSurge(subject) => Self::Detach(subject),
             Action::RunBeforeDrainHook(subject) => Self::BeforeDrain(subject),
             Action::Cordon(subject) => Self::Cordon(subject),
-            Action::Deregister(subject, balancer, backends) => {
+            Action::Deregister(subject, balancer, backends)
+            | Action::DeregisterEarly(subject, balancer, backends) => {
                 Self::Deregister(subject, LoadBalancer::from(&balancer).into(), backends)
             }
             Action::Evict(subject, pods) => Self::Evict(subject, pods),

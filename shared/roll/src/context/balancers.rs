@@ -109,14 +109,29 @@ impl<'a> Context<'a> {
             return wait_for(format!("{balancer} to have a healthy target besides {id}"));
         }
         let missing = self.missing_backends(balancer, &groups, &others);
-        let allowed = self.plan.group(group.name()).map_or(0, |plan| plan.limits.max_unavailable).max(1);
         let skip = self.state.groups.get(group.name()).is_some_and(|group| group.skip_health_checks);
-        if missing > allowed && !skip {
+        if missing > self.allowed_missing_backends(group) && !skip {
             return wait_for(format!(
                 "{balancer} to have more healthy targets (without {id} it would lack {missing})"
             ));
         }
         Ok(())
+    }
+
+    /// How many backends the roll of `group` may leave a load balancer short of.
+    pub(crate) fn allowed_missing_backends(&self, group: &Group) -> usize {
+        self.plan.group(group.name()).map_or(0, |plan| plan.limits.max_unavailable).max(1)
+    }
+
+    /// The instances of `group` that are healthy in `balancer` and are not leaving it. `None` if it has not
+    /// been read, or if only some nodes ever serve it.
+    pub(crate) fn serving_in(&self, balancer: &Balancer, group: &'a Group) -> Option<Vec<&'a Instance>> {
+        let backends = self.snapshot.backends_of(balancer).ok()?;
+        let healthy: BTreeSet<_> =
+            backends.iter().filter(|it| it.state == BackendState::Healthy).map(|it| &it.id).collect();
+        let serves = |it: &&Instance| healthy.contains(&it.id) && !self.is_leaving_balancer(it, balancer);
+        (self.usually_healthy(balancer) == HealthyBackends::All)
+            .then(|| group.instances.iter().filter(serves).collect())
     }
 
     /// How many backends fewer than usual `balancer` has, if only `healthy` are. `groups` are those behind it.

@@ -1,5 +1,7 @@
 //! Whether etcd and the API servers are healthy enough for the roll to go on.
 
+use std::time::Duration;
+
 use kops_etcd::member_health;
 use kops_model::{
     Role, Standing,
@@ -12,6 +14,9 @@ use crate::{
     wait::{WaitFor, WaitKind},
 };
 
+/// How long we watch the members that were there long before the run, before we terminate one of their peers.
+const WATCH_BEFORE_TERMINATION: Duration = Duration::from_secs(5);
+
 impl Context<'_> {
     pub(crate) fn has_serving_etcd_member(&self, group: &Group) -> bool {
         group.instances.iter().any(|instance| {
@@ -23,6 +28,15 @@ impl Context<'_> {
     /// Checks that the control plane can afford to lose an instance of `group`. For a control-plane group
     /// that means that every other etcd member serves.
     pub(crate) fn check_control_plane_for(&self, group: &Group) -> Result<(), WaitFor> {
+        self.check_other_members(group, Duration::ZERO)
+    }
+
+    /// The same check, for the one step that cannot be undone.
+    pub(crate) fn check_control_plane_for_termination(&self, group: &Group) -> Result<(), WaitFor> {
+        self.check_other_members(group, WATCH_BEFORE_TERMINATION)
+    }
+
+    fn check_other_members(&self, group: &Group, watch: Duration) -> Result<(), WaitFor> {
         let policy = &self.plan.policy;
         let skip = if group.role() == Role::ControlPlane {
             // Replacing a member that is down costs etcd nothing. `--cloudonly` is how to do that when
@@ -35,7 +49,7 @@ impl Context<'_> {
             return Ok(());
         }
         for other in member_health::groups(self.snapshot).filter(|other| other.name() != group.name()) {
-            self.check_etcd_member(other)?;
+            self.check_etcd_member(other, watch)?;
         }
         if group.role() == Role::Node {
             self.check_api_servers()?;
@@ -44,11 +58,13 @@ impl Context<'_> {
     }
 
     pub(crate) fn check_all_etcd_members(&self) -> Result<(), WaitFor> {
-        member_health::groups(self.snapshot).try_for_each(|group| self.check_etcd_member(group))
+        member_health::groups(self.snapshot)
+            .try_for_each(|group| self.check_etcd_member(group, WATCH_BEFORE_TERMINATION))
     }
 
-    /// Checks that some instance of the control-plane `group` serves etcd.
-    fn check_etcd_member(&self, group: &Group) -> Result<(), WaitFor> {
+    /// Checks that some instance of the control-plane `group` serves etcd. It must have done so for
+    /// `--min-ready`, or for `watch` if it is settled.
+    fn check_etcd_member(&self, group: &Group, watch: Duration) -> Result<(), WaitFor> {
         let is_scaled_to_zero = self.plan.policy.cloud_only && group.desired() == 0;
         if is_scaled_to_zero {
             return Ok(());
@@ -59,8 +75,9 @@ impl Context<'_> {
                 continue;
             }
             let serving_since = self.state.etcd_serving_since(&instance.id);
-            let has_served =
-                serving_since.is_some_and(|since| self.now >= since + self.plan.min_ready(group.role()));
+            let min_ready = self.plan.min_ready(group.role());
+            let needed = if self.is_settled(instance) { min_ready.min(watch) } else { min_ready };
+            let has_served = serving_since.is_some_and(|since| self.now >= since + needed);
             if has_served || self.is_assumed_to_serve(instance) {
                 return Ok(());
             }
@@ -70,6 +87,15 @@ impl Context<'_> {
             }
         }
         Err(WaitFor::new(WaitKind::ControlPlane, format!("the etcd member of {}: {problem}", group.name())))
+    }
+
+    /// Whether its member is not new, is not being upgraded, and has served in every reading of this run.
+    fn is_settled(&self, instance: &Instance) -> bool {
+        let first_reading = self.state.readings.map(|readings| readings.first);
+        self.state.etcd_serving_since(&instance.id) == first_reading
+            && !self.is_recently_launched(instance)
+            && !self.plan.launched_during_roll(instance)
+            && !self.plan.etcd_is_changing()
     }
 
     /// With `--cloudonly` and no sight of the volumes, nothing could show that an old member serves. That

@@ -33,6 +33,8 @@ pub(crate) enum Action {
     MarkForSurge(Subject),
     /// Have the cloud launch the instance's replacement while the instance still runs.
     StartSurge(Subject),
+    /// Take a detached instance out of a load balancer ahead of its drain.
+    DeregisterEarly(Subject, Balancer, Vec<Backend>),
     RunBeforeDrainHook(Subject),
     /// Cordon a node, which begins its drain. An instance without a Node goes through this step too.
     Cordon(Subject),
@@ -86,6 +88,7 @@ impl Action {
         match self {
             Self::MarkForSurge(_)
             | Self::StartSurge(_)
+            | Self::DeregisterEarly(..)
             | Self::RunBeforeDrainHook(_)
             | Self::Cordon(_)
             | Self::EvictOwnPod(..)
@@ -126,6 +129,7 @@ impl Action {
             | Self::RemoveInheritedMarks(subject)
             | Self::MarkForSurge(subject)
             | Self::StartSurge(subject)
+            | Self::DeregisterEarly(subject, ..)
             | Self::RunBeforeDrainHook(subject)
             | Self::Cordon(subject)
             | Self::Deregister(subject, ..)

@@ -83,7 +83,8 @@ impl<K: Cluster + Leases, F: Frontend> Run<'_, K, F> {
             Action::StartSurge(subject) => self.start_surge(snapshot, subject).await?,
             Action::RunBeforeDrainHook(subject) => self.before_drain(snapshot, subject).await?,
             Action::Cordon(subject) => self.cordon(snapshot, subject).await?,
-            Action::Deregister(subject, balancer, backends) => {
+            Action::Deregister(subject, balancer, backends)
+            | Action::DeregisterEarly(subject, balancer, backends) => {
                 self.deregister(subject, balancer, backends).await?
             }
             Action::Evict(subject, pods) => self.evict(snapshot, subject, pods).await?,
@@ -125,8 +126,9 @@ impl<K: Cluster + Leases, F: Frontend> Run<'_, K, F> {
         }
         match self.write(self.clients.load_balancers()?.deregister(balancer, backends)).await {
             Ok(()) => {
-                if let Some(drain) = self.state.drain_mut(id) {
-                    drain.deregistered.insert(balancer.clone(), Instant::now());
+                match self.state.drain_mut(id) {
+                    Some(drain) => _ = drain.deregistered.insert(balancer.clone(), Instant::now()),
+                    None => self.state.registration_mut(id, balancer).left_early = true,
                 }
                 self.frontend
                     .emit(Event::Deregistered { subject: subject.clone(), balancer: balancer.to_string() });

@@ -33,6 +33,8 @@ use crate::{
 const MIN_POLL: Duration = Duration::from_millis(200);
 const MAX_POLL_WHILE_WAITING: Duration = Duration::from_secs(2);
 const MAX_POLL: Duration = Duration::from_secs(15);
+/// Polls ask for the groups that are being rolled and the control plane. This often they ask for all.
+const WHOLE_POLL_INTERVAL: Duration = Duration::from_mins(1);
 /// How often the API servers are probed while we wait for the control plane. Otherwise it is [`MAX_POLL`].
 const PROBE_INTERVAL_WHILE_WAITING: Duration = Duration::from_secs(1);
 
@@ -54,6 +56,7 @@ struct CloudPoll {
     etcd_volumes: Option<BTreeSet<InstanceId>>,
     /// Absent if the next reading must poll.
     polled_at: Option<Instant>,
+    whole_fleet_polled_at: Option<Instant>,
     polls_since_change: u32,
     is_waited_for: bool,
 }
@@ -126,7 +129,7 @@ impl Reader {
         let (kube, is_consistent) = (clients.kube, freshness == Freshness::Consistent);
         let is_due = |due_at: Option<Instant>| is_consistent || due_at.is_none_or(|at| at <= Instant::now());
         if is_due(self.cloud.due_at()) {
-            self.poll_cloud(clients, plan, state).await?;
+            self.poll_cloud(clients, plan, state, freshness).await?;
         }
         let view = if plan.policy.cloud_only { None } else { Some(read_view(kube, freshness).await?) };
         let not_polled = || Fault::new(FaultKind::Transient, "read the cloud", "it has not answered yet");
@@ -175,11 +178,28 @@ impl Reader {
         clients: Clients<'_, impl Cluster>,
         plan: &Plan,
         state: &RollState,
+        freshness: Freshness,
     ) -> Result<(), Fault> {
-        let watched = &state.groups.keys().filter(|name| state.is_rolling(name)).cloned().collect();
+        let watched: &BTreeSet<_> =
+            &state.groups.keys().filter(|name| state.is_rolling(name)).cloned().collect();
         let marked =
             &state.instances().filter(|(_, it)| it.surge.is_reserved()).map(|(id, _)| id.clone()).collect();
-        let fleet = clients.cloud.fleet(Reading::Poll { watched, marked }).await?;
+        let reading = Reading::Poll { watched, marked };
+        let rest_is_recent =
+            self.cloud.whole_fleet_polled_at.is_some_and(|at| at.elapsed() < WHOLE_POLL_INTERVAL);
+        let fleet = if freshness == Freshness::Cached && rest_is_recent && !watched.is_empty() {
+            let serving_api = plan
+                .specs
+                .groups
+                .iter()
+                .filter(|it| matches!(it.spec.role, Role::ControlPlane | Role::ApiServer));
+            let awaited = watched.iter().chain(serving_api.map(|group| &group.name)).cloned().collect();
+            clients.cloud.poll_groups(reading, &awaited).await?
+        } else {
+            let fleet = clients.cloud.fleet(reading).await?;
+            self.cloud.whole_fleet_polled_at = Some(Instant::now());
+            fleet
+        };
         if !plan.policy.cloud_only {
             let rolling = fleet.groups.iter().filter(|group| watched.contains(&group.spec.name));
             let balancers = rolling.flat_map(|group| &group.pool).flat_map(|pool| &pool.balancers).collect();

@@ -93,7 +93,8 @@ impl<K: Cluster + Leases, F: Frontend> Run<'_, K, F> {
             Err(fault) => {
                 // If deregistering was denied too, the instance never left.
                 let is_healthy = current.iter().any(|it| it.id == *id && it.state == BackendState::Healthy);
-                let we_deregistered = drain.is_some_and(|drain| drain.deregistered.contains_key(balancer));
+                let we_deregistered = registration.left_early
+                    || drain.is_some_and(|drain| drain.deregistered.contains_key(balancer));
                 if is_healthy && !detach_is_pending && !we_deregistered {
                     return None;
                 }

@@ -31,6 +31,7 @@ impl Spans {
             Action::RemoveInheritedMarks(subject) => ("unmark", Scope::Instance(subject)),
             Action::MarkForSurge(subject) => ("tag", Scope::Instance(subject)),
             Action::StartSurge(subject) => ("detach", Scope::Instance(subject)),
+            Action::DeregisterEarly(subject, ..) => ("deregister", Scope::Instance(subject)),
             Action::RunBeforeDrainHook(subject) => ("before drain", Scope::Instance(subject)),
             Action::Cordon(subject) => ("cordon", Scope::Drain(subject)),
             Action::Deregister(subject, ..) => ("deregister", Scope::Drain(subject)),

@@ -202,7 +202,11 @@ impl RollState {
         balancer: &Balancer,
         phase: RegistrationPhase,
     ) {
-        self.instance_mut(id).registrations.entry(balancer.clone()).or_default().phase = phase;
+        self.registration_mut(id, balancer).phase = phase;
+    }
+
+    pub(crate) fn registration_mut(&mut self, id: &InstanceId, balancer: &Balancer) -> &mut Registration {
+        self.instance_mut(id).registrations.entry(balancer.clone()).or_default()
     }
 
     pub(crate) fn is_healthy(&self, id: &InstanceId) -> bool {

@@ -12,6 +12,8 @@ use tokio::time::Instant;
 #[derive(Debug, Clone, Default)]
 pub(crate) struct Registration {
     pub(crate) phase: RegistrationPhase,
+    /// Whether this run has deregistered it ahead of its drain.
+    pub(crate) left_early: bool,
     /// Every port that we have seen it registered on.
     ports: BTreeSet<Option<u16>>,
     /// Whether we first looked for it before any roll had detached or drained the instance.

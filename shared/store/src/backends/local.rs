@@ -44,9 +44,10 @@ impl Backend for Local {
     fn read_range<'a>(&'a self, file: &'a Location, range: Range<u64>) -> Call<'a, Vec<u8>> {
         Box::pin(async move {
             let read = async {
-                let (mut open, mut bytes) = (tokio::fs::File::open(&file.path).await?, Vec::new());
+                let (mut open, length) = (tokio::fs::File::open(&file.path).await?, range.end - range.start);
+                let mut bytes = Vec::with_capacity(length as usize);
                 open.seek(io::SeekFrom::Start(range.start)).await?;
-                open.take(range.end - range.start).read_to_end(&mut bytes).await.map(|_| bytes)
+                open.take(length).read_to_end(&mut bytes).await.map(|_| bytes)
             };
             let step = format!("read {}", file.url);
             unless_absent(read, step.clone())

@@ -98,6 +98,36 @@ async fn only_the_warm_pools_of_watched_groups_are_read_again() {
 }
 
 #[tokio::test]
+async fn a_poll_asks_ec2_for_the_awaited_groups_and_keeps_the_instances_of_the_others() {
+    let instance = |id: &str, group: &str| {
+        format!(
+            "<item><instanceId>{id}</instanceId><launchTime>2026-01-02T03:04:05Z</launchTime>\
+             <instanceState><name>running</name></instanceState>\
+             <tagSet><item><key>kops.k8s.io/instancegroup</key><value>{group}</value></item></tagSet></item>"
+        )
+    };
+    let server = Server::start(move |request| {
+        if action(request) == "DescribeAutoScalingGroups" {
+            return result(request, "<AutoScalingGroups/>");
+        }
+        let listed = if request.contains("instancegroup&Filter.3.Value.1=a") {
+            instance("i-new", "a")
+        } else {
+            instance("i-old", "a") + &instance("i-other", "b")
+        };
+        ec2(
+            request,
+            &format!("<reservationSet><item><instancesSet>{listed}</instancesSet></item></reservationSet>"),
+        )
+    });
+    let (aws, awaited) = (aws(&server).await, BTreeSet::from(["a".into()]));
+    for expected in [["i-old", "i-other"], ["i-new", "i-other"], ["i-new", "i-other"]] {
+        let listing = aws.list_awaited(&BTreeSet::new(), &awaited).await.unwrap();
+        assert_eq!(listing.instances.iter().map(|it| it.id.as_str()).collect::<Vec<_>>(), expected);
+    }
+}
+
+#[tokio::test]
 async fn protection_is_denied_only_by_a_value_or_by_the_instance_being_gone() {
     let server =
         Server::start(|request| match request.split_once("InstanceId=i-").unwrap().1.split('&').next() {

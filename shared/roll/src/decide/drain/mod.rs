@@ -91,7 +91,7 @@ impl DrainStep<'_> {
             self.check_workloads_can_do_without_it().map_err(health_wait)?;
         }
         if group.role() == Role::ControlPlane && !context.is_cloud_only_with_interval(Role::ControlPlane) {
-            context.check_control_plane_for(group).map_err(health_wait)?;
+            context.check_control_plane_for_termination(group).map_err(health_wait)?;
         }
 
         // 5. Run the hooks. If an earlier run began the drain, we do not know that its hook ran, so it runs now.

@@ -1,5 +1,6 @@
 //! One group's roll: which instance goes next, and whether it may go now.
 
+mod balancers;
 mod capacity;
 mod soak;
 mod surge;
@@ -95,7 +96,11 @@ impl<'a> GroupRoll<'a> {
             decision.actions.extend(marks);
             return;
         }
-        match self.next_action(drains) {
+        let next_action = self.next_action(drains);
+        if next_action.is_err() {
+            decision.actions.extend(self.next_early_deregistration());
+        }
+        match next_action {
             Ok(action) => decision.actions.push(action),
             // A drain that is under way has its own timeout, and its end may be what the group waits for.
             Err(_) if drains > 0 => {}

@@ -113,25 +113,22 @@ impl<'a> GroupRoll<'a> {
     }
 
     /// A detach takes an instance out of its load balancers, and those can usually spare only one. So that
-    /// a wide surge can go on, we put the detached instances back until their drains begin.
+    /// a wide surge can go on, we put the detached instances back. We do the same if replacements fail there.
     pub(in crate::decide) fn reregistrations(&self) -> Vec<Reregistration> {
         let (context, group) = (self.context, self.group);
-        let detached: Vec<_> = context.remaining(group).filter(|it| context.surge_has_started(it)).collect();
-        let has_room = self.limits.max_surge > detached.len().max(1);
-        if !has_room || !context.plan.surge_detaches() || context.state.balancers.cannot_register {
+        if !context.plan.surge_detaches() || context.state.balancers.cannot_register {
             return Vec::new();
         }
-        let Some(next) = self.next_to_surge(&queue::candidates(context, group)) else { return Vec::new() };
         let mut found = Vec::new();
-        for balancer in
-            context.balancers(group).filter(|it| context.check_may_leave(it, group, next).is_err())
-        {
+        for balancer in context.balancers(group) {
             let Ok(peers) = context.snapshot.backends_of(balancer) else { continue };
-            for instance in &detached {
+            let (is_short, holds_up_surge) =
+                (self.needs_old_targets_back(balancer), self.holds_up_surge(balancer));
+            for instance in context.remaining(group).filter(|it| self.awaits_its_drain(it)) {
                 let registration = context.state.registration(&instance.id, balancer);
-                if registration.phase == RegistrationPhase::Out
+                if (is_short || holds_up_surge && !registration.left_early)
+                    && registration.phase == RegistrationPhase::Out
                     && !registration.was_out_before_roll()
-                    && !context.phase(instance).is_being_removed()
                     && context.state.is_healthy(&instance.id)
                 {
                     found.push(Reregistration {
@@ -143,5 +140,14 @@ impl<'a> GroupRoll<'a> {
             }
         }
         found
+    }
+
+    /// Whether `maxSurge` has room for another instance, and `balancer` cannot spare it.
+    fn holds_up_surge(&self, balancer: &Balancer) -> bool {
+        let (context, group) = (self.context, self.group);
+        let detached = context.remaining(group).filter(|it| context.surge_has_started(it)).count();
+        self.limits.max_surge > detached.max(1)
+            && (self.next_to_surge(&queue::candidates(context, group)))
+                .is_some_and(|next| context.check_may_leave(balancer, group, next).is_err())
     }
 }

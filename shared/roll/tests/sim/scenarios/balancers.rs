@@ -57,6 +57,62 @@ async fn a_wide_surge_stays_wide_and_takes_one_target_out_at_a_time() {
     assert_eq!(fewest.get(), 11);
 }
 
+/// Twelve workers behind a load balancer, with `--max-surge 100% --max-draining 1`.
+fn wide_surge(delay: Ms) -> World {
+    let mut world = workers(12);
+    world.add_balancer(NODES, delay);
+    world.add_app(app("web", 12));
+    (world.groups[NODES].settings, world.policy.max_draining) = (limits("100%", ""), Some(1));
+    world
+}
+
+fn healthy_old_targets(world: &World) -> usize {
+    world.vms.iter().filter(|vm| vm.due && vm.target == Some(BackendState::Healthy)).count()
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_wide_surge_waits_for_two_deregistration_delays_and_evicts_each_pod_once() {
+    let mut took = Vec::new();
+    for delay in [SECOND, 5 * MINUTE] {
+        let mut world = wide_surge(delay);
+        let fewest = watch_healthy_targets(&mut world);
+        let sim = Sim::new(world);
+        sim.finish().await;
+        assert_eq!((fewest.get(), sim.writes(&[Op::Evict]).len()), (11, 12));
+        assert!(sim.writes(&[Op::Deregister])[0].0 >= sim.terminations()[0].0, "the first drain comes first");
+        took.push(sim.terminations()[11].0);
+    }
+    assert!(took[1] <= took[0] + 10 * MINUTE, "{took:?}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn old_nodes_that_left_early_come_back_when_their_replacements_fail_the_health_check() {
+    let mut world = wide_surge(5 * MINUTE);
+    world.after(8 * MINUTE, |world| {
+        assert_eq!(healthy_old_targets(world), 0);
+        for vm in world.vms.iter_mut().filter(|vm| !vm.due) {
+            (vm.target, vm.defect) = (Some(BackendState::Unhealthy), Some(Defect::FailsHealthCheck));
+        }
+    });
+    let back = Rc::new(Cell::new(0));
+    let count = back.clone();
+    world.after(9 * MINUTE, move |world| count.set(healthy_old_targets(world)));
+    let sim = Sim::new(world);
+    sim.run().await.ended(Outcome::Failed);
+    assert_eq!(back.get(), 12 - sim.writes(&[Op::Cordon]).len(), "all whose drains had not begun");
+    assert!(back.get() >= 8);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_stop_puts_back_the_old_nodes_that_left_early() {
+    let mut world = wide_surge(5 * MINUTE);
+    world.on(Op::Deregister, 6, Mishap::Stop);
+    let sim = Sim::new(world);
+    sim.run().await.ended(Outcome::Stopped);
+    pause(MINUTE).await;
+    assert_eq!((sim.writes(&[Op::Cordon]).len(), healthy_old_targets(&sim.world())), (2, 11));
+}
+
 #[tokio::test(start_paused = true)]
 async fn without_the_right_to_register_a_wide_surge_waits_for_its_replacements() {
     let mut world = workers(4);

@@ -45,6 +45,40 @@ async fn a_drained_member_is_spared_when_another_fails() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_member_goes_only_after_its_peers_were_watched_and_a_new_peer_for_the_whole_min_ready() {
+    for (peer_is_new, seconds) in [(false, 5..10), (true, 60..70)] {
+        let mut world = outdated(3);
+        (world.policy.post_drain_delay, world.policy.min_ready) = (Duration::ZERO, Duration::from_mins(1));
+        if peer_is_new {
+            let peer = world.find("cp2-0");
+            world.vms[peer].launched = world.now - MINUTE;
+        }
+        let sim = Sim::new(world);
+        sim.finish().await;
+        let first = sim.terminations()[0].0 / SECOND;
+        assert!(seconds.contains(&first), "{first} s");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_peer_that_has_just_recovered_must_serve_for_the_whole_min_ready() {
+    let mut world = outdated(3);
+    world.policy.min_ready = Duration::from_mins(1);
+    let peer = world.find("cp2-0");
+    world.on(
+        Op::Cordon,
+        0,
+        then(move |world| {
+            world.vms[peer].serves = false;
+            world.after(10 * SECOND, move |world| world.vms[peer].serves = true);
+        }),
+    );
+    let sim = Sim::new(world);
+    sim.finish().await;
+    assert!(sim.when(Op::Terminate, "cp0-0") >= 70 * SECOND);
+}
+
+#[tokio::test(start_paused = true)]
 async fn an_unready_control_plane_node_blocks_workers() {
     let mut world = World::new(0);
     world.add_control_plane(3, false);

@@ -228,7 +228,7 @@ async fn an_instance_that_vanishes_counts_as_done_once_it_is_replaced() {
 #[tokio::test(start_paused = true)]
 async fn a_replacement_that_is_lost_is_awaited_afresh() {
     let mut world = workers(2);
-    world.after(45 * SECOND, |world| world.reclaim(world.find("nodes-2")));
+    world.after(35 * SECOND, |world| world.reclaim(world.find("nodes-2")));
     let sim = Sim::new(world);
     sim.finish().await;
     assert!(sim.when(Op::Cordon, "nodes-0") > sim.when(Op::DisableScaleDown, "nodes-3"));

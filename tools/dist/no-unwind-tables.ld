@@ -1,0 +1,1 @@
+SECTIONS { /DISCARD/ : { *(.eh_frame) } } INSERT AFTER .text;
