@@ -89,12 +89,13 @@ impl Context<'_> {
         Err(WaitFor::new(WaitKind::ControlPlane, format!("the etcd member of {}: {problem}", group.name())))
     }
 
-    /// Whether its member is not new, is not being upgraded, and has served in every reading of this run.
+    /// Whether its member is not new, is not being upgraded, and has served in every reading of this run. A
+    /// rerun trusts none, since a member that came and went may be what stopped the last run.
     fn is_settled(&self, instance: &Instance) -> bool {
         let first_reading = self.state.readings.map(|readings| readings.first);
         self.state.etcd_serving_since(&instance.id) == first_reading
             && !self.is_recently_launched(instance)
-            && !self.plan.launched_during_roll(instance)
+            && !self.plan.is_resumed
             && !self.plan.etcd_is_changing()
     }
 

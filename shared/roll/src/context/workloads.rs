@@ -1,6 +1,6 @@
 //! Whether the workloads that drains have evicted are well enough for the roll to go on.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use kops_model::{duration, pod::Pod, snapshot::Group};
 
@@ -74,6 +74,23 @@ impl<'a> Context<'a> {
             };
             Some(WaitFor::new(WaitKind::Workload, message))
         }))
+    }
+
+    /// Whether the group's new nodes have passed their trial, or no old node has a workload to try on them.
+    pub(crate) fn new_nodes_are_tested(&self, group: &'a Group) -> bool {
+        let has_nothing_to_try = || {
+            let nodes: BTreeSet<_> =
+                self.remaining(group).filter_map(|instance| instance.node_name()).collect();
+            let mut movable = self
+                .snapshot
+                .pods()
+                .filter(|pod| !pod.stays_with_node() && long_running_owner(pod).is_some());
+            !movable.any(|pod| pod.node.as_ref().is_some_and(|node| nodes.contains(node)))
+        };
+        self.state.new_nodes.failure().is_none()
+            && (self.plan.policy.wait_for_workloads == WorkloadWait::None
+                || self.state.trials.get(group.name()).is_some_and(|trial| trial.passed)
+                || has_nothing_to_try())
     }
 
     /// Checks that the pods which `drain` evicted fit on other nodes, or will once their node is replaced.

@@ -33,7 +33,8 @@ use crate::{
 const MIN_POLL: Duration = Duration::from_millis(200);
 const MAX_POLL_WHILE_WAITING: Duration = Duration::from_secs(2);
 const MAX_POLL: Duration = Duration::from_secs(15);
-/// Polls ask for the groups that are being rolled and the control plane. This often they ask for all.
+/// Polls ask for the groups that are being rolled and the control plane. This often they ask for all,
+/// and sooner if a Node belongs to no known instance.
 const WHOLE_POLL_INTERVAL: Duration = Duration::from_mins(1);
 /// How often the API servers are probed while we wait for the control plane. Otherwise it is [`MAX_POLL`].
 const PROBE_INTERVAL_WHILE_WAITING: Duration = Duration::from_secs(1);
@@ -144,6 +145,9 @@ impl Reader {
         // A Node without an instance is usually a replacement that has joined since the last poll.
         let unmatched: BTreeSet<_> = snapshot.unmatched_nodes.iter().map(|node| node.name.clone()).collect();
         if unmatched != self.unmatched_nodes {
+            if !unmatched.is_subset(&self.unmatched_nodes) {
+                self.cloud.whole_fleet_polled_at = None;
+            }
             self.unmatched_nodes = unmatched;
             self.expect_change();
         }
@@ -185,8 +189,8 @@ impl Reader {
         let marked =
             &state.instances().filter(|(_, it)| it.surge.is_reserved()).map(|(id, _)| id.clone()).collect();
         let reading = Reading::Poll { watched, marked };
-        let rest_is_recent =
-            self.cloud.whole_fleet_polled_at.is_some_and(|at| at.elapsed() < WHOLE_POLL_INTERVAL);
+        let interval = if self.unmatched_nodes.is_empty() { WHOLE_POLL_INTERVAL } else { MAX_POLL };
+        let rest_is_recent = self.cloud.whole_fleet_polled_at.is_some_and(|at| at.elapsed() < interval);
         let fleet = if freshness == Freshness::Cached && rest_is_recent && !watched.is_empty() {
             let serving_api = plan
                 .specs

@@ -257,6 +257,7 @@ impl<'a> GroupRoll<'a> {
         }
         self.check_group_can_spare(availability)?;
         context.check_may_leave_balancers(group, instance)?;
+        self.check_is_not_needed_back(instance)?;
 
         // The remaining checks protect running pods. A dead node has none, and the workloads that we would
         // wait for may need its replacement.

@@ -124,12 +124,10 @@ impl<'a> GroupRoll<'a> {
             let Ok(peers) = context.snapshot.backends_of(balancer) else { continue };
             let (is_short, holds_up_surge) =
                 (self.needs_old_targets_back(balancer), self.holds_up_surge(balancer));
-            for instance in context.remaining(group).filter(|it| self.awaits_its_drain(it)) {
+            for instance in context.remaining(group).filter(|it| self.could_serve(it, balancer)) {
                 let registration = context.state.registration(&instance.id, balancer);
                 if (is_short || holds_up_surge && !registration.left_early)
                     && registration.phase == RegistrationPhase::Out
-                    && !registration.was_out_before_roll()
-                    && context.state.is_healthy(&instance.id)
                 {
                     found.push(Reregistration {
                         subject: Subject::new(group, instance),

@@ -85,22 +85,70 @@ async fn a_wide_surge_waits_for_two_deregistration_delays_and_evicts_each_pod_on
     assert!(took[1] <= took[0] + 10 * MINUTE, "{took:?}");
 }
 
+fn fail_new_targets(world: &mut World) {
+    for vm in world.vms.iter_mut().filter(|vm| !vm.due) {
+        (vm.target, vm.defect) = (Some(BackendState::Unhealthy), Some(Defect::FailsHealthCheck));
+    }
+}
+
 #[tokio::test(start_paused = true)]
 async fn old_nodes_that_left_early_come_back_when_their_replacements_fail_the_health_check() {
     let mut world = wide_surge(5 * MINUTE);
     world.after(8 * MINUTE, |world| {
         assert_eq!(healthy_old_targets(world), 0);
-        for vm in world.vms.iter_mut().filter(|vm| !vm.due) {
-            (vm.target, vm.defect) = (Some(BackendState::Unhealthy), Some(Defect::FailsHealthCheck));
-        }
+        fail_new_targets(world);
     });
     let back = Rc::new(Cell::new(0));
     let count = back.clone();
     world.after(9 * MINUTE, move |world| count.set(healthy_old_targets(world)));
     let sim = Sim::new(world);
     sim.run().await.ended(Outcome::Failed);
-    assert_eq!(back.get(), 12 - sim.writes(&[Op::Cordon]).len(), "all whose drains had not begun");
-    assert!(back.get() >= 8);
+    let cordons = sim.writes(&[Op::Cordon]);
+    assert!(cordons.iter().all(|(at, _)| *at < 8 * MINUTE), "{cordons:?}");
+    assert_eq!(back.get(), 12 - cordons.len(), "all whose drains had not begun");
+}
+
+#[tokio::test(start_paused = true)]
+async fn old_nodes_that_cannot_be_put_back_are_kept_while_their_load_balancer_is_short() {
+    let mut world = wide_surge(5 * MINUTE);
+    world.after(8 * MINUTE, |world| {
+        fail_new_targets(world);
+        world.faults.denied.insert(Op::Register);
+    });
+    let sim = Sim::new(world);
+    sim.run().await.ended_naming(Outcome::Failed, &["target group nodes", "more healthy targets"]);
+    assert!(sim.writes(&[Op::Cordon]).iter().all(|(at, _)| *at < 8 * MINUTE));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_rerun_with_any_surge_puts_back_the_old_nodes_that_a_killed_run_took_out() {
+    let mut world = wide_surge(5 * MINUTE);
+    world.on(Op::Deregister, 6, Mishap::CrashAfter);
+    let sim = Sim::new(world);
+    assert!(matches!(sim.run().await.end, End::Killed));
+    let back = Rc::new(Cell::new(0));
+    {
+        let (mut world, count) = (sim.world(), back.clone());
+        fail_new_targets(&mut world);
+        world.groups[NODES].settings = limits("1", "");
+        world.after(2 * MINUTE, move |world| count.set(healthy_old_targets(world)));
+    }
+    sim.run().await.ended(Outcome::Failed);
+    assert_eq!((back.get(), sim.writes(&[Op::Cordon]).len()), (10, 2));
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_end_of_a_dead_node_does_not_count_as_the_test_of_the_new_ones() {
+    let mut world = wide_surge(5 * MINUTE);
+    world.silence(world.find("nodes-0"));
+    world.set_ready(world.find("nodes-0"), "Unknown");
+    let sim = Sim::new(world);
+    sim.finish().await;
+    let (first_live_one_gone, deregistrations) = (sim.terminations()[1].0, sim.writes(&[Op::Deregister]));
+    assert!(
+        deregistrations.iter().filter(|(at, _)| *at < first_live_one_gone).count() <= 2,
+        "{deregistrations:?}"
+    );
 }
 
 #[tokio::test(start_paused = true)]
