@@ -28,6 +28,7 @@ pub(crate) fn shorten(command: Command) -> Command {
     let shorten_flag = |flag: Arg| {
         let is_common = flag.get_long().is_some_and(|long| COMMON_FLAGS.contains(&long));
         let is_hidden = flag.is_hide_short_help_set() || flag.get_help_heading().is_some() && !is_common;
+        let flag = if flag.get_long() == Some("yes") { flag.display_order(0) } else { flag };
         flag.hide_short_help(is_hidden).help_heading(None)
     };
     let text = command.get_after_help().map(ToString::to_string).unwrap_or_default();

@@ -95,8 +95,16 @@ struct Raw<'a> {
 }
 
 fn varint(bytes: &mut &[u8]) -> Option<u64> {
-    let last = bytes.iter().take(10).position(|byte| byte & 0x80 == 0)?;
-    Some(bytes.split_off(..=last)?.iter().rev().fold(0, |sum, byte| sum << 7 | u64::from(byte & 0x7f)))
+    let (mut value, mut shift) = (0, 0);
+    while let ([byte, rest @ ..], ..64) = (*bytes, shift) {
+        *bytes = rest;
+        value |= u64::from(byte & 0x7f) << shift;
+        if byte & 0x80 == 0 {
+            return Some(value);
+        }
+        shift += 7;
+    }
+    None
 }
 
 /// Takes the next field off `message`. `None` if it is not all there.

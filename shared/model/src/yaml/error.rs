@@ -13,7 +13,6 @@ pub struct YamlError {
 #[derive(Debug, PartialEq)]
 enum Kind {
     Invalid,
-    StrayCharacter,
     Refused,
 }
 
@@ -33,11 +32,6 @@ impl YamlError {
         self.kind == Kind::Refused
     }
 
-    /// Whether the parser met a character that cannot begin anything, such as a tab in the indentation.
-    pub fn is_stray_character(&self) -> bool {
-        self.kind == Kind::StrayCharacter
-    }
-
     /// Adds the likely cause, if `text` has one of the usual slips at or before the error.
     pub(super) fn with_slip(self, text: &str) -> Self {
         match self.line.and_then(|line| super::slips::find(text, line)) {
@@ -49,10 +43,6 @@ impl YamlError {
 
 impl From<serde_yaml::Error> for YamlError {
     fn from(error: serde_yaml::Error) -> Self {
-        let message = error.to_string();
-        // `serde_yaml` does not expose its kinds of error, so its text is turned into a kind here, once.
-        let is_stray = message.starts_with("found character that cannot start any token");
-        let kind = if is_stray { Kind::StrayCharacter } else { Kind::Invalid };
-        Self { message, kind, line: error.location().map(|location| location.line()) }
+        Self { line: error.location().map(|location| location.line()), ..Self::invalid(error.to_string()) }
     }
 }
