@@ -127,6 +127,9 @@ fn field(mut message: &[u8], wanted: u64) -> Raw<'_> {
 
 fn write_value(json: &mut Vec<u8>, kind: &Type, raw: Raw<'_>) -> Option<()> {
     match kind {
+        Text if raw.bytes.iter().all(|byte| matches!(byte, b' '..=b'~') && !b"\"\\".contains(byte)) => {
+            [b"\"", raw.bytes, b"\""].iter().try_for_each(|part| json.write_all(part)).ok()
+        }
         Text => serde_json::to_writer(json, &String::from_utf8_lossy(raw.bytes)).ok(),
         Number => write!(json, "{}", raw.number.cast_signed()).ok(),
         Bool => write!(json, "{}", raw.number != 0).ok(),
@@ -150,6 +153,11 @@ fn write_value(json: &mut Vec<u8>, kind: &Type, raw: Raw<'_>) -> Option<()> {
     }
 }
 
+/// Of the conditions that are true, only `Ready` is read. A healthy pod has four more.
+fn is_routine_condition(condition: &[u8]) -> bool {
+    field(condition, 2).bytes == b"True" && field(condition, 1).bytes != b"Ready"
+}
+
 /// The entries of a list or a map follow one another, each as a field of the same number.
 fn write_fields(json: &mut Vec<u8>, fields: Fields, mut message: &[u8]) -> Option<()> {
     let (mut previous, mut closing) = (0, "");
@@ -159,6 +167,7 @@ fn write_fields(json: &mut Vec<u8>, fields: Fields, mut message: &[u8]) -> Optio
         match kind {
             // JSON leaves out a text that is not set, where protobuf has an empty one.
             Text | Time if raw.bytes.is_empty() => continue,
+            List(_) if *name == "conditions" && is_routine_condition(raw.bytes) => continue,
             Inline(_) => {}
             _ if number == previous => json.push(b','),
             _ => {
@@ -212,7 +221,7 @@ impl PodListReader {
             } else {
                 self.json.clear();
                 write_value(&mut self.json, &Message(POD), raw)?;
-                on_pod(serde_json::from_slice(&self.json).ok()?);
+                on_pod(serde_json::from_str(str::from_utf8(&self.json).ok()?).ok()?);
             }
         }
         self.buffer.drain(..self.buffer.len() - rest.len());
