@@ -39,7 +39,6 @@ fn etcd_status_backups_and_previews_print_their_golden_output() {
     let mut transcript = Transcript::new();
 
     transcript.mask(r"(<TIME>-000001\t)\d\w+\t", "$1<AGE>\t");
-    transcript.mask(r#"((?:raftLag|dbBytes|dbBytesInUse)"?: ?)\d+"#, "$1<NUMBER>");
 
     transcript.heading("A healthy cluster");
     for args in ["status", "backups", "migrate --allow-downtime", "migrate --rollback"] {

@@ -8,16 +8,18 @@ use similar::TextDiff;
 use crate::plugin::{Ended, Launch};
 
 /// What differs between any two runs, as patterns with their replacements.
-const ALWAYS_MASKED: [(&str, &str); 8] = [
+const ALWAYS_MASKED: [(&str, &str); 10] = [
     (r"127\.0\.0\.1:\d+", "127.0.0.1:<PORT>"),
     (r"os error \d+", "os error <NUMBER>"),
     // The times that tests choose are before 2025 or after 2099, and stay.
     (r"20(2[5-9]|[3-9]\d)-\d\d-\d\dT\d\d:\d\d:\d\d(\.\d+)?Z", "<TIME>"),
     (r#""seconds":[\d.e-]+"#, r#""seconds":<SECONDS>"#),
     (r"up for \w+ without joining", "up for <AGE> without joining"),
+    (r"\trunning\t1d\w*\t", "\trunning\t<AGE>\t"),
     // The width of an age decides how many tabs follow it.
     (r"\b\d\w+ ago(\t?)\t*", "<AGE> ago$1"),
     (r"leader\t\d+\t+[\d.]+ [KM]iB\t+[\d.]+ [KM]iB\t+", "leader\t<LAG>\t<SIZE>\t<SIZE>\t"),
+    (r#"((?:raftLag|dbBytes|dbBytesInUse)"?: ?)\d+"#, "$1<NUMBER>"),
     (r"SIZE\t+IN USE\t+", "SIZE\tIN USE\t"),
 ];
 

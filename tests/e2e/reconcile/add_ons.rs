@@ -28,7 +28,7 @@ fn karpenter_groups_are_never_left_out_of_an_update_that_would_prune_them() {
 
     // We mint a certificate, but kOps would not see the control plane's version.
     fs::remove_file(lab.kubeconfig()).unwrap();
-    kops.run(&args).exits(1).says("kOps must see the Nodes");
+    kops.run(&args).exits(1).says("it must see the Nodes");
     assert_eq!(kops.kinds, ["all"]);
 }
 

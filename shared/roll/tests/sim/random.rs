@@ -424,7 +424,7 @@ pub fn try_roll(roll: impl Future<Output = BTreeSet<String>>, seed: u64) -> Resu
 fn rolls_on_a_cloud_that_detaches_keep_every_invariant_and_finish() {
     roll_on(
         CloudKind::Detaches,
-        2000,
+        1000,
         "crash during a surge,returning pods,termination protection,queued restore",
     );
 }

@@ -7,6 +7,7 @@ use std::{
 };
 
 use jiff::{SignedDuration, Timestamp};
+use kops_etcd::stored::Stored;
 use kops_model::{
     InstanceId, KubeView, Role,
     cloud::{Backend, BackendState, Power},
@@ -306,6 +307,7 @@ pub struct World {
     pub budgets_hidden: bool,
     /// The backup whose restore is queued.
     pub queued_restore: Option<&'static str>,
+    pub stored_etcd: Option<Stored>,
     pub pools: Lagging<Vec<ScalingGroup>>,
     pub machines: Lagging<Vec<Ec2Instance>>,
     /// What a cloud that is not like AWS lists: each group's desired size and machines.

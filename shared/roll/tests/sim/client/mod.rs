@@ -214,7 +214,7 @@ impl Client<'_> {
 #[async_trait(?Send)]
 impl StateStore for Client<'_> {
     async fn etcd(&self) -> Result<Option<Stored>, Fault> {
-        self.extra(|_| None).await
+        self.extra(|world| world.stored_etcd.clone()).await
     }
 
     async fn queued_restores(&self) -> Result<Vec<QueuedRestore>, Fault> {

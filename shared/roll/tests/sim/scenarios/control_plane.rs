@@ -1,5 +1,9 @@
 //! etcd members and API servers.
 
+use kops_etcd::{
+    backup::{Backup, Backups},
+    stored::Stored,
+};
 use kops_roll::{blocker::Kind, plan::BlockerKind};
 
 use super::*;
@@ -76,6 +80,36 @@ async fn a_peer_that_has_just_recovered_must_serve_for_the_whole_min_ready() {
     let sim = Sim::new(world);
     sim.finish().await;
     assert!(sim.when(Op::Terminate, "cp0-0") >= 70 * SECOND);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_rerun_watches_every_peer_for_the_whole_min_ready() {
+    let mut world = outdated(3);
+    world.policy.min_ready = Duration::from_mins(1);
+    world.on(Op::Cordon, 0, Mishap::Stop);
+    let sim = Sim::new(world);
+    sim.run().await.ended(Outcome::Stopped);
+    let rerun = sim.now();
+    sim.finish().await;
+    assert!(sim.terminations()[0].0 >= rerun + MINUTE);
+}
+
+#[tokio::test(start_paused = true)]
+async fn while_etcd_changes_its_version_every_peer_is_watched_for_two_minutes() {
+    let mut world = outdated(3);
+    let newest = Backup {
+        name: "backup-1".into(),
+        time: jiff::Timestamp::UNIX_EPOCH,
+        etcd_version: Some("3.5.21".into()),
+        bytes: 1 << 20,
+        complete: true,
+    };
+    let backups =
+        Backups { newest: Some(newest), wanted_version: Some("3.6.5".into()), pending_restore: false };
+    world.stored_etcd = Some(Stored { backups: [("main".into(), backups)].into(), ..Stored::default() });
+    let sim = Sim::new(world);
+    sim.finish().await;
+    assert!(sim.terminations()[0].0 >= 2 * MINUTE);
 }
 
 #[tokio::test(start_paused = true)]
