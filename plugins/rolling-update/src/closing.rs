@@ -6,7 +6,8 @@ use kops_cli::progress;
 use kops_model::duration::show_measured;
 use kops_roll::{Plan, event::Outcome, report::Report, steering::Task};
 
-pub(crate) fn lines(plan: &Plan, report: &Report) -> Vec<String> {
+/// `completed` heads the first line if the roll has done all of its work.
+pub(crate) fn lines(plan: &Plan, report: &Report, completed: &str) -> Vec<String> {
     let summary = &report.summary;
     let mut lines = match plan.task() {
         Task::Rollback => return of_rollback(plan, report),
@@ -18,11 +19,12 @@ pub(crate) fn lines(plan: &Plan, report: &Report) -> Vec<String> {
             progress::closing_with_advice(summary, "", &how_to_revert(&plan.cluster))
         }
         _ if report.is_partial => progress::closing(summary, "Rolling update ended at its limit"),
-        _ => progress::closing(summary, "Rolling update completed"),
+        _ => progress::closing(summary, completed),
     };
     if report.is_partial {
+        let when = if plan.steering().until.is_some() { " in the next window" } else { "" };
         lines.push(format!(
-            "{} instance(s) are left. Run the same command again to go on.",
+            "{} instance(s) are left. Run the same command again{when} to go on.",
             summary.remaining
         ));
     }

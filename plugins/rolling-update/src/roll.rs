@@ -100,7 +100,9 @@ pub(crate) async fn run(job: Job<'_>, stop: Stop) -> Result<Exit, Error> {
     announce(job.output, &plan)?;
     let report = carry_out(&job, &live, &plan, stop, Instant::now()).await;
     if plan.has_work() {
-        closing::lines(&plan, &report).iter().for_each(|line| terminal::say(line));
+        closing::lines(&plan, &report, "Rolling update completed")
+            .iter()
+            .for_each(|line| terminal::say(line));
     }
     summary_file.into_iter().for_each(|file| file.write(&plan, Some(&report)));
     let has_no_way_back = plan.task() == Task::Rollback && !plan.has_work() && plan.earlier().is_some();

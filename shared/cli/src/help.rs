@@ -7,12 +7,13 @@ use clap::{
 use kops_model::closest;
 
 /// `-h` shows these besides the flags that have no heading. `--help` shows all.
-const COMMON_FLAGS: [&str; 12] = [
+const COMMON_FLAGS: [&str; 13] = [
     "force",
     "instance-group",
     "instance",
     "max-surge",
     "max-draining",
+    "until",
     "cloudonly",
     "filename",
     "private-key",

@@ -1,5 +1,7 @@
 //! Fits text to the width of a terminal. Text for a pipe never comes here, since scripts cut it at its tabs.
 
+use std::collections::BTreeSet;
+
 use console::Term;
 
 const TAB_WIDTH: usize = 8;
@@ -7,6 +9,7 @@ const TAB_WIDTH: usize = 8;
 const GAP: usize = 2;
 /// Prose in a narrower column is harder to read than a row that is written as a list.
 const MIN_PROSE_WIDTH: usize = 28;
+const MAX_LABEL_WIDTH: usize = 14;
 /// A line that begins so is a command to copy, a line of a diff, or a quote from a console.
 const VERBATIM: [&str; 6] = ["kubectl ", "kops ", "sudo ", "+", "-", "|"];
 
@@ -39,10 +42,17 @@ fn fit_line(line: &str, columns: usize) -> Vec<String> {
     if width(line) <= columns || line.contains('\t') || VERBATIM.iter().any(|start| text.starts_with(start)) {
         return vec![line.into()];
     }
-    // The further lines of a numbered step begin below its text.
-    let number = text.split_once(". ").filter(|(number, _)| number.parse::<u8>().is_ok());
-    let indent = line.len() - text.len() + number.map_or(0, |(number, _)| number.len() + 2);
+    let indent = line.len() - after_label(text).len();
     hang(&line[..indent], &line[indent..], columns)
+}
+
+/// `text` without a step's number, a time of day or a padded label. Its further lines begin below the rest.
+fn after_label(text: &str) -> &str {
+    let is_number =
+        |word: &str| word.contains(['.', ':']) && word.chars().all(|c| matches!(c, '0'..='9' | '.' | ':'));
+    let padded = text.split_once("  ").filter(|(label, _)| width(label) <= MAX_LABEL_WIDTH);
+    let split = text.split_once(' ').filter(|(word, _)| is_number(word)).or(padded);
+    split.map_or(text, |(_, rest)| rest.trim_start_matches(' '))
 }
 
 /// `text` after `label`, with its further lines indented as far.
@@ -53,14 +63,16 @@ fn hang(label: &str, text: &str, columns: usize) -> Vec<String> {
         .collect()
 }
 
-/// A command in backticks counts as one word.
+/// A command in backticks counts as one word, and so does one of ours that ends the text.
 fn words(text: &str) -> impl Iterator<Item = &str> {
+    let command = text.find("kubectl kops-").filter(|_| !text.contains('`'));
+    let (text, command) = text.split_at(command.unwrap_or(text.len()));
     let mut is_quoted = false;
     let is_break = move |c: char| {
         is_quoted ^= c == '`';
         c == ' ' && !is_quoted
     };
-    text.split(is_break).filter(|word| !word.is_empty())
+    text.split(is_break).chain([command]).filter(|word| !word.is_empty())
 }
 
 fn wrap(text: &str, columns: usize) -> Vec<String> {
@@ -100,14 +112,18 @@ impl<'a> Table<'a> {
         Self([header].iter().chain(rows).map(row).collect())
     }
 
-    /// The last column takes what the others leave. If that is too little, each row becomes a list.
+    /// The last column takes what the others leave. If that is too little, a table of short cells is cut
+    /// in two, and in any other each row becomes a list.
     fn lines(&self, columns: usize) -> Vec<String> {
         let widest = |column: usize| self.0.iter().map(|row| width(row[column])).max().unwrap_or(0);
         let last = self.0[0].len() - 1;
-        let widths: Vec<_> = (0..last).map(|column| widest(column) + GAP).collect();
-        if widths.iter().sum::<usize>() + widest(last).min(MIN_PROSE_WIDTH) > columns {
-            return self.lists(columns);
-        }
+        let padded = |gap: usize| (0..last).map(move |column| widest(column) + gap);
+        let fits = |gap: &usize| padded(*gap).sum::<usize>() + widest(last).min(MIN_PROSE_WIDTH) <= columns;
+        let Some(gap) = [GAP, 1].into_iter().find(fits) else {
+            let widths: Vec<_> = (0..=last).map(widest).collect();
+            return self.in_parts(&widths, columns).unwrap_or_else(|| self.lists(columns));
+        };
+        let widths: Vec<_> = padded(gap).collect();
         let row = |row: &Vec<&str>| {
             let start: String =
                 row.iter().zip(&widths).map(|(cell, width)| format!("{cell:width$}")).collect();
@@ -118,6 +134,21 @@ impl<'a> Table<'a> {
             }
         };
         self.0.iter().flat_map(row).collect()
+    }
+
+    /// The columns that fit, and below them the rest. Both parts begin with those that tell the rows apart.
+    fn in_parts(&self, widths: &[usize], columns: usize) -> Option<Vec<String>> {
+        let is_key = |count: &usize| {
+            BTreeSet::from_iter(self.0.iter().map(|row| &row[..*count])).len() == self.0.len()
+        };
+        let fits = |count: &usize| widths[..*count].iter().map(|it| it + GAP).sum::<usize>() <= columns + GAP;
+        let (key, cut) = ((1..widths.len()).find(is_key)?, (1..widths.len()).rfind(fits)?);
+        if cut <= key || widths[key..].iter().any(|width| *width > MIN_PROSE_WIDTH) {
+            return None;
+        }
+        let first = Self(self.0.iter().map(|row| row[..cut].to_vec()).collect());
+        let rest = Self(self.0.iter().map(|row| [&row[..key], &row[cut..]].concat()).collect());
+        Some([first.lines(columns), rest.lines(columns)].join(&String::new()))
     }
 
     fn lists(&self, columns: usize) -> Vec<String> {
@@ -168,6 +199,24 @@ mod tests {
         );
         let command = "  kubectl kops-validate --wait 10m\n";
         assert_eq!(fit(command, 20), command);
+    }
+
+    #[test]
+    fn a_table_of_short_cells_is_narrowed_and_then_cut_in_two() {
+        let rows = [["main", "1a", "yes", "v3.0"], ["main", "1b", "no", "v3.0"]];
+        let header = ["ETCD", "MEMBER", "SERVING", "MANAGER"];
+        let text = table::render(&header, rows.map(|row| row.map(String::from).to_vec()));
+        assert!(fit(&text, 27).starts_with("ETCD MEMBER SERVING MANAGER\n"));
+        let expected = "ETCD  MEMBER  SERVING\nmain  1a      yes\nmain  1b      no\n\n\
+                        ETCD  MEMBER  MANAGER\nmain  1a      v3.0\nmain  1b      v3.0\n";
+        assert_eq!(fit(&text, 26), expected);
+    }
+
+    #[test]
+    fn text_hangs_below_a_time_or_a_label_and_a_closing_command_stays_whole() {
+        assert_eq!(fit("06:40:37 nodes: i-1 replaced", 20), "06:40:37 nodes: i-1\n         replaced");
+        assert_eq!(fit("  Kept    i-1, i-2, i-3", 20), "  Kept    i-1, i-2,\n          i-3");
+        assert_eq!(fit("To look: kubectl kops-validate a.io", 20), "To look:\nkubectl kops-validate a.io");
     }
 
     #[test]

@@ -24,7 +24,7 @@ pub fn parse<T: Parser>() -> T {
         _ = output::print(&completion::answer(&command::<T>(), &typed));
         std::process::exit(0);
     }
-    let matches = try_parse::<T>(words).unwrap_or_else(|error| error.exit());
+    let matches = try_parse::<T>(words).unwrap_or_else(|error| exit_with(&error));
     if let Some(matches) = matches.subcommand_matches(completion::SUBCOMMAND) {
         if let Err(error) = completion::run(matches) {
             terminal::say(&format!("Error: {}", error.message));
@@ -36,6 +36,15 @@ pub fn parse<T: Parser>() -> T {
         terminal::say(&note);
     }
     T::from_arg_matches(&matches).unwrap_or_else(|error| error.exit())
+}
+
+/// clap does not wrap its errors, and the reason why a value is refused can be long.
+fn exit_with(error: &clap::Error) -> ! {
+    if error.kind() == ErrorKind::ValueValidation && console::Term::stderr().is_term() {
+        terminal::say(error.to_string().trim_end());
+        std::process::exit(error.exit_code());
+    }
+    error.exit()
 }
 
 /// A note for a cluster name that looks like a mistyped subcommand, which can happen where the subcommand

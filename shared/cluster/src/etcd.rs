@@ -72,14 +72,18 @@ impl EtcdAccess {
         let has_main_answered =
             members.iter().any(|member| member.etcd == "main" && member.status().is_some());
         let mut survey = if has_main_answered { Survey::default() } else { survey_through_api(client).await };
+        // The tunnel to a sound member hangs if it goes through an API server whose own member is down.
+        let may_be_sound = first_fault.as_ref().is_some_and(|fault| fault.kind == FaultKind::Transient);
+        let doubt =
+            if may_be_sound { "; the fault may be in the API server, and not in this member" } else { "" };
         let stand_in = if has_main_answered || !survey.skipped.is_empty() {
             ""
         } else {
             "; the control plane's Leases show whether main stores writes"
         };
-        survey
-            .skipped
-            .extend(first_fault.map(|fault| Skipped::new(MEMBERS_CHECK, format!("{fault}{stand_in}"))));
+        survey.skipped.extend(
+            first_fault.map(|fault| Skipped::new(MEMBERS_CHECK, format!("{fault}{doubt}{stand_in}"))),
+        );
         survey.members = members;
         survey
     }

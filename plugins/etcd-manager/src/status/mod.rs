@@ -133,6 +133,7 @@ pub(crate) async fn run(flags: &ReportFlags) -> Result<Exit, Error> {
         .output
         .print_with_verdict(&status, status.healthy, || render::render(&status, reading.snapshot.taken))?;
     status.diagnosis.iter().for_each(|it| terminal::say(&diagnosis::render(it)));
+    render::advice(&status, &sources.specs.cluster.name).iter().for_each(|advice| terminal::say(advice));
     match (status.problems.first(), reading.errors.first()) {
         (Some(problem), _) => Err(Error::new(Exit::No, problem)),
         (None, Some(fault)) => Err(fault.clone().into()),

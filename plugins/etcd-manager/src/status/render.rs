@@ -103,6 +103,18 @@ fn render_databases(status: &Status) -> String {
     text
 }
 
+/// What to do about a member that is down, while every etcd cluster still has its quorum.
+pub(super) fn advice(status: &Status, cluster: &str) -> Option<String> {
+    let has_quorum = status.clusters.iter().all(|etcd| etcd.can_lose.is_some_and(|spare| spare >= 0));
+    let mut members = status.clusters.iter().flat_map(|etcd| &etcd.members);
+    let node = members.find(|member| has_quorum && member.serving == Some(false))?.node.as_ref()?;
+    Some(format!(
+        "If the member stays down, check the backups and preview its replacement:
+  kubectl kops-etcd-manager backups --name {cluster} --verify
+  kubectl kops-rolling-update --name {cluster} --instance {node}"
+    ))
+}
+
 pub(super) fn render(status: &Status, now: Timestamp) -> String {
     let clusters = status.clusters.iter().map(|etcd| etcd_row(etcd, now));
     let members =

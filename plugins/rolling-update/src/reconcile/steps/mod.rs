@@ -173,7 +173,10 @@ impl Steps<'_> {
         if let Err(error) = roll::announce(job.output, &plan) {
             self.warn(error.message);
         }
-        let report = roll::carry_out(&job, &live, &plan, self.stop.clone(), self.began).await;
+        // `--timeout` counts from the start of the reconcile, but we tell the time of this roll alone.
+        let roll_began = Instant::now();
+        let mut report = roll::carry_out(&job, &live, &plan, self.stop.clone(), self.began).await;
+        report.summary.seconds = roll_began.elapsed().as_secs_f64();
         let (outcome, error) = (report.summary.outcome, report.summary.error.clone());
         let result = match outcome {
             Outcome::Done if report.is_partial => Err(EarlyEnd::Limit),
@@ -181,7 +184,7 @@ impl Steps<'_> {
             _ => Err(EarlyEnd::Other(outcome, error)),
         };
         if !matches!(outcome, Outcome::Refused | Outcome::Error) {
-            closing::lines(&plan, &report).iter().for_each(|line| terminal::say(line));
+            closing::lines(&plan, &report, "This step is done").iter().for_each(|line| terminal::say(line));
         }
         self.rolls.push((plan, report));
         result

@@ -4,6 +4,8 @@ use std::{cell::Cell, rc::Rc};
 
 use kops_model::cloud::BackendState;
 
+use kops_roll::WorkloadWait;
+
 use super::*;
 
 /// Counts the healthy targets each second, and returns the fewest so far.
@@ -83,6 +85,15 @@ async fn a_wide_surge_waits_for_two_deregistration_delays_and_evicts_each_pod_on
         took.push(sim.terminations()[11].0);
     }
     assert!(took[1] <= took[0] + 10 * MINUTE, "{took:?}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn no_old_node_leaves_early_before_the_first_drain_even_if_no_workload_is_awaited() {
+    let mut world = wide_surge(5 * MINUTE);
+    world.policy.wait_for_workloads = WorkloadWait::None;
+    let sim = Sim::new(world);
+    sim.finish().await;
+    assert!(sim.writes(&[Op::Deregister])[0].0 >= sim.terminations()[0].0);
 }
 
 fn fail_new_targets(world: &mut World) {
