@@ -126,7 +126,8 @@ fn validate_and_status_name_a_dead_member_whichever_api_server_they_reach() {
         let report = kubectl(&lab, "kops-validate -o json").run().exits(1).json();
         assert_eq!(
             json!([column(&report["failures"], "type"), column(&report["failures"], "name")]),
-            json!([["Etcd"], [dead]])
+            json!([["Etcd"], [dead]]),
+            "{report}"
         );
     }
     for server in 0..3 {

@@ -17,7 +17,7 @@ use crate::{client::Client, error::RequestError, lease::renew_time, probe_histor
 const HEALTH_PORT: u16 = 3990;
 /// The timeout for reading a pod or a Lease.
 const TIMEOUT: Duration = Duration::from_secs(5);
-/// `/readyz` can take 4 s to fail, since it has two etcd checks of 2 s. This leaves that to the last resend.
+/// `/readyz` can take 4 s to fail, since it has two etcd checks of 2 s. This leaves that to the third probe.
 const PROBE_TIMEOUT: Duration = Duration::from_secs(7);
 /// The timeout for a port on which a recent probe timed out.
 const SHORT_TIMEOUT: Duration = Duration::from_millis(400);
@@ -26,6 +26,8 @@ const SHORT_TIMEOUT: Duration = Duration::from_millis(400);
 const EARLY_RESEND: Duration = Duration::from_millis(400);
 /// The probe is sent a third time once the first etcd check of each earlier one has had its 2 s.
 const LATE_RESEND: Duration = Duration::from_millis(2600);
+/// The third can meet the API server without etcd too. A fourth follows by the same rule, in time to pass.
+const LAST_RESEND: Duration = Duration::from_millis(4800);
 /// A kubelet renews its Lease every 10 s, so this allows one missed renewal.
 const MAX_LEASE_AGE: Duration = Duration::from_secs(25);
 
@@ -182,6 +184,7 @@ impl Client {
             // That answer is ignored, and the other branches go on.
             answer @ Outcome::NotReady(_) = resend(EARLY_RESEND) => answer,
             answer @ (Outcome::Ready | Outcome::NotReady(_)) = resend(LATE_RESEND) => answer,
+            answer @ (Outcome::Ready | Outcome::NotReady(_)) = resend(LAST_RESEND) => answer,
         }
     }
 

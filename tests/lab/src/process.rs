@@ -156,29 +156,43 @@ fn free_kib(path: &str) -> Option<u64> {
 }
 
 /// A permit to run a lab. It limits how many run at once, since a small machine can carry only a few.
-pub(crate) struct Slot(());
+pub(crate) struct Slot {
+    is_quorum: bool,
+}
 
-static SLOTS_TAKEN: Mutex<usize> = Mutex::new(0);
+struct Taken {
+    labs: usize,
+    quorums: usize,
+}
+
+/// Each has three API servers, whose health checks have only 2 s however busy the machine is.
+const MAX_QUORUMS: usize = 3;
+
+static SLOTS_TAKEN: Mutex<Taken> = Mutex::new(Taken { labs: 0, quorums: 0 });
 static SLOT_FREED: Condvar = Condvar::new();
 
 impl Slot {
-    pub fn take() -> Result<Self> {
+    pub fn take(is_quorum: bool) -> Result<Self> {
         let limit = match env::var("KOPS_LAB_SLOTS") {
             Ok(text) => text.parse::<std::num::NonZeroUsize>().context("bad KOPS_LAB_SLOTS")?.get(),
             Err(_) => 3,
         };
+        let is_full = |taken: &mut Taken| taken.labs >= limit || is_quorum && taken.quorums >= MAX_QUORUMS;
         let (mut taken, wait) = SLOT_FREED
-            .wait_timeout_while(SLOTS_TAKEN.locked(), Duration::from_secs(3600), |taken| *taken >= limit)
+            .wait_timeout_while(SLOTS_TAKEN.locked(), Duration::from_secs(3600), is_full)
             .unwrap_or_else(|poisoned| poisoned.into_inner());
         ensure!(!wait.timed_out(), "none of the {limit} lab slots came free; see KOPS_LAB_SLOTS");
-        *taken += 1;
-        Ok(Self(()))
+        taken.labs += 1;
+        taken.quorums += usize::from(is_quorum);
+        Ok(Self { is_quorum })
     }
 }
 
 impl Drop for Slot {
     fn drop(&mut self) {
-        *SLOTS_TAKEN.locked() -= 1;
-        SLOT_FREED.notify_one();
+        let mut taken = SLOTS_TAKEN.locked();
+        taken.labs -= 1;
+        taken.quorums -= usize::from(self.is_quorum);
+        SLOT_FREED.notify_all();
     }
 }

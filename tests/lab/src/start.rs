@@ -27,7 +27,7 @@ impl Builder {
     pub(crate) fn try_start(self) -> Result<Lab> {
         self.check_shape()?;
         let bin = tools::kubernetes()?;
-        let (slot, scratch) = (Slot::take()?, Scratch::new()?);
+        let (slot, scratch) = (Slot::take(self.shape == Shape::RealQuorum)?, Scratch::new()?);
         let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build()?;
         let ca = Arc::new(Authority::new("kubernetes-ca")?);
         let mut servers = runtime.block_on(Servers::start(&bin, scratch.path(), &ca, self.shape))?;

@@ -171,9 +171,12 @@ async fn a_port_that_drops_packets_gets_the_full_timeout_only_once() {
 
 #[tokio::test]
 async fn a_probe_that_hangs_in_the_proxying_server_is_sent_again() {
-    let (client, _) =
-        serve(|_, earlier| if earlier == 0 { (0, String::new()) } else { (200, "ok".into()) }).await;
-    assert_eq!(client.probe(&"n".into(), "p").await, Probe::Passed);
+    for hung in [1, 3] {
+        let answer =
+            move |_: &str, earlier| if earlier < hung { (0, String::new()) } else { (200, "ok".into()) };
+        let (client, _) = serve(answer).await;
+        assert_eq!(client.probe(&"n".into(), "p").await, Probe::Passed);
+    }
 
     let not_ready = (500, "[-]etcd failed: reason withheld".to_owned());
     let (client, _) =
