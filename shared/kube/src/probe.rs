@@ -26,8 +26,9 @@ const SHORT_TIMEOUT: Duration = Duration::from_millis(400);
 const EARLY_RESEND: Duration = Duration::from_millis(400);
 /// The probe is sent a third time once the first etcd check of each earlier one has had its 2 s.
 const LATE_RESEND: Duration = Duration::from_millis(2600);
-/// The third can meet the API server without etcd too. A fourth follows by the same rule, in time to pass.
-const LAST_RESEND: Duration = Duration::from_millis(4800);
+/// The third can meet the API server without etcd too. So an early "ok" is asked for again after this long,
+/// by when both etcd checks would have failed.
+const CONFIRMATION_DELAY: Duration = Duration::from_millis(4400);
 /// A kubelet renews its Lease every 10 s, so this allows one missed renewal.
 const MAX_LEASE_AGE: Duration = Duration::from_secs(25);
 
@@ -175,16 +176,20 @@ impl Client {
             sleep(delay).await;
             get().await
         };
+        // An API server checks etcd at most once a second, and gives other callers the last result. So while
+        // the first probe hangs on an etcd that has just died, an early one may still hear "ok".
+        let early = async {
+            match resend(EARLY_RESEND).await {
+                Outcome::Ready => resend(CONFIRMATION_DELAY).await,
+                other => other,
+            }
+        };
         tokio::select! {
             biased;
             outcome = get() => outcome,
             () = sleep(limit) => Outcome::TimedOut(format!("no answer in {limit:?}")),
-            // An API server checks etcd at most once a second, and gives other callers the last result. So
-            // while the first probe hangs on an etcd that has just died, an early one may still hear "ok".
-            // That answer is ignored, and the other branches go on.
-            answer @ Outcome::NotReady(_) = resend(EARLY_RESEND) => answer,
+            answer @ (Outcome::Ready | Outcome::NotReady(_)) = early => answer,
             answer @ (Outcome::Ready | Outcome::NotReady(_)) = resend(LATE_RESEND) => answer,
-            answer @ (Outcome::Ready | Outcome::NotReady(_)) = resend(LAST_RESEND) => answer,
         }
     }
 

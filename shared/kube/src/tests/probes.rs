@@ -171,11 +171,15 @@ async fn a_port_that_drops_packets_gets_the_full_timeout_only_once() {
 
 #[tokio::test]
 async fn a_probe_that_hangs_in_the_proxying_server_is_sent_again() {
-    for hung in [1, 3] {
-        let answer =
-            move |_: &str, earlier| if earlier < hung { (0, String::new()) } else { (200, "ok".into()) };
-        let (client, _) = serve(answer).await;
-        assert_eq!(client.probe(&"n".into(), "p").await, Probe::Passed);
+    // After the third, only an "ok" that confirms an earlier one counts.
+    for (answered, passes) in [(&[1, 2][..], true), (&[1, 3], true), (&[1], false)] {
+        let (client, _) = serve(move |path, earlier| match path.contains("/proxy/") {
+            true if answered.contains(&earlier) => (200, "ok".into()),
+            true => (0, String::new()),
+            false => (403, String::new()),
+        })
+        .await;
+        assert_eq!(client.probe(&"n".into(), "p").await == Probe::Passed, passes, "{answered:?}");
     }
 
     let not_ready = (500, "[-]etcd failed: reason withheld".to_owned());
